@@ -1,0 +1,1 @@
+"""The three actors, their messages and their supervisor."""

@@ -1,0 +1,1 @@
+"""turnkeep: the conversation store for LLM agents that never loses a message."""

@@ -1,0 +1,1 @@
+"""Rules and storage. Nothing here starts a thread."""

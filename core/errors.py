@@ -1,0 +1,110 @@
+"""Every error that turnkeep raises on purpose. `code` and `status` are what HTTP reports."""
+
+from typing import Any, ClassVar
+
+
+class TurnkeepError(Exception):
+    code: ClassVar[str] = "INTERNAL"
+    status: ClassVar[int] = 500
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+
+
+class InvalidArgument(TurnkeepError, ValueError):
+    code = "INVALID_ARGUMENT"
+    status = 400
+
+
+class BudgetTooSmall(InvalidArgument):
+    """No rendering is short enough. `minimum` is the least budget that works."""
+
+    @property
+    def minimum(self) -> int:
+        return int(self.details["minimum"])
+
+
+class Unauthenticated(TurnkeepError):
+    code = "UNAUTHENTICATED"
+    status = 401
+
+
+class PermissionDenied(TurnkeepError):
+    code = "PERMISSION_DENIED"
+    status = 403
+
+
+class NotFound(TurnkeepError, LookupError):
+    code = "NOT_FOUND"
+    status = 404
+
+
+class SessionNotFound(NotFound):
+    pass
+
+
+class AlreadyExists(TurnkeepError):
+    code = "ALREADY_EXISTS"
+    status = 409
+
+
+class Conflict(TurnkeepError):
+    code = "CONFLICT"
+    status = 409
+
+
+class TooLarge(InvalidArgument):
+    code = "RESOURCE_EXHAUSTED"
+    status = 413
+
+
+class Overloaded(TurnkeepError):
+    """Nothing was done. Try again shortly."""
+
+    code = "RESOURCE_EXHAUSTED"
+    status = 429
+    retryable = True
+
+
+class Unavailable(TurnkeepError):
+    """The operation was cut short, and may or may not have happened. An append with ids is safe to repeat."""
+
+    code = "UNAVAILABLE"
+    status = 503
+    retryable = True
+
+
+class StorageError(Unavailable):
+    """The disk refused a read or a write."""
+
+
+class DiskFull(StorageError):
+    code = "RESOURCE_EXHAUSTED"
+    status = 507
+
+
+class Timeout(Unavailable, TimeoutError):
+    code = "DEADLINE_EXCEEDED"
+    status = 504
+
+
+class Closed(TurnkeepError):
+    """The runtime was closed."""
+
+    code = "UNAVAILABLE"
+    status = 503
+
+
+class Damaged(TurnkeepError):
+    """Stored bytes are missing or fail their checksum."""
+
+    code = "DATA_LOSS"
+
+
+class UnsupportedFormat(TurnkeepError):
+    """The store was written by a newer turnkeep."""
+
+    code = "FAILED_PRECONDITION"

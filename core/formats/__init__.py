@@ -1,0 +1,18 @@
+"""The formats that hosts speak."""
+
+from typing import Literal
+
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.base import Format
+from turnkeep.core.formats.native import Native
+from turnkeep.core.formats.openai import OpenAIChat
+
+FormatName = Literal["native", "openai", "responses", "anthropic"]
+
+FORMATS: dict[str, Format] = {format.name: format for format in (Native(), OpenAIChat())}
+
+
+def format_named(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise InvalidArgument(f"format: expected one of {', '.join(FORMATS)}, got {name!r:.60}")
+    return FORMATS[name]

@@ -1,0 +1,109 @@
+"""turnkeep's own format: a role and a list of parts. It is shown as stored, without repairs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.base import (
+    Format,
+    Piece,
+    arguments_object,
+    expect,
+    mixed_up,
+    opaque,
+    optional_text,
+    placeholder,
+    result_text,
+    role_of,
+)
+from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.values import Json, Path, to_text
+
+_ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+class Native(Format):
+    name = "native"
+
+    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        role = role_of(body, _ROLES)
+        blocks = expect(body.get("parts"), list, ("parts",))
+        return role, tuple(part for i, block in enumerate(blocks) for part in _parse(block, ("parts", i), role))
+
+    def render(self, pieces: Sequence[Piece]) -> list[Json]:
+        return [piece.body if piece.intact and piece.body else _build(piece) for piece in pieces]
+
+
+def with_parts(body: Json) -> Json:
+    """A message as a host may send it, with `content`, in the one shape that is stored."""
+    for key in ("tool_calls", "tool_call_id"):
+        if body.get(key):
+            raise mixed_up((key,), "this field", "openai")
+    content, parts = body.pop("content", None), body.get("parts")
+    if content is None and parts is None:
+        raise InvalidArgument("content: a message needs either content or parts")
+    parts = [] if parts is None else expect(parts, list, ("parts",))
+    if content is not None:
+        text = {"type": "text", "text": expect(content, str, ("content",))}
+        if not parts or (content and text not in parts):
+            parts = [text, *parts]
+    body["parts"] = parts
+    return body
+
+
+def _parse(block: Any, path: Path, role: Role) -> Iterator[Part]:
+    match kind := optional_text(expect(block, dict, path), "type", path) or "text":
+        case "text":
+            yield Text(expect(block.get("text"), str, (*path, "text")), block)
+        case "context":
+            uri, abstract = optional_text(block, "uri", path), optional_text(block, "abstract", path)
+            yield Opaque(f"[{uri}] {abstract}" if uri else abstract, block)
+        case "image_url":
+            image = block.get("image_url")
+            url = image.get("url") if isinstance(image, dict) else image
+            yield Media("image", expect(url, str, (*path, "image_url", "url")), source=block)
+        case "tool":
+            yield from _parse_tool(block, path, role)
+        case "reasoning" | "thinking":
+            yield Reasoning(optional_text(block, "text", path) or optional_text(block, kind, path), path, source=block)
+        case "tool_use" | "tool_result":
+            raise mixed_up(path, f"a block of type {kind}", "anthropic")
+        case _:
+            yield opaque(block)
+
+
+def _parse_tool(block: Json, path: Path, role: Role) -> Iterator[Part]:
+    call_id, name = optional_text(block, "tool_id", path), optional_text(block, "tool_name", path)
+    output, status = optional_text(block, "tool_output", path), optional_text(block, "tool_status", path)
+    answered = bool(output) or status in ("completed", "error")
+    if role == "assistant":
+        arguments = block.get("tool_input")
+        yield Call(call_id, name, arguments if isinstance(arguments, str) else to_text(arguments or {}), block)
+    elif not answered:
+        yield opaque(block)
+    if answered:
+        slots = ((*path, "tool_output"),) if output else ()
+        yield Result(call_id, output, slots, name, status == "error", inline=role == "assistant", source=block)
+
+
+def _build(piece: Piece) -> Json:
+    blocks: list[Json] = []
+    for part in piece.parts:
+        match part:
+            case Call():
+                call = {"type": "tool", "tool_id": part.id, "tool_name": part.name, "tool_status": "pending"}
+                blocks.append({**(part.source or call), "tool_input": arguments_object(part.arguments)})
+            case Result():
+                known = blocks.pop() if part.inline else part.source
+                block = known or {"type": "tool", "tool_id": part.id, "tool_name": part.name}
+                status = "error" if part.is_error else "completed"
+                blocks.append({**block, "tool_output": result_text(part), "tool_status": status})
+            case Text():
+                blocks.append({**(part.source or {}), "type": "text", "text": part.text})
+            case _ if part.source:
+                blocks.append(part.source)
+            case Media(kind="image") if part.url:
+                blocks.append({"type": "image_url", "image_url": {"url": part.url}})
+            case Media() | Opaque():
+                blocks.append({"type": "text", "text": placeholder(part)})
+    return {**(piece.body or {"role": "user" if piece.role == "tool" else piece.role}), "parts": blocks}

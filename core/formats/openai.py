@@ -1,0 +1,236 @@
+"""OpenAI chat completions, with the fields that compatible providers and litellm add."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.base import (
+    Format,
+    Piece,
+    expect,
+    mixed_up,
+    opaque,
+    optional_text,
+    placeholder,
+    result_text,
+    role_of,
+)
+from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.values import Json, Path, removed, to_text
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks")
+_FOREIGN_BLOCKS = {
+    "tool_use": "anthropic",
+    "tool_result": "anthropic",
+    "image": "anthropic",
+    "input_text": "responses",
+    "output_text": "responses",
+    "input_image": "responses",
+    "input_file": "responses",
+    "tool": "native",
+}
+
+
+class OpenAIChat(Format):
+    name = "openai"
+    usable_id = re.compile(r"[!-~]{1,40}")
+
+    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        content = body.get("content")
+        if content is None and "parts" in body:
+            raise mixed_up(("parts",), "a list of parts", "native")
+        if "role" not in body and isinstance(body.get("type"), str):
+            raise mixed_up(("type",), "an item without a role", "responses")
+        role = role_of(body, _ROLES)
+        if role == "tool":
+            return role, (_result(body),)
+        if type(content) is str and len(body) == 2:
+            return role, (Text(content),)
+        if role == "assistant":
+            return role, (*_reasoning(body), *_content(content), *_refusal(body), *_calls(body))
+        if content is None:
+            raise InvalidArgument(f"content: a {role} message needs content")
+        if body.get("tool_calls"):
+            raise InvalidArgument(f"tool_calls: only an assistant message can call tools, not a {role} message")
+        return role, _content(content)
+
+    def render(self, pieces: Sequence[Piece]) -> list[Json]:
+        messages: list[Json] = []
+        for piece in pieces:
+            for message in _build(piece):
+                if messages and messages[-1]["role"] == message["role"] == "assistant":
+                    message = _merge(messages.pop(), message)
+                messages.append(message)
+        return messages
+
+    def join(self, earlier: Json, later: Json) -> Json | None:
+        # Gemini refuses a call that follows a separate assistant message.
+        return _merge(earlier, later) if earlier["role"] == "assistant" and later.get("tool_calls") else None
+
+
+def _content(content: Any) -> tuple[Part, ...]:
+    if content is None:
+        return ()
+    if isinstance(content, str):
+        return (Text(content),)
+    if not isinstance(content, list):
+        raise InvalidArgument(f"content: expected a string or a list of blocks, got {type(content).__name__}")
+    return tuple(_block(block, ("content", index)) for index, block in enumerate(content))
+
+
+def _block(block: Any, path: Path) -> Part:
+    kind = expect(expect(block, dict, path).get("type"), str, (*path, "type"))
+    if kind in _FOREIGN_BLOCKS:
+        raise mixed_up(path, f"a block of type {kind}", _FOREIGN_BLOCKS[kind])
+    match kind:
+        case "text":
+            return Text(expect(block.get("text"), str, (*path, "text")), block)
+        case "image_url":
+            image = block.get("image_url")
+            url = image.get("url") if isinstance(image, dict) else image
+            return Media("image", expect(url, str, (*path, "image_url", "url")), source=block)
+        case "file":
+            file = expect(block.get("file"), dict, (*path, "file"))
+            where = (*path, "file")
+            return Media("file", optional_text(file, "file_data", where), optional_text(file, "filename", where), block)
+        case "document_url" | "video_url" | "document":
+            url = block.get(kind)
+            return Media("file", url if isinstance(url, str) else "", source=block)
+        case "input_audio" | "audio_url":
+            return Media("audio", source=block)
+        case "thinking" | "redacted_thinking" | "reasoning":
+            return _thought(block, path, block)
+    return opaque(block)
+
+
+def _thought(value: Any, path: Path, source: Json | None = None) -> Reasoning:
+    blocks = value if isinstance(value, list) else [value]
+    signed = any(isinstance(b, dict) and (b.get("signature") or b.get("type") == "redacted_thinking") for b in blocks)
+    words = (b.get("thinking") or b.get("text") or b.get("summary") or "" if isinstance(b, dict) else b for b in blocks)
+    return Reasoning("\n".join(w if isinstance(w, str) else to_text(w) for w in words), path, signed, source)
+
+
+def _reasoning(body: Json) -> Iterator[Reasoning]:
+    yield from (_thought(body[key], (key,)) for key in _REASONING_FIELDS if body.get(key))
+    extra = body.get("provider_specific_fields")
+    if isinstance(extra, dict):  # litellm repeats them here
+        yield from (_thought(extra[k], ("provider_specific_fields", k)) for k in _REASONING_FIELDS if extra.get(k))
+
+
+def _refusal(body: Json) -> tuple[Text, ...]:
+    refusal = optional_text(body, "refusal")
+    return (Text(refusal),) if refusal else ()
+
+
+def _calls(body: Json) -> Iterator[Call]:
+    if body.get("function_call") is not None:
+        yield _call({"function": body["function_call"]}, ("function_call",))
+    if body.get("tool_calls") is not None:
+        for index, call in enumerate(expect(body["tool_calls"], list, ("tool_calls",))):
+            yield _call(expect(call, dict, ("tool_calls", index)), ("tool_calls", index))
+
+
+def _call_keys(call: Json) -> tuple[str, str]:
+    return ("custom", "input") if call.get("type") == "custom" else ("function", "arguments")
+
+
+def _call(call: Json, path: Path) -> Call:
+    holder, key = _call_keys(call)
+    function = expect(call.get(holder), dict, (*path, holder))
+    name = expect(function.get("name"), str, (*path, holder, "name"))
+    return Call(optional_text(call, "id", path), name, optional_text(function, key, (*path, holder)), call)
+
+
+def _result(body: Json) -> Result:
+    call_id = "" if body["role"] == "function" else expect(body.get("tool_call_id"), str, ("tool_call_id",))
+    content = body.get("content")
+    name = optional_text(body, "name")
+    if isinstance(content, str):
+        return Result(call_id, content, (("content",),), name, source=body)
+    parts = _content(content)
+    texts = {("content", i, "text"): part.text for i, part in enumerate(parts) if isinstance(part, Text)}
+    attachments = tuple(part for part in parts if isinstance(part, Media | Opaque))
+    return Result(call_id, "\n".join(texts.values()), tuple(texts), name, attachments=attachments, source=body)
+
+
+def _build(piece: Piece) -> list[Json]:
+    body = piece.body
+    if piece.intact and body and body.get("tool_calls") != [] and not body.get("function_call"):
+        return [body] if piece.role != "tool" else [_build_result(p) for p in piece.parts if isinstance(p, Result)]
+    if piece.role == "tool":
+        return [_build_result(part) for part in piece.parts if isinstance(part, Result)]
+    blocks = [block for part in piece.parts if (block := _build_block(part, piece.role))]
+    calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
+    if not blocks and not calls:
+        return []
+    message = _other_fields(body, piece.parts) if body else {"role": piece.role}
+    plain = all(block["type"] == "text" and len(block) == 2 for block in blocks)
+    message["content"] = "\n".join(block["text"] for block in blocks) or None if plain else blocks
+    if calls:
+        message["tool_calls"] = calls
+    return [message]
+
+
+def _other_fields(body: Json, parts: Sequence[Part]) -> Json:
+    kept = {part.path for part in parts if isinstance(part, Reasoning)}
+    for thought in list(_reasoning(body)):
+        if thought.path not in kept:
+            body = removed(body, thought.path)
+    return {key: value for key, value in body.items() if key not in ("tool_calls", "function_call", "refusal")}
+
+
+def _build_block(part: Part, role: Role) -> Json | None:
+    match part:
+        case Text():
+            return {**(part.source or {}), "type": "text", "text": part.text}
+        case Call() | Result():
+            return None
+        case Reasoning():
+            return part.source
+        case _ if part.source:
+            return part.source
+        case Media(kind="image") if part.url and role == "user":
+            return {"type": "image_url", "image_url": {"url": part.url}}
+        case Media(kind="file") if part.url.startswith("data:application/pdf") and role == "user":
+            return {"type": "file", "file": {"file_data": part.url, "filename": part.name or "file.pdf"}}
+        case _:
+            return {"type": "text", "text": placeholder(part)}
+
+
+def _build_call(call: Call) -> Json:
+    source = call.source or {}
+    holder, key = _call_keys(source)
+    function = {**source.get(holder, {}), "name": call.name, key: call.arguments or "{}"}
+    return {**source, "id": call.id, "type": holder, holder: function}
+
+
+def _build_result(result: Result) -> Json:
+    message = {**(result.source or {}), "role": "tool", "tool_call_id": result.id}
+    if not result.slots:
+        message["content"] = result_text(result)
+    return message
+
+
+def _blocks(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
+
+
+def _merge(earlier: Json, later: Json) -> Json:
+    first, second = earlier.get("content"), later.get("content")
+    merged = {**earlier, **later}
+    if isinstance(first, list) or isinstance(second, list):
+        merged["content"] = _blocks(first) + _blocks(second)
+    else:
+        merged["content"] = "\n\n".join(filter(None, (first, second))) or None
+    if calls := (earlier.get("tool_calls") or []) + (later.get("tool_calls") or []):
+        merged["tool_calls"] = calls
+    return merged

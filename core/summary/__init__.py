@@ -1,0 +1,1 @@
+"""Phase 2: from an archive to an overview, a checkpoint and memories."""

@@ -1,0 +1,50 @@
+"""What Phase 2 is given, what it hands back, and how it fails."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from turnkeep.core.messages import Message
+
+FailureKind = Literal["outage", "rejected", "bad_answer"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call's worth of work: one archive, or several that roll forward together."""
+
+    messages: tuple[Message, ...]  # in order, without reasoning; stored outputs are previews
+    carried: tuple[Message, ...] = ()  # pinned messages, and the anchor of a Turn that began earlier
+    overview: str = ""  # the one before these messages
+    anchor: Message | None = None  # set when the messages end inside a Turn, which then needs a checkpoint
+    checkpoint: str = ""  # that Turn's checkpoint so far
+    wants_overview: bool = True
+    memory_types: tuple[str, ...] = ()  # none: extract no memories
+    shrink: int = 0  # how many times to halve the excerpts, after the model refused longer ones
+
+
+class Memory(Struct, frozen=True):
+    type: str  # fact, preference or event
+    text: str
+    date: str
+    source_message_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    overview: str  # whole, with its ledger; empty if none was wanted
+    checkpoint: str = ""
+    memories: tuple[Memory, ...] = ()
+    summariser: str = "built-in"
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class SummaryFailed(Exception):
+    """`cause` is written to disk and shown to users, so it holds no key and no message text."""
+
+    def __init__(self, kind: FailureKind, cause: str) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.cause = cause
