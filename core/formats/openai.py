@@ -172,7 +172,7 @@ def _build(piece: Piece) -> list[Json]:
     calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
     if not blocks and not calls:
         return []
-    message = _other_fields(body, piece.parts) if body else {"role": piece.role}
+    message: Json = _other_fields(body, piece.parts) if body else {"role": piece.role}
     plain = all(block["type"] == "text" and len(block) == 2 for block in blocks)
     message["content"] = "\n".join(block["text"] for block in blocks) or None if plain else blocks
     if calls:
