@@ -3,13 +3,15 @@
 from typing import Literal
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.anthropic import Anthropic
 from turnkeep.core.formats.base import Format
 from turnkeep.core.formats.native import Native
 from turnkeep.core.formats.openai import OpenAIChat
+from turnkeep.core.formats.responses import Responses
 
 FormatName = Literal["native", "openai", "responses", "anthropic"]
 
-FORMATS: dict[str, Format] = {format.name: format for format in (Native(), OpenAIChat())}
+FORMATS: dict[str, Format] = {format.name: format for format in (Native(), OpenAIChat(), Responses(), Anthropic())}
 
 
 def format_named(name: str) -> Format:

@@ -3,16 +3,20 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.parts import Media, Opaque, Part, Result, Role
-from turnkeep.core.values import Json, Path, own, spell, to_text
+from turnkeep.core.parts import Media, Opaque, Part, Result, Role, Text
+from turnkeep.core.values import MAX_DEPTH, Json, Path, own, spell, to_text
 
 T = TypeVar("T")
+
+BLANK = "(empty)"
+NAMELESS = "unnamed"  # providers refuse a call without a name
 
 _JSON_NAMES: dict[type, str] = {
     str: "a string",
@@ -23,6 +27,16 @@ _JSON_NAMES: dict[type, str] = {
     float: "a number",
     type(None): "nothing",
 }
+
+# Block types that give a format away.
+_OWNERS = {
+    **dict.fromkeys(("image_url", "file"), "openai"),
+    **dict.fromkeys(("tool_use", "tool_result", "server_tool_use", "mcp_tool_use", "image"), "anthropic"),
+    **dict.fromkeys(("input_text", "output_text", "input_image", "input_file"), "responses"),
+    "tool": "native",
+}
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Piece(Struct, frozen=True):
@@ -35,6 +49,7 @@ class Piece(Struct, frozen=True):
     parts: tuple[Part, ...]
     body: Json | None = None
     intact: bool = False  # `body` says exactly what `parts` say
+    repeated: bool = False  # an earlier message had the same `item_id`
 
 
 class Format(ABC):
@@ -42,6 +57,7 @@ class Format(ABC):
     usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)
     itemised: ClassVar[bool] = False  # one reply is several messages
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
+    signature_field: ClassVar[str] = "thought_signature"  # where litellm looks for Gemini's signature of a call
 
     @abstractmethod
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
@@ -54,13 +70,29 @@ class Format(ABC):
         A piece whose parts were all dropped is still passed, so that the format can see what was there.
         """
 
+    def convert(self, pieces: Sequence[Piece]) -> list[Json]:
+        """Like `render`, for messages that `finish` will not see."""
+        return self.render(pieces)
+
     def join(self, earlier: Json, later: Json) -> Json | None:
         """One message for two, if the provider would refuse them side by side."""
         return None
 
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
-        """Splits off the system text, for a provider that takes it apart from the messages."""
+        """Makes rendered messages a request's. Splits off the system text, for a provider that takes it apart."""
         return None, messages
+
+    def opens(self, first: Json) -> bool:
+        """Whether a request may begin with this message, after the system's. If not, the user's must come first."""
+        return not self.user_first or first.get("role") == "user"
+
+    def item_id(self, body: Json) -> str | None:
+        """The provider's own id for a message, if it refuses to see one twice."""
+        return None
+
+    def same_reply(self, earlier: Json, later: Json) -> bool:
+        """Whether two assistant messages show, by themselves, that they are one reply."""
+        return False
 
 
 def expect(value: Any, kind: type[T], path: Path) -> T:
@@ -74,6 +106,10 @@ def optional_text(block: Json, key: str, path: Path = ()) -> str:
     return "" if value is None else expect(value, str, (*path, key))
 
 
+def required_text(block: Json, key: str, path: Path = ()) -> str:
+    return expect(block.get(key), str, (*path, key))
+
+
 def role_of(body: Json, roles: dict[str, Role]) -> Role:
     role = body.get("role")
     if not isinstance(role, str) or role not in roles:
@@ -85,26 +121,120 @@ def mixed_up(path: Path, found: str, format: str) -> InvalidArgument:
     return InvalidArgument(f'{spell(path)}: {found} belongs to another format; pass format="{format}"')
 
 
-def opaque(block: Json) -> Opaque:
-    return Opaque(to_text(block), block)
+def refuse_other_formats(body: Json, format: str) -> None:
+    if format != "native" and body.get("content") is None and "parts" in body:
+        raise mixed_up(("parts",), "a list of parts", "native")
+    if format != "responses" and "role" not in body and isinstance(body.get("type"), str):
+        raise mixed_up(("type",), "an item without a role", "responses")
+    if format != "openai":
+        for key in ("tool_calls", "tool_call_id", "function_call", "reasoning_content", "thinking_blocks"):
+            if body.get(key):
+                raise mixed_up((key,), "this field", "openai")
 
 
-def placeholder(part: Media | Opaque) -> str:
+def owner_of(block: Any) -> str | None:
+    return _OWNERS.get(str(block.get("type"))) if isinstance(block, dict) else None
+
+
+def block_type(block: Any, path: Path, format: str) -> str:
+    kind = required_text(expect(block, dict, path), "type", path)
+    if _OWNERS.get(kind, format) != format:
+        raise mixed_up(path, f"a block of type {kind}", _OWNERS[kind])
+    return kind
+
+
+BlockParser = Callable[[Any, Path], Iterable[Part]]
+
+
+def content_parts(content: Any, path: Path, parse_block: BlockParser) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (Text(content),)
+    if not isinstance(content, list):
+        raise InvalidArgument(f"{spell(path)}: expected a string or a list of blocks, got {_JSON_NAMES[type(content)]}")
+    return tuple(part for index, block in enumerate(content) for part in parse_block(block, (*path, index)))
+
+
+def output_of(
+    content: Any, path: Path, parse_block: BlockParser
+) -> tuple[str, tuple[Path, ...], tuple[Media | Opaque, ...]]:
+    """A result's text, slots and attachments."""
+    if isinstance(content, str):
+        return content, (path,), ()
+    texts: dict[Path, str] = {}
+    attachments: list[Media | Opaque] = []
+    for index, block in enumerate([] if content is None else expect(content, list, path)):
+        for part in parse_block(block, (*path, index)):
+            if isinstance(part, Text):
+                texts[(*path, index, "text")] = part.text
+            elif isinstance(part, Media | Opaque):
+                attachments.append(part)
+    return "\n".join(texts.values()), tuple(texts), tuple(attachments)
+
+
+def opaque(block: Json) -> tuple[Opaque | Media, ...]:
+    """A block as text. Encoded data in it is left out, and charged for by a Media that renders as nothing."""
+    blobs: list[Media] = []
+
+    def readable(value: Any) -> Any:
+        if isinstance(value, list):
+            return [readable(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        encoded = [key for key, item in value.items() if isinstance(item, str) and _is_encoded(value, key)]
+        blobs.extend(Media("file", source={}) for _ in encoded)
+        return {key: "…" if key in encoded else readable(item) for key, item in value.items()}
+
+    text = to_text(readable(block))
+    return (Opaque(text, block), *blobs)
+
+
+def _is_encoded(holder: Json, key: str) -> bool:
+    if key in ("data", "blob"):
+        return holder.get("type") == "base64" or "mimeType" in holder or "mime_type" in holder
+    return key in ("encrypted_content", "base64") or (
+        holder[key].startswith("data:") and ";base64," in holder[key][:200]
+    )
+
+
+def placeholder(part: Media | Opaque | Text) -> str:
     """What a format that cannot carry `part` says instead."""
-    if isinstance(part, Opaque):
+    if not isinstance(part, Media):
         return part.text
     return f"[{part.kind} not shown{': ' + part.name[:100] if part.name else ''}]"
 
 
+def is_shown(part: Part) -> bool:
+    return not (type(part) is Media and part.source == {})
+
+
 def result_text(result: Result) -> str:
     """A result for a format whose results are text alone."""
-    return "\n".join(filter(None, [result.text, *map(placeholder, result.attachments)]))
+    return "\n".join(filter(None, [result.text, *map(placeholder, filter(is_shown, result.attachments))]))
+
+
+def object_text(arguments: str) -> str:
+    """A call's arguments as the text of a JSON object, whatever the model wrote, so that one count fits all formats."""
+    if _as_object(arguments) is not None:
+        return arguments
+    return to_text({"input": arguments}) if arguments else "{}"
 
 
 def arguments_object(arguments: str) -> Json:
-    """A call's arguments for a format that wants an object, whatever the model wrote."""
+    value = _as_object(arguments or "{}")
+    return {"input": arguments} if value is None else value
+
+
+def _as_object(text: str) -> Json | None:
     try:
-        value = own(json.loads(arguments or "{}"))
+        if text.count("[") + text.count("{") < MAX_DEPTH and "\\u" not in text:  # the usual case, and the quick one
+            return _decode_object(text)
+        value = own(json.loads(text))
     except (ValueError, RecursionError):
-        value = arguments
-    return value if isinstance(value, dict) else {"input": value}
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def free_text(arguments: str) -> str:
+    """The input of a tool that takes text rather than JSON."""
+    text = arguments_object(arguments).get("input")
+    return text if isinstance(text, str) else arguments

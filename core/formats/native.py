@@ -5,14 +5,20 @@ from typing import Any
 
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import (
+    NAMELESS,
     Format,
     Piece,
     arguments_object,
+    block_type,
     expect,
+    is_shown,
     mixed_up,
+    object_text,
     opaque,
     optional_text,
+    owner_of,
     placeholder,
+    refuse_other_formats,
     result_text,
     role_of,
 )
@@ -26,6 +32,7 @@ class Native(Format):
     name = "native"
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)
         blocks = expect(body.get("parts"), list, ("parts",))
         return role, tuple(part for i, block in enumerate(blocks) for part in _parse(block, ("parts", i), role))
@@ -36,13 +43,14 @@ class Native(Format):
 
 def with_parts(body: Json) -> Json:
     """A message as a host may send it, with `content`, in the one shape that is stored."""
-    for key in ("tool_calls", "tool_call_id"):
-        if body.get(key):
-            raise mixed_up((key,), "this field", "openai")
+    refuse_other_formats(body, "native")
     content, parts = body.pop("content", None), body.get("parts")
     if content is None and parts is None:
         raise InvalidArgument("content: a message needs either content or parts")
     parts = [] if parts is None else expect(parts, list, ("parts",))
+    if isinstance(content, list):
+        owner = next(filter(None, map(owner_of, content)), "openai")
+        raise mixed_up(("content",), "a list of blocks", owner)
     if content is not None:
         text = {"type": "text", "text": expect(content, str, ("content",))}
         if not parts or (content and text not in parts):
@@ -66,10 +74,9 @@ def _parse(block: Any, path: Path, role: Role) -> Iterator[Part]:
             yield from _parse_tool(block, path, role)
         case "reasoning" | "thinking":
             yield Reasoning(optional_text(block, "text", path) or optional_text(block, kind, path), path, source=block)
-        case "tool_use" | "tool_result":
-            raise mixed_up(path, f"a block of type {kind}", "anthropic")
         case _:
-            yield opaque(block)
+            block_type(block, path, "native")
+            yield from opaque(block)
 
 
 def _parse_tool(block: Json, path: Path, role: Role) -> Iterator[Part]:
@@ -78,9 +85,10 @@ def _parse_tool(block: Json, path: Path, role: Role) -> Iterator[Part]:
     answered = bool(output) or status in ("completed", "error")
     if role == "assistant":
         arguments = block.get("tool_input")
-        yield Call(call_id, name, arguments if isinstance(arguments, str) else to_text(arguments or {}), block)
+        text = arguments if isinstance(arguments, str) else to_text(arguments or {})
+        yield Call(call_id, name or NAMELESS, object_text(text), block)
     elif not answered:
-        yield opaque(block)
+        yield from opaque(block)
     if answered:
         slots = ((*path, "tool_output"),) if output else ()
         yield Result(call_id, output, slots, name, status == "error", inline=role == "assistant", source=block)
@@ -88,13 +96,13 @@ def _parse_tool(block: Json, path: Path, role: Role) -> Iterator[Part]:
 
 def _build(piece: Piece) -> Json:
     blocks: list[Json] = []
-    for part in piece.parts:
+    for part in filter(is_shown, piece.parts):
         match part:
             case Call():
                 call = {"type": "tool", "tool_id": part.id, "tool_name": part.name, "tool_status": "pending"}
                 blocks.append({**(part.source or call), "tool_input": arguments_object(part.arguments)})
             case Result():
-                known = blocks.pop() if part.inline else part.source
+                known = blocks.pop() if part.inline and blocks else part.source
                 block = known or {"type": "tool", "tool_id": part.id, "tool_name": part.name}
                 status = "error" if part.is_error else "completed"
                 blocks.append({**block, "tool_output": result_text(part), "tool_status": status})

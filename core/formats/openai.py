@@ -6,17 +6,25 @@ from typing import Any
 
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import (
+    NAMELESS,
     Format,
     Piece,
+    block_type,
+    content_parts,
     expect,
-    mixed_up,
+    free_text,
+    is_shown,
+    object_text,
     opaque,
     optional_text,
+    output_of,
     placeholder,
+    refuse_other_formats,
+    required_text,
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Media, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, removed, to_text
 
 _ROLES: dict[str, Role] = {
@@ -28,16 +36,6 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks")
-_FOREIGN_BLOCKS = {
-    "tool_use": "anthropic",
-    "tool_result": "anthropic",
-    "image": "anthropic",
-    "input_text": "responses",
-    "output_text": "responses",
-    "input_image": "responses",
-    "input_file": "responses",
-    "tool": "native",
-}
 
 
 class OpenAIChat(Format):
@@ -46,22 +44,20 @@ class OpenAIChat(Format):
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         content = body.get("content")
-        if content is None and "parts" in body:
-            raise mixed_up(("parts",), "a list of parts", "native")
-        if "role" not in body and isinstance(body.get("type"), str):
-            raise mixed_up(("type",), "an item without a role", "responses")
+        refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)
         if role == "tool":
             return role, (_result(body),)
         if type(content) is str and len(body) == 2:
             return role, (Text(content),)
         if role == "assistant":
-            return role, (*_reasoning(body), *_content(content), *_refusal(body), *_calls(body))
+            said = () if content in (None, "") else content_parts(content, ("content",), _block)
+            return role, (*_reasoning(body), *said, *_refusal(body), *_calls(body))
         if content is None:
             raise InvalidArgument(f"content: a {role} message needs content")
         if body.get("tool_calls"):
             raise InvalidArgument(f"tool_calls: only an assistant message can call tools, not a {role} message")
-        return role, _content(content)
+        return role, content_parts(content, ("content",), _block)
 
     def render(self, pieces: Sequence[Piece]) -> list[Json]:
         messages: list[Json] = []
@@ -76,40 +72,31 @@ class OpenAIChat(Format):
         # Gemini refuses a call that follows a separate assistant message.
         return _merge(earlier, later) if earlier["role"] == "assistant" and later.get("tool_calls") else None
 
-
-def _content(content: Any) -> tuple[Part, ...]:
-    if content is None:
-        return ()
-    if isinstance(content, str):
-        return (Text(content),)
-    if not isinstance(content, list):
-        raise InvalidArgument(f"content: expected a string or a list of blocks, got {type(content).__name__}")
-    return tuple(_block(block, ("content", index)) for index, block in enumerate(content))
+    def opens(self, first: Json) -> bool:
+        return not first.get("tool_calls")  # Gemini again
 
 
-def _block(block: Any, path: Path) -> Part:
-    kind = expect(expect(block, dict, path).get("type"), str, (*path, "type"))
-    if kind in _FOREIGN_BLOCKS:
-        raise mixed_up(path, f"a block of type {kind}", _FOREIGN_BLOCKS[kind])
-    match kind:
+def _block(block: Any, path: Path) -> Iterator[Part]:
+    match kind := block_type(block, path, "openai"):
         case "text":
-            return Text(expect(block.get("text"), str, (*path, "text")), block)
+            yield Text(required_text(block, "text", path), block)
         case "image_url":
             image = block.get("image_url")
             url = image.get("url") if isinstance(image, dict) else image
-            return Media("image", expect(url, str, (*path, "image_url", "url")), source=block)
+            yield Media("image", expect(url, str, (*path, "image_url", "url")), source=block)
         case "file":
-            file = expect(block.get("file"), dict, (*path, "file"))
             where = (*path, "file")
-            return Media("file", optional_text(file, "file_data", where), optional_text(file, "filename", where), block)
-        case "document_url" | "video_url" | "document":
+            file = expect(block.get("file"), dict, where)
+            yield Media("file", optional_text(file, "file_data", where), optional_text(file, "filename", where), block)
+        case "document_url" | "video_url":
             url = block.get(kind)
-            return Media("file", url if isinstance(url, str) else "", source=block)
+            yield Media("file", url if isinstance(url, str) and kind == "document_url" else "", source=block)
         case "input_audio" | "audio_url":
-            return Media("audio", source=block)
+            yield Media("audio", source=block)
         case "thinking" | "redacted_thinking" | "reasoning":
-            return _thought(block, path, block)
-    return opaque(block)
+            yield _thought(block, path, block)
+        case _:
+            yield from opaque(block)
 
 
 def _thought(value: Any, path: Path, source: Json | None = None) -> Reasoning:
@@ -146,37 +133,33 @@ def _call_keys(call: Json) -> tuple[str, str]:
 def _call(call: Json, path: Path) -> Call:
     holder, key = _call_keys(call)
     function = expect(call.get(holder), dict, (*path, holder))
-    name = expect(function.get("name"), str, (*path, holder, "name"))
-    return Call(optional_text(call, "id", path), name, optional_text(function, key, (*path, holder)), call)
+    name = required_text(function, "name", (*path, holder)) or NAMELESS
+    text = optional_text(function, key, (*path, holder))
+    arguments = to_text({"input": text}) if holder == "custom" else object_text(text)
+    return Call(optional_text(call, "id", path), name, arguments, call)
 
 
 def _result(body: Json) -> Result:
-    call_id = "" if body["role"] == "function" else expect(body.get("tool_call_id"), str, ("tool_call_id",))
-    content = body.get("content")
-    name = optional_text(body, "name")
-    if isinstance(content, str):
-        return Result(call_id, content, (("content",),), name, source=body)
-    parts = _content(content)
-    texts = {("content", i, "text"): part.text for i, part in enumerate(parts) if isinstance(part, Text)}
-    attachments = tuple(part for part in parts if isinstance(part, Media | Opaque))
-    return Result(call_id, "\n".join(texts.values()), tuple(texts), name, attachments=attachments, source=body)
+    call_id = "" if body["role"] == "function" else required_text(body, "tool_call_id")
+    text, slots, attachments = output_of(body.get("content"), ("content",), _block)
+    return Result(call_id, text, slots, optional_text(body, "name"), attachments=attachments, source=body)
 
 
 def _build(piece: Piece) -> list[Json]:
-    body = piece.body
-    if piece.intact and body and body.get("tool_calls") != [] and not body.get("function_call"):
-        return [body] if piece.role != "tool" else [_build_result(p) for p in piece.parts if isinstance(p, Result)]
     if piece.role == "tool":
         return [_build_result(part) for part in piece.parts if isinstance(part, Result)]
-    blocks = [block for part in piece.parts if (block := _build_block(part, piece.role))]
+    body = piece.body
     calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
+    if piece.intact and body and body.get("tool_calls") == (calls or None):
+        return [body]
+    blocks = [block for part in piece.parts if (block := _build_block(part, piece.role))]
     if not blocks and not calls:
         return []
     message: Json = _other_fields(body, piece.parts) if body else {"role": piece.role}
     plain = all(block["type"] == "text" and len(block) == 2 for block in blocks)
-    message["content"] = "\n".join(block["text"] for block in blocks) or None if plain else blocks
+    message["content"] = "\n".join(block["text"] for block in blocks) if plain else blocks
     if calls:
-        message["tool_calls"] = calls
+        message |= {"content": message["content"] or None, "tool_calls": calls}
     return [message]
 
 
@@ -196,7 +179,7 @@ def _build_block(part: Part, role: Role) -> Json | None:
             return None
         case Reasoning():
             return part.source
-        case _ if part.source:
+        case _ if part.source is not None:
             return part.source
         case Media(kind="image") if part.url and role == "user":
             return {"type": "image_url", "image_url": {"url": part.url}}
@@ -209,15 +192,22 @@ def _build_block(part: Part, role: Role) -> Json | None:
 def _build_call(call: Call) -> Json:
     source = call.source or {}
     holder, key = _call_keys(source)
-    function = {**source.get(holder, {}), "name": call.name, key: call.arguments or "{}"}
+    function = {**source.get(holder, {}), "name": call.name}
+    if holder == "custom":
+        function[key] = free_text(call.arguments)
+    elif not function.get(key) or object_text(function[key]) != call.arguments:
+        function[key] = call.arguments or "{}"
     return {**source, "id": call.id, "type": holder, holder: function}
 
 
 def _build_result(result: Result) -> Json:
     message = {**(result.source or {}), "role": "tool", "tool_call_id": result.id}
-    if not result.slots:
-        message["content"] = result_text(result)
-    return message
+    if result.slots:
+        return message
+    if any(attachment.source for attachment in result.attachments):
+        parts = [Text(result.text), *result.attachments] if result.text else list(result.attachments)
+        return {**message, "content": [_build_block(part, "tool") for part in parts if is_shown(part)]}
+    return {**message, "content": result_text(result)}
 
 
 def _blocks(content: Any) -> list[Json]:

@@ -7,49 +7,61 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from turnkeep.core.fences import fenced
-from turnkeep.core.formats.base import Format, Piece, result_text
+from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats.base import BLANK, Format, Piece, is_shown, result_text
 from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.turns import Unit
 from turnkeep.core.values import Json, cleaned, encode
 
 MISSING_RESULT = "[No result was recorded for this call. Its outcome is unknown.]"
-BLANK = "(empty)"
+
+_SIGNED_ID = "__thought__"  # litellm appends Gemini's signature to a call's id, after this
 
 
 def localised(message: Message, format: Format) -> Piece:
     """The message as one piece, with nothing in it that only another format could use."""
-    if message.format == format.name:
-        body = message.body
-        if "pinned" in body:  # turnkeep's word, which a provider would refuse
-            body = {key: value for key, value in body.items() if key != "pinned"}
-        return Piece(message.role, message.parts, body, intact=bool(body) and not message.shortened)
-    parts = tuple(_without_source(part) for part in message.parts if type(part) is not Reasoning)
-    return Piece(message.role, parts)
+    if message.format != format.name:
+        parts = (part for part in message.parts if type(part) is not Reasoning and is_shown(part))
+        return Piece(message.role, tuple(map(_without_source, parts)))
+    body = _without_pin(message.body)
+    if message.shortened:  # a block cannot be cut inside, and those that belong together must go together
+        parts = (Text(part.text) if type(part) is Opaque else part for part in message.parts if is_shown(part))
+        return Piece(message.role, tuple(parts), body)
+    return Piece(message.role, message.parts, body, intact=bool(body))
 
 
 def converted(message: Message, format: Format) -> list[Json]:
     """The message in another format, without repairs."""
     piece = localised(message, format)
+    if piece.intact and piece.body:
+        return [piece.body]
     results = tuple(part for part in piece.parts if type(part) is Result)
     rest = Piece(_speaker(piece), tuple(part for part in piece.parts if type(part) is not Result))
     pieces = [rest, Piece("tool", results)] if piece.role == "assistant" else [Piece("tool", results), rest]
-    return format.render([piece for piece in pieces if piece.parts])
+    return format.convert([piece for piece in pieces if piece.parts])
 
 
 def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Container[str | None]) -> list[Json]:
     """`taken` holds the call ids already used. Signed reasoning stays only if made in one of `signed_in`."""
-    return [cleaned(body) for body in format.render(_Repair(format, taken, signed_in).pieces(unit))]
+    pieces = _Repair(format, taken, signed_in).pieces(unit)
+    return [cleaned(_without_pin(body)) for body in format.render(pieces)]
 
 
 def call_ids(unit: Unit) -> list[str]:
     """The ids that later units must not use again. A replaced id is unique by its seq."""
-    return [part.id for message in unit.messages for part in message.parts if type(part) is Call]
+    ids = [part.id for message in unit.messages for part in message.parts if type(part) is Call]
+    return ids + [id for message in unit.messages if (id := FORMATS[message.format].item_id(message.body))]
+
+
+def _without_pin(body: Json) -> Json:
+    """`pinned` is turnkeep's word, which a provider would refuse."""
+    return {key: value for key, value in body.items() if key != "pinned"} if "pinned" in body else body
 
 
 def _without_source(part: Part) -> Part:
     if type(part) is Result:
-        attachments = tuple(replace(attachment, source=None) for attachment in part.attachments)
+        attachments = tuple(replace(attachment, source=None) for attachment in filter(is_shown, part.attachments))
         return replace(part, source=None, slots=(), attachments=attachments)
     return replace(part, source=None) if part.source else part
 
@@ -62,6 +74,7 @@ class _Repair:
     def __init__(self, format: Format, taken: Container[str], signed_in: Container[str | None]) -> None:
         self.format, self.taken, self.signed_in = format, taken, signed_in
         self.waiting: defaultdict[str, deque[Call]] = defaultdict(deque)
+        self.items: set[str] = set()
         self.replies: list[Piece] = []
         self.results: list[Piece] = []
         self.words: list[Piece] = []
@@ -77,6 +90,9 @@ class _Repair:
 
     def _add(self, message: Message) -> None:
         whole = localised(message, self.format)
+        if whole.body and (item := self.format.item_id(whole.body)):
+            whole = replace(whole, repeated=item in self.taken or item in self.items)
+            self.items.add(item)
         said: list[Part] = []
         results: list[Part] = []
         strays: list[Part] = []
@@ -103,7 +119,7 @@ class _Repair:
             self.words.append(Piece("user", (Text(BLANK),), whole.body))
 
     def _keeps(self, part: Part, message: Message) -> bool:
-        if type(part) is Text:
+        if type(part) is Text or type(part) is Opaque:
             return bool(part.text) and not part.text.isspace()
         return not (type(part) is Reasoning and part.signed) or message.prefix in self.signed_in
 
@@ -111,9 +127,18 @@ class _Repair:
         id = call.id
         if id in self.taken or id in self.waiting or not self.format.usable_id.fullmatch(id):
             unique = hashlib.blake2b(encode([message.seq, index, id]), digest_size=8).hexdigest()
-            call = replace(call, id=f"call_{unique}")
+            call = replace(call, id=f"call_{unique}", source=self._with_signature(call))
         self.waiting[id].append(call)
         return call
+
+    def _with_signature(self, call: Call) -> Json | None:
+        """The call's source, with the signature that its id is about to lose."""
+        signature = call.id.partition(_SIGNED_ID)[2]
+        if not signature or not call.source:
+            return call.source
+        known = call.source.get("provider_specific_fields")
+        fields = {**(known if isinstance(known, dict) else {}), self.format.signature_field: signature}
+        return {**call.source, "provider_specific_fields": fields}
 
     def _result(self, result: Result, message: Message) -> Result:
         calls = self.waiting[result.id]
@@ -125,7 +150,7 @@ class _Repair:
 
 def _piece(whole: Piece, role: Role, parts: list[Part]) -> Piece:
     kept = tuple(parts)
-    return Piece(role, kept, whole.body, whole.intact and bool(kept) and kept == whole.parts)
+    return Piece(role, kept, whole.body, whole.intact and bool(kept) and kept == whole.parts, whole.repeated)
 
 
 def _stray(result: Result) -> Text:

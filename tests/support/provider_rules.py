@@ -40,7 +40,7 @@ def blocks_of(content):
 
 
 def check_openai(messages):
-    used, waiting, previous = set(), set(), None
+    used, waiting, previous, begun = set(), set(), None, False
     for at, message in enumerate(messages):
         role = message.get("role")
         require(role in ("system", "developer", "user", "assistant", "tool"), at, f"unknown role {role!r}")
@@ -59,18 +59,16 @@ def check_openai(messages):
             require(not calls or role == "assistant", at, f"calls in a {role} message")
             require(calls or message.get("content") or message.get("refusal"), at, "neither content nor calls")
             require(not calls or previous != "assistant", at, "Gemini: a call after a separate assistant message")
-            require(not calls or previous in ("user", "tool"), at, "Gemini: a call after no user message or result")
+            require(not calls or begun, at, "Gemini: a call before any user message")
             for call in calls or []:
-                # litellm takes a Gemini signature off the id before it sends the call anywhere.
-                require(0 < len(call["id"].split("__thought__")[0]) <= 40, at, f"unusable id {call['id']!r}")
+                require(0 < len(call["id"]) <= 40, at, f"unusable id {call['id']!r}")
                 require(call["id"] not in used, at, f"id {call['id']} is used twice")
                 tool = call[call["type"]]
                 require(tool["name"], at, "a call without a name")
                 require(isinstance(tool.get("arguments", tool.get("input")), str), at, "arguments that are not text")
                 used.add(call["id"])
                 waiting.add(call["id"])
-        if role not in ("system", "developer"):  # Gemini takes these apart
-            previous = role
+        previous, begun = role, begun or role == "user"
     require(not waiting, len(messages), f"calls without their tool message: {sorted(waiting)}")
 
 
@@ -214,7 +212,9 @@ def count_value(value):
         return 0
     if value.get("type") in MEDIA:
         source = value.get("source") or {}
-        return count_text(source["data"]) if source.get("type") == "text" else MEDIA_TOKENS
+        if source.get("type") in ("text", "content"):
+            return count_value(source.get("data") or source.get("content"))
+        return MEDIA_TOKENS
     total = sum(count_value(value[key]) for key in READ & value.keys())
     for key in ARGUMENTS & value.keys():
         text = value[key] if isinstance(value[key], str) else json.dumps(value[key], **COMPACT)

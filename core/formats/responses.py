@@ -1,0 +1,316 @@
+"""OpenAI's Responses API, where each message, call, output and piece of reasoning is an item of its own."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnkeep.core.formats.base import (
+    NAMELESS,
+    Format,
+    Piece,
+    block_type,
+    content_parts,
+    expect,
+    free_text,
+    mixed_up,
+    object_text,
+    opaque,
+    optional_text,
+    output_of,
+    placeholder,
+    refuse_other_formats,
+    required_text,
+    result_text,
+    role_of,
+)
+from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.values import Json, Path, to_text
+
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_SETTINGS = (
+    "additional_tools",
+    "configuration_update",
+    "compaction_trigger",
+    "reasoning_deadline",
+    "current_time_reminder",
+)
+
+# A call of any other kind is answered by "<kind>_output".
+_ANSWERS = {"tool_search_call": "tool_search_output", "mcp_approval_request": "mcp_approval_response"}
+_TEXT_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
+_TEXT_OUTPUTS = (
+    "function_call_output",
+    "custom_tool_call_output",
+    "apply_patch_call_output",
+    "local_shell_call_output",
+)
+
+# What the model makes is tied to the reasoning before it by its id. These kinds may be sent without one.
+_ID_OPTIONAL = (*_TEXT_CALLS, "shell_call", "apply_patch_call", "tool_search_call", "tool_search_output", "compaction")
+
+_BOOKKEEPING = ("type", "id", "call_id", "approval_request_id", "status", "execution", "provider_data", "pinned")
+
+
+class Responses(Format):
+    name = "responses"
+    usable_id = re.compile(r"[!-~]{1,64}")
+    itemised = True
+
+    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        refuse_other_formats(body, self.name)
+        kind = optional_text(body, "type") or ("item_reference" if body.keys() == {"id"} else "message")
+        optional_text(body, "id")
+        if kind == "message":
+            return role_of(body, _ROLES), content_parts(body.get("content"), ("content",), _block)
+        if kind == "reasoning":
+            return "assistant", (Reasoning(_thoughts(body), (), source=body),)
+        if _is_output(body):
+            return "tool", (_result(body),)
+        if _is_call(body):
+            return "assistant", (_call(body),)
+        if kind == "image_generation_call":
+            return "assistant", (Media("image", source=body),)
+        block_type(body, (), self.name)
+        return "system" if kind in _SETTINGS else "assistant", opaque(body)
+
+    def render(self, pieces: Sequence[Piece]) -> list[Json]:
+        results = {part.id: part for piece in pieces for part in piece.parts if type(part) is Result}
+        kinds: dict[str, str] = {}  # of the output that each call needs
+        items: list[Json] = []
+        thoughts: list[Json] = []  # sent only once the item that they came with follows
+        linked = True  # the reasoning before this item, if there was any, is sent
+        for piece in pieces:
+            if piece.role != "assistant":
+                items += _build_input(piece, kinds)
+            elif piece.body == {} or (piece.body and piece.body.get("type") == "reasoning"):
+                linked = bool(piece.body and piece.intact and not piece.repeated) and (linked or not thoughts)
+                thoughts.append(piece.body)
+            else:
+                reply = _build_reply(piece, results, linked and not piece.repeated, bool(thoughts))
+                if thoughts and not (linked and reply and _same_item(reply[0], piece.body)):
+                    linked, thoughts = False, []
+                    reply = _build_reply(piece, results, linked, False)
+                kinds |= {item[_id_key(item)]: _answer(item["type"]) for item in reply if _is_call(item)}
+                items += thoughts + reply
+                thoughts = []
+        return items
+
+    def item_id(self, body: Json) -> str | None:
+        # Clients of other providers fill in one stand-in id, such as "__fake_id__", and take it out again.
+        id: str | None = body.get("id")
+        return id if id and not id.startswith("_") and not _is_output(body) else None
+
+    def same_reply(self, earlier: Json, later: Json) -> bool:
+        # A tool that the provider ran itself is followed by what the model made of it.
+        return earlier.get("type") not in (None, "message", "item_reference") and not _is_call(earlier)
+
+
+def _answer(kind: str) -> str:
+    return _ANSWERS.get(kind, f"{kind}_output")
+
+
+def _id_key(item: Json) -> str:
+    match item["type"]:
+        case "mcp_approval_request":
+            return "id"
+        case "mcp_approval_response":
+            return "approval_request_id"
+        case "local_shell_call_output" if "call_id" not in item:
+            return "id"
+    return "call_id"
+
+
+def _is_call(item: Json) -> bool:
+    """Whether the host must answer it. The provider runs the other tools itself."""
+    kind = item.get("type") or ""
+    if kind in _TEXT_CALLS or kind == "mcp_approval_request":
+        return True
+    return kind.endswith("_call") and bool(item.get("call_id")) and item.get("execution") != "server"
+
+
+def _is_output(item: Json) -> bool:
+    kind = item.get("type") or ""
+    if kind in _TEXT_OUTPUTS or kind == "mcp_approval_response":
+        return True
+    answers = kind.endswith("_call_output") or kind == "tool_search_output"
+    return answers and bool(item.get("call_id")) and item.get("execution") != "server"
+
+
+def _block(block: Any, path: Path) -> Iterator[Part]:
+    match kind := block_type(block, path, "responses"):
+        case "input_text" | "output_text":
+            yield Text(required_text(block, "text", path), block)
+        case "input_image" | "computer_screenshot":
+            yield Media("image", optional_text(block, "image_url", path), source=block)
+        case "input_file":
+            url = optional_text(block, "file_data", path) or optional_text(block, "file_url", path)
+            yield Media("file", url, optional_text(block, "filename", path), block)
+        case "input_audio":
+            yield Media("audio", source=block)
+        case "refusal":
+            yield Opaque(required_text(block, "refusal", path), block)
+        case "text" | "thinking" | "redacted_thinking" | "document":
+            raise mixed_up(path, f"a block of type {kind}", "openai" if kind == "text" else "anthropic")
+        case _:
+            yield from opaque(block)
+
+
+def _thoughts(item: Json) -> str:
+    return "\n".join(
+        optional_text(expect(block, dict, (key, index)), "text", (key, index))
+        for key in ("summary", "content")
+        for index, block in enumerate(expect(item.get(key) or [], list, (key,)))
+    )
+
+
+def _payload(item: Json) -> tuple[Opaque | Media, ...]:
+    return opaque({key: value for key, value in item.items() if key not in _BOOKKEEPING})
+
+
+def _call(item: Json) -> Call:
+    kind, id = item["type"], required_text(item, _id_key(item))
+    if kind not in _TEXT_CALLS:
+        return Call(id, kind.removesuffix("_call"), placeholder(_payload(item)[0]), item)
+    text = required_text(item, _TEXT_CALLS[kind])
+    arguments = object_text(text) if kind == "function_call" else to_text({"input": text})
+    return Call(id, required_text(item, "name") or NAMELESS, arguments, item)
+
+
+def _result(item: Json) -> Result:
+    kind, output = item["type"], item.get("output")
+    attachments: tuple[Media | Opaque, ...] = ()
+    slots: tuple[Path, ...] = ()
+    if kind == "shell_call_output":
+        streams: dict[Path, str] = {
+            ("output", index, key): text
+            for index, run in enumerate(expect(output, list, ("output",)))
+            for key in ("stdout", "stderr")
+            if (text := optional_text(expect(run, dict, ("output", index)), key, ("output", index)))
+        }
+        text, slots = "\n".join(streams.values()), tuple(streams)
+    elif kind == "computer_call_output":
+        text, _, attachments = output_of([output], ("output",), _block)
+    elif kind in _TEXT_OUTPUTS and not isinstance(output, dict):
+        text, slots, attachments = output_of(output, ("output",), _block)
+    else:
+        words, *blobs = _payload(item)
+        text, attachments = placeholder(words), tuple(blobs)
+    id, name = optional_text(item, _id_key(item)), optional_text(item, "name")
+    return Result(id, text, slots, name, item.get("status") == "failed", attachments, source=item)
+
+
+def _same_item(item: Json, body: Json | None) -> bool:
+    return body is None or all(item.get(key) == body.get(key) for key in ("type", "id"))
+
+
+def _build_reply(piece: Piece, results: dict[str, Result], keep_id: bool, after_reasoning: bool) -> list[Json]:
+    body = piece.body or {}
+    calls = [_build_call(part, results.get(part.id), keep_id) for part in piece.parts if type(part) is Call]
+    said = [part for part in piece.parts if isinstance(part, Text | Media | Opaque) and part.source != {}]
+    is_message = body.get("role") == "assistant"
+    if calls and body:
+        return calls
+    if (keep_id or "id" not in body) and (piece.intact or (after_reasoning and is_message and _is_blank(body))):
+        return [body]
+    if piece.intact and body.get("type") in _ID_OPTIONAL:
+        return [_without_id(body)]
+    if not said:
+        return calls
+    text = "\n".join(map(placeholder, said))
+    if is_message and keep_id and "id" in body:
+        return [{**body, "content": [{"type": "output_text", "text": text, "annotations": []}]}]
+    phase = {"phase": body["phase"]} if is_message and "phase" in body else {}
+    return [{"role": "assistant", "content": text, **phase}, *calls]
+
+
+def _is_blank(message: Json) -> bool:
+    parts = content_parts(message["content"], (), _block)
+    return len(parts) == 1 and type(parts[0]) is Text and not parts[0].text
+
+
+def _without_id(item: Json) -> Json:
+    return {key: value for key, value in item.items() if key != "id"}
+
+
+def _build_call(call: Call, result: Result | None, keep_id: bool) -> Json:
+    """A call that cannot be sent as it was, or whose output cannot, becomes a function call."""
+    source = call.source
+    if source and _can_pair(source, result):
+        kind = source["type"]
+        item = {**source, _id_key(source): call.id}
+        unchanged = _call(source).arguments == call.arguments
+        if kind in _TEXT_CALLS:
+            item["name"] = call.name
+            if not unchanged:
+                item[_TEXT_CALLS[kind]] = call.arguments if kind == "function_call" else free_text(call.arguments)
+        if unchanged or kind in _TEXT_CALLS:
+            if keep_id or "id" not in item or _id_key(item) == "id":
+                return item
+            if kind in _ID_OPTIONAL:
+                return _without_id(item)
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments or "{}"}
+
+
+def _can_pair(call: Json, result: Result | None) -> bool:
+    if call["type"] in _TEXT_CALLS:
+        return True
+    if not result or not result.source or result.source["type"] != _answer(call["type"]):
+        return False
+    return result.source["type"] in (*_TEXT_OUTPUTS, "shell_call_output") or _is_whole(result)
+
+
+def _is_whole(result: Result) -> bool:
+    return result.source is not None and replace(_result(result.source), id=result.id) == result
+
+
+def _build_input(piece: Piece, kinds: dict[str, str]) -> list[Json]:
+    if piece.role == "tool":
+        results = (part for part in piece.parts if type(part) is Result)
+        return [_build_result(result, kinds.get(result.id, "function_call_output")) for result in results]
+    body = piece.body or {"role": piece.role}
+    if not piece.intact:
+        fields = body if body.get("type") in (None, "message") else {"role": piece.role}
+        body = {**fields, "content": _build_content(piece.parts, piece.role)}
+    return [_without_id(body) if piece.repeated else body]
+
+
+def _build_result(result: Result, kind: str) -> Json:
+    source = result.source
+    if not source or source["type"] != kind:
+        source = {"type": kind}
+        result = replace(
+            result, attachments=tuple(replace(a, source=None) for a in result.attachments if a.source != {})
+        )
+    elif _is_whole(result) and (kind not in _TEXT_OUTPUTS or isinstance(source.get("output"), str | list)):
+        return {**source, _id_key(source): result.id}
+    output: Any = result_text(result)
+    if kind == "shell_call_output":
+        output = [{**(source["output"] or [{}])[-1], "stdout": output, "stderr": ""}]
+    elif result.attachments and kind in ("function_call_output", "custom_tool_call_output"):
+        output = _build_content([Text(result.text), *result.attachments], "user")
+    return {**source, _id_key(source): result.id, "output": output}
+
+
+def _build_content(parts: Sequence[Part], role: Role) -> str | list[Json]:
+    blocks = [block for part in parts if (block := _build_block(part, role))]
+    return blocks[0]["text"] if len(blocks) == 1 and blocks[0].keys() == {"type", "text"} else blocks or ""
+
+
+def _build_block(part: Part, role: Role) -> Json | None:
+    match part:
+        case Text():
+            return {**(part.source or {}), "type": "input_text", "text": part.text} if part.text else None
+        case Call() | Result() | Reasoning():
+            return None
+        case _ if part.source is not None:
+            return part.source
+        case Media(kind="image") if part.url and role == "user":
+            return {"type": "input_image", "image_url": part.url, "detail": "auto"}
+        case Media(kind="file") if part.url.startswith("data:") and role == "user":
+            return {"type": "input_file", "file_data": part.url, "filename": part.name or "file.pdf"}
+        case Media(kind="file") if part.url.startswith(("https://", "http://")) and role == "user":
+            return {"type": "input_file", "file_url": part.url}
+        case _:
+            return {"type": "input_text", "text": placeholder(part)}

@@ -1,0 +1,37 @@
+"""Renders whole conversations with the formats alone, without a store or a budget."""
+
+from turnkeep.core.formats import FORMATS, repair
+from turnkeep.core.messages import Message
+from turnkeep.core.parts import message_tokens
+from turnkeep.core.turns import Timeline
+
+
+def parsed(format, bodies):
+    return [
+        Message(seq, f"m{seq}", role, format, body, message_tokens(parts), at=0.0)
+        for seq, body in enumerate(bodies, 1)
+        for role, parts in [FORMATS[format].parse(body)]
+    ]
+
+
+def by_unit(messages, format, signed_in=(None,)):
+    taken = set()
+    for unit in Timeline(messages).units:
+        yield unit, repair.render_unit(unit, FORMATS[format], taken, signed_in)
+        taken.update(repair.call_ids(unit))
+
+
+def request(messages, format, signed_in=(None,)):
+    """The system text and the messages."""
+    target, joined = FORMATS[format], []
+    for _, rendered in by_unit(messages, format, signed_in):
+        for message in rendered:
+            while joined and (both := target.join(joined[-1], message)):
+                joined.pop()
+                message = both
+            joined.append(message)
+    return target.finish(joined)
+
+
+def rendered(source, bodies, target=None):
+    return request(parsed(source, bodies), target or source)[1]
