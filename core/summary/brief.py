@@ -1,0 +1,67 @@
+"""The overview and the checkpoint as one context shows them: within its budget, and with what its cut left out."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from turnkeep.core import tokens
+from turnkeep.core.excerpts import clip
+from turnkeep.core.messages import Message
+from turnkeep.core.summary import ledger
+from turnkeep.core.summary.ledger import Ledger, cost
+from turnkeep.core.summary.mentions import in_text, mentions_of
+from turnkeep.core.summary.notes import notes_on
+from turnkeep.core.summary.overview import (
+    GAP,
+    LEDGER_TOKENS,
+    OVERVIEW_TOKENS,
+    SHORTENED_LABEL,
+    Sections,
+    fitted_checkpoint,
+    items_in,
+    parse,
+    render,
+)
+
+_LEDGER_SHARE = 0.8  # of the brief, when the prose wants room too
+
+
+def brief(
+    overview: str, left_out: Iterable[Message], shown: Sequence[Message], max_tokens: int, ledger_tokens: int
+) -> str:
+    """`left_out` comes newest first, and is read only as far as the budget can use it."""
+    newest_first = list(islice(left_out, 50 + min(ledger_tokens, max_tokens, LEDGER_TOKENS) // 2))
+    if not newest_first and _fits(overview, max_tokens, ledger_tokens):
+        return overview
+    earlier = parse(overview)
+    values = Ledger()
+    for message in newest_first:
+        values.add_message(message)
+    earlier.add_to(values)
+    sections = notes_on(newest_first[::-1]).after(earlier.sections) if newest_first else earlier.sections
+
+    label = SHORTENED_LABEL if max_tokens >= 200 else GAP
+    room = min(max_tokens, tokens.count(overview) + OVERVIEW_TOKENS) - cost(label) - 2
+    if room < 0:
+        return label if max_tokens >= cost(label) else ""
+    visible = {mention.value for message in shown for mention in mentions_of(message)}
+    ledger_room = min(ledger_tokens, 2 * LEDGER_TOKENS, int(room * _LEDGER_SHARE))
+    prose = render(_without_repeats(sections), room - tokens.count(values.render(ledger_room, visible)))
+    visible.update(mention.value for mention in in_text(prose, "Seen"))
+    last = values.render(min(ledger_tokens, room - tokens.count(prose)), visible)
+    return clip("\n".join(filter(None, (label, prose, last))), max_tokens)
+
+
+def brief_checkpoint(text: str, max_tokens: int) -> str:
+    """Its first items and its last."""
+    if not tokens.exceeds(text, max_tokens):
+        return text
+    return fitted_checkpoint(list(items_in(text)), max_tokens) or (GAP if max_tokens >= cost(GAP) else "")
+
+
+def _fits(overview: str, max_tokens: int, ledger_tokens: int) -> bool:
+    _, heading, lines = overview.partition(ledger.HEADING)
+    return not tokens.exceeds(overview, max_tokens) and not tokens.exceeds(heading + lines, ledger_tokens)
+
+
+def _without_repeats(sections: Sections) -> Sections:
+    return sections

@@ -1,0 +1,216 @@
+"""Finds the identifiers, paths and numbers in a message, and guesses how likely each is to be needed again.
+
+The guess rests on three things alone: who mentioned the value, its shape, and how many like it stood beside it.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from turnkeep.core.messages import Message
+from turnkeep.core.parts import Call, Opaque, Result, Text
+from turnkeep.core.summary.masking import MASK, mask
+from turnkeep.core.values import clean
+
+Tier = Literal["Used", "Mentioned", "Seen"]  # by the user or in a call; by the assistant; in a tool's output
+
+TIER_WEIGHTS: dict[Tier, float] = {"Used": 8.0, "Mentioned": 4.0, "Seen": 2.0}
+MAX_VALUE_CHARS = 200
+SCANNED_CHARS = 32_000
+_PER_MESSAGE = 120
+
+
+class Mention(NamedTuple):
+    value: str
+    label: str  # a word on what it is
+    tier: Tier
+    weight: float
+
+
+_LETTER = r"0-9A-Za-z_\u00c0-\u052f"  # not scripts without spaces, where a value touches the words around it
+_CANDIDATE = re.compile(
+    r"https?://[^\s\"'`<>()\[\]{}\\\u3000-\u303f\uff00-\uffef]++"
+    rf"|(?<![{_LETTER}])(?:"
+    rf"[{_LETTER}~.-]{{0,40}}+/(?=[{_LETTER}./-]{{0,120}}+[\u3040-\ud7af])[\w/-]{{1,120}}+\.[A-Za-z][A-Za-z0-9]{{0,5}}"
+    r"|[A-Za-z]:\\[\w\\.-]++"
+    rf"|(?![A-Za-z][a-z]*+(?:[^{_LETTER}./:@+-]|$))[~.#$/]{{0,3}}+[{_LETTER}][{_LETTER}./:@+-]*+)"
+)
+_LINE_NUMBER = re.compile(r"(?<=[A-Za-z])(?::\d+)+(?:[:-].*)?$")
+_NAMED = re.compile(r"([A-Za-z][A-Za-z_-]{1,23})[\"'*]{0,2}( ?[:=] ?| (?:is |number |ID |id |ID is )?)[\"'*`]{0,2}$")
+_NAMED_IN_CHINESE = re.compile(r"([\u4e00-\u9fff]{2}[号码])[是为：: ]{0,2}$")
+_FILLER = frozenset(
+    ["a", "an", "and", "are", "as", "at", "be", "by", "for", "from", "has", "have", "id", "in", "is", "it", "its", "my", "number", "of", "on", "or", "our", "than", "that", "the", "their", "then", "this", "to", "use", "using", "was", "were", "with", "your"]
+)
+_SHAPES = {
+    "url": (r"[a-z][a-z0-9+]*://.+", 0.9),
+    "email": (r"[^@/]+@[^@/]+\.[A-Za-z]+", 0.6),
+    "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
+    "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
+    "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]|\d{1,3}", 0),
+    "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[A-Za-z%]{1,3}", 0.25),
+    "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),
+    "path": (r".*[/\\].*\.\w{1,8}|(?:[~.]{0,2}/|[A-Za-z]:\\).+[/\\].+", 1.0),
+    "folder": (r".*\w[/\\].*", 0.5),
+    "file": (r"[\w.-]*\.(?:[cChH]|[cm]?[jt]sx?|py[i]?|rs|go|rb|sh|md|rst|txt|json[lc]?|ya?ml|toml|ini|cfg|conf|lock|env"
+             r"|log|[ct]sv|xml|html?|s?css|sql|java|kt|swift|[ch]pp|cc|cs|php|pdf|docx?|xlsx?|pptx?|png|jpe?g|svg|zip|gz)", 0.7),
+    "id": (r"(?=.*\d)[^(]{4,}", 1.0),
+    "code": (r"[A-Z]{5,8}", 0.3),
+    "name": (r".*\w[_.]\w.*|[A-Za-z][a-z]+(?:[A-Z][a-z]+)+|\w+(?:-\w+){3,}", 0.25),
+}  # fmt: skip
+_SHAPE = re.compile("|".join(f"({pattern})" for pattern, _ in _SHAPES.values()))
+_SHAPE_LIST = [(name, weight) for name, (_, weight) in _SHAPES.items()]
+_KEY_OF_AN_ID = re.compile(r"(?:^|[_-])(?:id|code|number|ref|key|sku|name)s?$|[a-z](?:Id|ID|Code|Number)s?$|^[a-z]+s$")
+_NOT_LABEL = re.compile(r"[^\w-]+")
+
+
+def shape_of(value: str) -> tuple[str, float]:
+    """What kind of value it is, and what that kind is worth. An ordinary word is worth nothing."""
+    match = _SHAPE.fullmatch(value)
+    return _SHAPE_LIST[match.lastindex - 1] if match and match.lastindex else ("", 0.0)
+
+
+def field_weight(value: str, key: str) -> float:
+    """A value that fills a whole field is more than a word in passing, the more so if the field is named for ids."""
+    shape, weight = shape_of(value)
+    if shape in ("code", "number") and _KEY_OF_AN_ID.search(key):
+        return 1.0
+    if shape == "name":
+        return 0.6
+    return weight or (0.3 if _KEY_OF_AN_ID.search(key) and len(value) > 1 else 0.1)
+
+
+def mentions_of(message: Message) -> tuple[Mention, ...]:
+    """What the message shows, the weightiest first. Stored outputs count only as far as their previews go."""
+    found: tuple[Mention, ...] | None = message.__dict__.get("mentions")
+    if found is None:
+        found = message.__dict__["mentions"] = best(_in_parts(message), _PER_MESSAGE)
+    return found
+
+
+def best(mentions: Iterator[Mention], limit: int) -> tuple[Mention, ...]:
+    """One mention for each value. One value among fifty of its label is worth less than one that stands alone."""
+    distinct: dict[str, Mention] = {}
+    for mention in mentions:
+        if mention.value not in distinct or distinct[mention.value].weight < mention.weight:
+            distinct[mention.value] = mention
+    crowds = Counter(mention.label for mention in distinct.values())
+    thinned = [
+        Mention(v, label, tier, w * min(1, (4 / crowds[label]) ** 0.5)) for v, label, tier, w in distinct.values()
+    ]
+    return tuple(sorted(thinned, key=lambda mention: -mention.weight)[:limit])
+
+
+def in_output(text: str, tier: Tier = "Seen") -> Iterator[Mention]:
+    """The values in JSON, labelled by their keys, or else in free text."""
+    data = as_json(text)
+    return in_text(text, tier, 0.7) if data is None else _in_fields(data, tier)
+
+
+def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
+    text = sample(text)
+    scale *= TIER_WEIGHTS[tier]
+    met = set()
+    for match in _CANDIDATE.finditer(text):
+        if (value := match[0]) in met or len(value) > MAX_VALUE_CHARS:
+            continue
+        met.add(value)
+        value = value.rstrip(".:@+-,;!?*")
+        if ":" in value and "://" not in value:
+            value = _LINE_NUMBER.sub("", value)
+        if len(value) < 3 or (value.isalpha() and value.islower()):
+            continue
+        shape, weight = shape_of(value)
+        if weight and not text.startswith(MASK, match.end()):
+            label = _word_before(text, match.start()) if shape in ("id", "number", "code", "amount") else ""
+            yield Mention(value, label or shape, tier, weight * scale)
+
+
+def sample(text: str, chars: int = SCANNED_CHARS) -> str:
+    """`text` as it may be quoted: masked, encodable, and without the middle if it is very long."""
+    if len(text) <= chars:
+        return mask(clean(text))
+    first, last = mask(clean(text[: chars * 3 // 4])), mask(clean(text[-chars // 4 :]))
+    return f"{_EDGE.sub('', first[::-1], 1)[::-1]} … {_EDGE.sub('', last, 1)}"
+
+
+_EDGE = re.compile(r"^[!-~]{0,300}")  # what a cut left of a word
+
+
+def as_json(text: str) -> Any:
+    if len(text) > 4 * SCANNED_CHARS or not text[:64].lstrip().startswith(("{", "[")):
+        return None
+    try:
+        return json.loads(text, parse_float=str)  # numbers keep their spelling
+    except (ValueError, RecursionError):
+        return None
+
+
+def fields(data: Any) -> Iterator[tuple[str, str]]:
+    """Each scalar in JSON, masked, with the nearest key. A key that is itself an id counts as a value."""
+    stack: list[tuple[str, Any]] = [("", data)]
+    while stack:
+        key, value = stack.pop()
+        if isinstance(value, dict):
+            for name, item in reversed(value.items()):
+                is_id = not name.replace("_", "").isalpha() and (sum(map(str.isdigit, name)) > 1 or "/" in name)
+                stack += [(key, item), (key, name)] if is_id else [(name, item)]
+        elif isinstance(value, list):
+            stack += [(key, item) for item in reversed(value)]
+        elif value is not None and value != "":
+            text = value if isinstance(value, str) else json.dumps(value)
+            hidden = 3 < len(text) <= 512 and _SECRET_FIELD.search(key) and MASK in mask(f'{key}="{text}"')
+            yield key, MASK if hidden else sample(text)
+
+
+_SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
+
+
+def _in_parts(message: Message) -> Iterator[Mention]:
+    for part in message.parts:
+        if type(part) is Call:
+            yield from in_output(part.arguments, "Used")
+        elif type(part) is Result:
+            yield from in_output(part.text)
+        elif type(part) is Text:
+            tier: Tier = "Used" if message.role == "user" else "Mentioned"
+            yield from in_text(part.text, tier, _brevity(part.text, 1500))
+        elif type(part) is Opaque:
+            yield from in_output(part.text)
+
+
+def _in_fields(data: Any, tier: Tier) -> Iterator[Mention]:
+    for key, text in fields(data):
+        if MASK not in text and _is_one_value(text):
+            weight = field_weight(text, key)
+            if weight > 0.1 or tier == "Used":
+                label = _NOT_LABEL.sub("_", mask(clean(key)))[:32] or shape_of(text)[0] or "value"
+                yield Mention(text, label, tier, weight * TIER_WEIGHTS[tier])
+        elif tier == "Used" and len(text) > 400:  # a file's content, not a command
+            yield from in_text(text, "Seen")
+        else:
+            yield from in_text(text, "Mentioned" if tier == "Used" else tier)
+
+
+def _is_one_value(text: str) -> bool:
+    if len(text) > MAX_VALUE_CHARS or not text.isprintable() or "`" in text:
+        return False
+    if " " in text:
+        return text.startswith(("/", "~/")) and shape_of(text)[0] == "path" and " -" not in text and " /" not in text
+    return text.isascii() or len(text) <= 8 or shape_of(text)[0] in ("path", "file", "url")
+
+
+def _brevity(text: str, usual_chars: int) -> float:
+    """A value in a pasted log is less the speaker's own than one in a sentence."""
+    return max(0.25, min(1.0, usual_chars / (len(text) + 1)))
+
+
+def _word_before(text: str, position: int) -> str:
+    before = text[max(0, position - 32) : position]
+    if not before.isascii() and (match := _NAMED_IN_CHINESE.search(before)):
+        return match[1]
+    match = _NAMED.search(before)
+    if not match or (match.start() and before[match.start() - 1].isalnum()) or match[1].lower() in _FILLER:
+        return ""
+    return match[1].lower()

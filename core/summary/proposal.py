@@ -1,0 +1,135 @@
+"""What a model, or a user's own summariser, answers; how the answer is checked; and how code merges it."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from turnkeep.core import tokens
+from turnkeep.core.excerpts import clip
+from turnkeep.core.messages import Message
+from turnkeep.core.summary import overview
+from turnkeep.core.summary.contract import Job, Memory, Outcome, SummaryFailed
+from turnkeep.core.summary.masking import mask
+from turnkeep.core.summary.notes import notes_on, one_line
+from turnkeep.core.values import Json, cleaned, to_text
+
+ADDITIONS = ("goals", "instructions", "facts", "done", "failed", "open")
+MAX_MEMORIES = 50
+
+_WRAPPING = re.compile(r"\A\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?", re.DOTALL)
+_SAYS_SOMETHING = re.compile(r"\w")
+
+
+class ProposedMemory(Struct, frozen=True):
+    type: str
+    text: str
+    sources: Sequence[str] = ()  # the labels of messages in the prompt, such as "m3", or their ids
+    date: str = ""  # YYYY-MM-DD; by default, the day of its last source
+
+
+class Proposal(Struct, frozen=True):
+    """Changes to the overview. Each list but `resolved` adds to its section, so that no answer can erase the past."""
+
+    goals: Sequence[str] = ()
+    instructions: Sequence[str] = ()
+    facts: Sequence[str] = ()
+    done: Sequence[str] = ()
+    failed: Sequence[str] = ()
+    open: Sequence[str] = ()
+    resolved: Sequence[str] = ()  # items of the Open section that no longer are
+    checkpoint: str = ""  # the progress that these messages made on the unfinished Turn
+    memories: Sequence[ProposedMemory] = ()
+
+
+def schema(job: Job, reply_tokens: int) -> Json:
+    """Every list and string is bounded, so that a small model stops before its output limit."""
+    items = max(1, min(12, reply_tokens // 400))
+    text = {"type": "string", "maxLength": max(60, min(300, reply_tokens // 6))}
+
+    def listed(item: Json, most: int = items) -> Json:
+        return {"type": "array", "items": item, "maxItems": most}
+
+    def record(properties: Json) -> Json:
+        return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+
+    properties: Json = {key: listed(text) for key in (*ADDITIONS, "resolved")} if job.wants_overview else {}
+    if job.wants_overview and job.anchor:
+        properties["checkpoint"] = {"type": "string", "maxLength": min(1200, reply_tokens // 2)}
+    if job.memory_types:
+        short = {"type": "string", "maxLength": 10}
+        kind = {"type": "string", "enum": list(job.memory_types)}
+        properties["memories"] = listed(
+            record({"type": kind, "text": text, "sources": listed(short, 3), "date": short})
+        )
+    return record(properties)
+
+
+def parsed(answer: Any, max_tokens: int) -> Proposal:
+    """Raises SummaryFailed for an answer that is blank, oversized or malformed. The cause never quotes it."""
+    try:
+        text = answer if isinstance(answer, str) else to_text(answer)
+        if not text.strip():
+            raise SummaryFailed("bad_answer", "the summariser's answer was blank")
+        if tokens.exceeds(text, max_tokens):
+            raise SummaryFailed("bad_answer", f"the summariser's answer was over {max_tokens} tokens")
+        data = json.loads(_WRAPPING.sub("", text).strip().removesuffix("```"), strict=False)
+        if not isinstance(data, dict) or data.keys().isdisjoint(Proposal.__struct_fields__):
+            raise ValueError
+        return msgspec.convert(cleaned({key: value for key, value in data.items() if value is not None}), Proposal)
+    except (ValueError, TypeError, RecursionError, msgspec.MsgspecError):
+        raise SummaryFailed("bad_answer", "the summariser's answer did not follow the schema") from None
+
+
+def merged(job: Job, proposal: Proposal, labels: Mapping[str, Message], summariser: str) -> Outcome:
+    memories = tuple(dict.fromkeys(_memories(job, proposal.memories, labels)))[:MAX_MEMORIES]
+    if not job.wants_overview:
+        return Outcome("", "", memories, summariser)
+    additions = {key: _items(getattr(proposal, key)) for key in ADDITIONS}
+    progress = _items(overview.items_in(mask(proposal.checkpoint)))
+    if not any(additions.values()) and not (job.anchor and progress):
+        raise SummaryFailed("bad_answer", "the summariser's answer said nothing about the messages")
+    if job.anchor and not progress:
+        raise SummaryFailed("bad_answer", "the summariser's answer had no checkpoint")
+    if not any(additions.values()):
+        additions["done"] = progress  # a checkpoint ends with its Turn
+    earlier = overview.parse(job.overview)
+    resolved = {_plain(item) for item in _items(proposal.resolved)}
+    was_open = earlier.sections.get("open", ())
+    additions["done"] += [f"Resolved: {item}" for item in was_open if _plain(item) in resolved]
+    kept = {**earlier.sections, "open": [item for item in was_open if _plain(item) not in resolved]}
+    outcomes = notes_on(job.messages).outcomes
+    text = overview.written(overview.joined(kept, additions), earlier, job.messages, outcomes=outcomes)
+    checkpoint = overview.extended_checkpoint(job.checkpoint, progress) if job.anchor else ""
+    return Outcome(text, checkpoint, memories, summariser)
+
+
+def _items(texts: Iterable[str]) -> list[str]:
+    lines = (one_line(mask(text)).removeprefix("- ") for text in texts)
+    return [clip(line, overview.ITEM_TOKENS) for line in lines if _SAYS_SOMETHING.search(line)]
+
+
+def _plain(item: str) -> str:
+    return item.casefold().rstrip(".。 ")
+
+
+def _memories(job: Job, proposed: Sequence[ProposedMemory], labels: Mapping[str, Message]) -> Iterator[Memory]:
+    """One that cites no message of this call is dropped: it was made up, or an earlier call has it already."""
+    known = {message.id: message for message in job.messages} | dict(labels)
+    for memory in proposed:
+        sources = {known[name].id: known[name] for cited in memory.sources if (name := cited.strip("[] ")) in known}
+        if sources and memory.type in job.memory_types:
+            for text in _items([memory.text]):
+                day = _day(memory.date) or max(sources.values(), key=lambda message: message.seq).timestamp[:10]
+                yield Memory(memory.type, text, day, tuple(sources))
+
+
+def _day(text: str) -> str:
+    try:
+        return date.fromisoformat(text[:10]).isoformat()
+    except ValueError:
+        return ""
