@@ -148,6 +148,8 @@ def _result(body: Json) -> Result:
 def _build(piece: Piece) -> list[Json]:
     if piece.role == "tool":
         return [_build_result(part) for part in piece.parts if isinstance(part, Result)]
+    if all(type(part) is Reasoning for part in piece.parts):
+        return []
     body = piece.body
     calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
     if piece.intact and body and body.get("tool_calls") == (calls or None):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict, deque
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ def localised(message: Message, format: Format) -> Piece:
     if message.format != format.name:
         parts = (part for part in message.parts if type(part) is not Reasoning and is_shown(part))
         return Piece(message.role, tuple(map(_without_source, parts)))
-    body = _without_pin(message.body)
+    body = message.body
     if message.shortened:  # a block cannot be cut inside, and those that belong together must go together
         parts = (Text(part.text) if type(part) is Opaque else part for part in message.parts if is_shown(part))
         return Piece(message.role, tuple(parts), body)
@@ -33,13 +33,30 @@ def localised(message: Message, format: Format) -> Piece:
 
 def converted(message: Message, format: Format) -> list[Json]:
     """The message in another format, without repairs."""
-    piece = localised(message, format)
-    if piece.intact and piece.body:
-        return [piece.body]
-    results = tuple(part for part in piece.parts if type(part) is Result)
+    return list(converted_all([message], format))
+
+
+def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]:
+    """Messages in any format, without repairs. Where it wants parallel calls or results in one message, they are."""
+    run: list[Piece] = []
+    for piece in (piece for message in messages for piece in _sides(localised(message, format))):
+        together = piece.role == "tool" or any(type(part) is Call for part in piece.parts)
+        if run and (piece.intact or not together or piece.role != run[-1].role):
+            yield from format.convert(run)
+            run = []
+        if piece.intact and piece.body:
+            yield piece.body
+        else:
+            run.append(piece)
+    yield from format.convert(run)
+
+
+def _sides(piece: Piece) -> list[Piece]:
+    if piece.intact:
+        return [piece]
+    results = Piece("tool", tuple(part for part in piece.parts if type(part) is Result))
     rest = Piece(_speaker(piece), tuple(part for part in piece.parts if type(part) is not Result))
-    pieces = [rest, Piece("tool", results)] if piece.role == "assistant" else [Piece("tool", results), rest]
-    return format.convert([piece for piece in pieces if piece.parts])
+    return [side for side in ([rest, results] if piece.role == "assistant" else [results, rest]) if side.parts]
 
 
 def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Container[str | None]) -> list[Json]:
@@ -108,8 +125,6 @@ class _Repair:
         if results:
             self.results.append(_piece(whole, "tool", results))
         if whole.role == "assistant":
-            if not self.format.itemised and all(type(part) is Reasoning for part in said):
-                said = []
             self.replies.append(_piece(whole, "assistant", said))
         elif strays or (whole.role == "tool" and said):
             self.words.append(Piece("user", (*strays, *said)))

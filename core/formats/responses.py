@@ -88,10 +88,10 @@ class Responses(Format):
                 linked = bool(piece.body and piece.intact and not piece.repeated) and (linked or not thoughts)
                 thoughts.append(piece.body)
             else:
-                reply = _build_reply(piece, results, linked and not piece.repeated, bool(thoughts))
+                reply = _build_reply(piece, results, linked and not piece.repeated)
                 if thoughts and not (linked and reply and _same_item(reply[0], piece.body)):
                     linked, thoughts = False, []
-                    reply = _build_reply(piece, results, linked, False)
+                    reply = _build_reply(piece, results, linked)
                 kinds |= {item[_id_key(item)]: _answer(item["type"]) for item in reply if _is_call(item)}
                 items += thoughts + reply
                 thoughts = []
@@ -205,14 +205,14 @@ def _same_item(item: Json, body: Json | None) -> bool:
     return body is None or all(item.get(key) == body.get(key) for key in ("type", "id"))
 
 
-def _build_reply(piece: Piece, results: dict[str, Result], keep_id: bool, after_reasoning: bool) -> list[Json]:
+def _build_reply(piece: Piece, results: dict[str, Result], keep_id: bool) -> list[Json]:
     body = piece.body or {}
     calls = [_build_call(part, results.get(part.id), keep_id) for part in piece.parts if type(part) is Call]
     said = [part for part in piece.parts if isinstance(part, Text | Media | Opaque) and part.source != {}]
     is_message = body.get("role") == "assistant"
     if calls and body:
         return calls
-    if (keep_id or "id" not in body) and (piece.intact or (after_reasoning and is_message and _is_blank(body))):
+    if (keep_id or "id" not in body) and (piece.intact or (is_message and _is_blank(body))):
         return [body]
     if piece.intact and body.get("type") in _ID_OPTIONAL:
         return [_without_id(body)]

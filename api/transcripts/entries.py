@@ -1,0 +1,68 @@
+"""The messages found in a file: checking them, and giving them ids."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from turnkeep.core.drafts import drafts_of
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.values import encode
+
+
+class Entry(NamedTuple):
+    place: str  # where it stands in the file
+    body: Any
+    created_at: str | None = None
+    key: str | None = None  # what its writer calls it, in every file that holds it
+
+
+class Found(NamedTuple):
+    entries: list[Entry]
+    formats: Sequence[str]  # those it may be in, the likeliest first
+    kind: str  # empty unless the file says what it is
+    notes: list[str]
+    origin: str = ""  # the conversation's own id
+
+
+def text_or_none(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def skipped(kinds: Counter[str]) -> list[str]:
+    listed = ", ".join(f"{count} {kind!r:.40}" for kind, count in kinds.most_common(12))
+    return [f"Skipped {kinds.total()} records that are not messages: {listed}."] if kinds else []
+
+
+def checked(entries: list[Entry], formats: Sequence[str]) -> str:
+    """The first format that takes every entry. Failing that, the error of the one that took most."""
+    failures: list[tuple[int, InvalidArgument]] = []
+    for format in formats:
+        for index, entry in enumerate(entries):
+            try:
+                drafts_of([entry.body], format, created_at=[entry.created_at])
+            except InvalidArgument as error:
+                failures.append((index, error))
+                break
+        else:
+            return format
+    index, worst = max(failures, key=lambda failure: (failure[0], "another format" not in failure[1].message))
+    raise type(worst)(f"{entries[index].place}: {worst.message.removeprefix('messages[0]: ')}")
+
+
+def identified(entries: list[Entry], format: str, origin: str) -> dict[str, Entry]:
+    """Without a key, an id depends on the origin and on every message so far, and on nothing that comes later."""
+    by_id: dict[str, Entry] = {}
+    chain = origin
+    for entry in entries:
+        chain = _digest(chain, entry.body)
+        given = entry.body.get("id") if format == "native" else None
+        id = given or f"import_{_digest(entry.key, entry.body) if entry.key else chain}"
+        first = by_id.setdefault(id, entry)
+        if first.body != entry.body:
+            raise InvalidArgument(f"{entry.place}: id: {first.place} has the same id, with other content")
+    return by_id
+
+
+def _digest(before: str, body: Any) -> str:
+    return hashlib.blake2b(encode([before, body], sort_keys=True), digest_size=12).hexdigest()

@@ -1,0 +1,62 @@
+"""Messages as a provider takes them: a list, one on each line, or inside a request or an export."""
+
+from typing import Any
+
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.base import expect
+from turnkeep.transcripts.entries import Entry, Found
+from turnkeep.transcripts.lines import Value, records_of
+
+KINDS = {
+    "openai": "OpenAI chat messages",
+    "anthropic": "Anthropic messages",
+    "responses": "OpenAI Responses items",
+    "native": "turnkeep messages",
+}
+
+# OpenAI chat lets these through, because litellm does.
+_LIKELY_ANTHROPIC = ("thinking", "redacted_thinking", "document")
+
+
+def read(values: list[Value]) -> Found:
+    wholes = [line for line, value in values if isinstance(value, list) or _list_key(value)]
+    if wholes and len(values) > 1:
+        raise InvalidArgument(f"line {wholes[0]}: a whole conversation, with more beside it; give each its own file")
+    formats = list(KINDS)
+    if not wholes or isinstance(whole := values[0].value, list):
+        entries = [Entry(place, record) for place, record in records_of(values)]
+    else:
+        entries = _request(whole)
+        first = "responses" if "messages" not in whole else "anthropic" if whole.get("system") else whole.get("format")
+        formats.sort(key=lambda format: format != first)
+    bodies = [entry.body for entry in entries if isinstance(entry.body, dict)]
+    if any(map(_looks_anthropic, bodies)):
+        formats.sort(key=lambda format: format != "anthropic")
+    elif any(body.get("type") == "message" and "stop_reason" not in body for body in bodies):
+        formats.sort(key=lambda format: format != "responses")
+    if bodies and not any(body.keys() & {"role", "call_id"} for body in bodies):
+        # Responses would take any object with a type, as an item of a kind that is new.
+        raise InvalidArgument(f"{entries[0].place}: role: missing; expected messages, or an object with `messages`")
+    return Found(entries, formats, "", [])
+
+
+def _list_key(value: Any) -> str | None:
+    if not isinstance(value, dict) or value.keys() & {"role", "call_id"}:
+        return None
+    return next((key for key in ("messages", "input") if key in value), None)
+
+
+def _request(request: dict[str, Any]) -> list[Entry]:
+    key, system_key = ("messages", "system") if "messages" in request else ("input", "instructions")
+    messages = request[key]
+    if key == "input" and isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    entries = [Entry(f"{key}[{index}]", message) for index, message in enumerate(expect(messages, list, (key,)))]
+    if system := request.get(system_key):
+        entries.insert(0, Entry(system_key, {"role": "system", "content": system}))
+    return entries
+
+
+def _looks_anthropic(body: dict[str, Any]) -> bool:
+    blocks = body["content"] if isinstance(body.get("content"), list) else []
+    return any(isinstance(block, dict) and block.get("type") in _LIKELY_ANTHROPIC for block in blocks)
