@@ -31,11 +31,18 @@ def clip(text: str, max_tokens: int) -> str:
     return f"{head(text, max_tokens - 2)} …" if tokens.exceeds(text, max_tokens) else text
 
 
+def abridged(text: str, max_tokens: int) -> str:
+    """Both ends of one line, around an ellipsis. The point of what people and tools say is first or last."""
+    if not tokens.exceeds(text, max_tokens):
+        return text
+    return " … ".join(_ends(text, max_tokens - 2)).strip()
+
+
 def head(text: str, max_tokens: int) -> str:
     return _end(text, max_tokens, last=False).rstrip()
 
 
-def tail(text: str, max_tokens: int) -> str:
+def _tail(text: str, max_tokens: int) -> str:
     return _end(text, max_tokens, last=True).lstrip()
 
 
@@ -52,13 +59,14 @@ def _assemble(text: str, room: int, notice: str, values: Sequence[str]) -> str:
         room -= spent if listed else 0
     first, last = _ends(text, room)
     listed = [value for value in listed if value not in first and value not in last]
-    return "\n".join(filter(None, (first, notice, listed and " ".join([_VALUES_LABEL, *listed]), last)))
+    also = " ".join([_VALUES_LABEL, *listed]) if listed else ""
+    return "\n".join(filter(None, (first, notice, also, last)))
 
 
 def _ends(text: str, room: int) -> tuple[str, str]:
     share = int(room * _HEAD_SHARE)
     first = head(text, share)
-    return first, tail(text[max(len(first), len(text) - room * 16) :], room - share)
+    return first, _tail(text[max(len(first), len(text) - room * 16) :], room - share)
 
 
 def _end(text: str, max_tokens: int, last: bool) -> str:

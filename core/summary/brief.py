@@ -9,7 +9,7 @@ from turnkeep.core.messages import Message
 from turnkeep.core.summary import ledger
 from turnkeep.core.summary.ledger import Ledger, cost
 from turnkeep.core.summary.mentions import in_text, mentions_of
-from turnkeep.core.summary.notes import notes_on
+from turnkeep.core.summary.notes import Notes
 from turnkeep.core.summary.overview import (
     GAP,
     LEDGER_TOKENS,
@@ -37,7 +37,7 @@ def brief(
     for message in newest_first:
         values.add_message(message)
     earlier.add_to(values)
-    sections = notes_on(newest_first[::-1]).after(earlier.sections) if newest_first else earlier.sections
+    sections = Notes(newest_first[::-1]).after(earlier.sections) if newest_first else earlier.sections
 
     label = SHORTENED_LABEL if max_tokens >= 200 else GAP
     room = min(max_tokens, tokens.count(overview) + OVERVIEW_TOKENS) - cost(label) - 2
@@ -45,7 +45,7 @@ def brief(
         return label if max_tokens >= cost(label) else ""
     visible = {mention.value for message in shown for mention in mentions_of(message)}
     ledger_room = min(ledger_tokens, 2 * LEDGER_TOKENS, int(room * _LEDGER_SHARE))
-    prose = render(_without_repeats(sections), room - tokens.count(values.render(ledger_room, visible)))
+    prose = _prose(sections, room - tokens.count(values.render(ledger_room, visible)))
     visible.update(mention.value for mention in in_text(prose, "Seen"))
     last = values.render(min(ledger_tokens, room - tokens.count(prose)), visible)
     return clip("\n".join(filter(None, (label, prose, last))), max_tokens)
@@ -58,10 +58,14 @@ def brief_checkpoint(text: str, max_tokens: int) -> str:
     return fitted_checkpoint(list(items_in(text)), max_tokens) or (GAP if max_tokens >= cost(GAP) else "")
 
 
+def _prose(sections: Sections, max_tokens: int) -> str:
+    """A rule need not be repeated while the request that it came from is shown."""
+    text = render(sections, max_tokens)
+    rules = sections.get("instructions", ())
+    unsaid = [rule for rule in rules if rule == GAP or text.count(rule) < 2]
+    return text if len(unsaid) == len(rules) else render({**sections, "instructions": unsaid}, max_tokens)
+
+
 def _fits(overview: str, max_tokens: int, ledger_tokens: int) -> bool:
     _, heading, lines = overview.partition(ledger.HEADING)
     return not tokens.exceeds(overview, max_tokens) and not tokens.exceeds(heading + lines, ledger_tokens)
-
-
-def _without_repeats(sections: Sections) -> Sections:
-    return sections

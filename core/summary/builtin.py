@@ -2,7 +2,7 @@
 
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job, Outcome
-from turnkeep.core.summary.notes import notes_on
+from turnkeep.core.summary.notes import Notes
 from turnkeep.core.summary.summariser import MAX_INPUT_TOKENS, Summariser
 
 
@@ -17,6 +17,6 @@ class BuiltinSummariser(Summariser):
         if not job.wants_overview:
             return Outcome("")
         earlier = overview.parse(job.overview)
-        notes = notes_on(job.messages)
+        notes = Notes(job.messages)
         text = overview.written(notes.after(earlier.sections), earlier, job.messages, overview.BUILT_IN_LABEL)
         return Outcome(text, overview.extended_checkpoint(job.checkpoint, notes.steps) if job.anchor else "")

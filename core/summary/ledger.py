@@ -121,14 +121,18 @@ class Ledger:
             outcomes.append(_OUTCOME + outcome)
             room -= needed
         tiers: dict[Tier, dict[str, list[str]]] = {tier: {} for tier in TIER_WEIGHTS}
-        misses = 0
+        misses, implied = 0, set[str]()
         for value, label, tier, _ in ranked:
+            if value in implied:
+                continue
             groups = tiers[tier]
             word = f"`{value}`" if " " in value or value.endswith((":", ";")) else value
             needed = cost(f" {word}") + (0 if label in groups else cost(f"; {label}:") + (0 if groups else 3))
             if needed <= room:
                 groups.setdefault(label, []).append(word)
                 room -= needed
+                if "/" in value:
+                    implied.add(value.rpartition("/")[2])
             elif (misses := misses + 1) > 8:
                 break
         lines = [

@@ -20,6 +20,7 @@ TIER_WEIGHTS: dict[Tier, float] = {"Used": 8.0, "Mentioned": 4.0, "Seen": 2.0}
 MAX_VALUE_CHARS = 200
 SCANNED_CHARS = 32_000
 _PER_MESSAGE = 120
+_USUAL_CHARS = 1500
 
 
 class Mention(NamedTuple):
@@ -34,22 +35,25 @@ _CANDIDATE = re.compile(
     r"https?://[^\s\"'`<>()\[\]{}\\\u3000-\u303f\uff00-\uffef]++"
     rf"|(?<![{_LETTER}])(?:"
     rf"[{_LETTER}~.-]{{0,40}}+/(?=[{_LETTER}./-]{{0,120}}+[\u3040-\ud7af])[\w/-]{{1,120}}+\.[A-Za-z][A-Za-z0-9]{{0,5}}"
+    r"|(?<=['\"`])~?/[^\s'\"`]{1,160} [^\n'\"`]{1,80}\.\w{1,5}(?=['\"`])"
     r"|[A-Za-z]:\\[\w\\.-]++"
     rf"|(?![A-Za-z][a-z]*+(?:[^{_LETTER}./:@+-]|$))[~.#$/]{{0,3}}+[{_LETTER}][{_LETTER}./:@+-]*+)"
 )
 _LINE_NUMBER = re.compile(r"(?<=[A-Za-z])(?::\d+)+(?:[:-].*)?$")
 _NAMED = re.compile(r"([A-Za-z][A-Za-z_-]{1,23})[\"'*]{0,2}( ?[:=] ?| (?:is |number |ID |id |ID is )?)[\"'*`]{0,2}$")
 _NAMED_IN_CHINESE = re.compile(r"([\u4e00-\u9fff]{2}[号码])[是为：: ]{0,2}$")
-_FILLER = frozenset(
-    ["a", "an", "and", "are", "as", "at", "be", "by", "for", "from", "has", "have", "id", "in", "is", "it", "its", "my", "number", "of", "on", "or", "our", "than", "that", "the", "their", "then", "this", "to", "use", "using", "was", "were", "with", "your"]
+_FILLER = re.compile(
+    "an?|and|are|a[st]|be|by|for|from|has|have|i[dnst]|its|my|number|o[fnr]|our|tha[nt]|the[ny]?|their|this|to|us(?:e|ing)"
+    "|was|were|with|your"
 )
 _SHAPES = {
     "url": (r"[a-z][a-z0-9+]*://.+", 0.9),
     "email": (r"[^@/]+@[^@/]+\.[A-Za-z]+", 0.6),
     "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
     "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
-    "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]|\d{1,3}", 0),
-    "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[A-Za-z%]{1,3}", 0.25),
+    "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]|\d{1,3}|\d+:.*", 0),
+    "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
+    "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
     "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),
     "path": (r".*[/\\].*\.\w{1,8}|(?:[~.]{0,2}/|[A-Za-z]:\\).+[/\\].+", 1.0),
     "folder": (r".*\w[/\\].*", 0.5),
@@ -78,6 +82,8 @@ def field_weight(value: str, key: str) -> float:
         return 1.0
     if shape == "name":
         return 0.6
+    if value.isdigit() and not shape:
+        return 0.1
     return weight or (0.3 if _KEY_OF_AN_ID.search(key) and len(value) > 1 else 0.1)
 
 
@@ -123,8 +129,17 @@ def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
             continue
         shape, weight = shape_of(value)
         if weight and not text.startswith(MASK, match.end()):
-            label = _word_before(text, match.start()) if shape in ("id", "number", "code", "amount") else ""
-            yield Mention(value, label or shape, tier, weight * scale)
+            label = _word_before(text, match.start()) if shape in ("id", "number", "code", "amount", "version") else ""
+            if label or shape != "number" or tier == "Used":  # or else, most likely, a line's number
+                yield Mention(value, label or shape, tier, weight * scale)
+
+
+def has_value(text: str) -> bool:
+    return any(mention.weight >= TIER_WEIGHTS["Seen"] for mention in in_text(text, "Seen"))
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def sample(text: str, chars: int = SCANNED_CHARS) -> str:
@@ -174,8 +189,8 @@ def _in_parts(message: Message) -> Iterator[Mention]:
         elif type(part) is Result:
             yield from in_output(part.text)
         elif type(part) is Text:
-            tier: Tier = "Used" if message.role == "user" else "Mentioned"
-            yield from in_text(part.text, tier, _brevity(part.text, 1500))
+            brevity = max(0.5, min(1.0, _USUAL_CHARS / (len(part.text) + 1)))  # a pasted log is less the speaker's own
+            yield from in_text(part.text, "Used" if message.role == "user" and brevity == 1 else "Mentioned", brevity)
         elif type(part) is Opaque:
             yield from in_output(part.text)
 
@@ -184,7 +199,7 @@ def _in_fields(data: Any, tier: Tier) -> Iterator[Mention]:
     for key, text in fields(data):
         if MASK not in text and _is_one_value(text):
             weight = field_weight(text, key)
-            if weight > 0.1 or tier == "Used":
+            if len(text) > 2 * text.isascii() and (weight > 0.1 or tier == "Used"):
                 label = _NOT_LABEL.sub("_", mask(clean(key)))[:32] or shape_of(text)[0] or "value"
                 yield Mention(text, label, tier, weight * TIER_WEIGHTS[tier])
         elif tier == "Used" and len(text) > 400:  # a file's content, not a command
@@ -201,16 +216,11 @@ def _is_one_value(text: str) -> bool:
     return text.isascii() or len(text) <= 8 or shape_of(text)[0] in ("path", "file", "url")
 
 
-def _brevity(text: str, usual_chars: int) -> float:
-    """A value in a pasted log is less the speaker's own than one in a sentence."""
-    return max(0.25, min(1.0, usual_chars / (len(text) + 1)))
-
-
 def _word_before(text: str, position: int) -> str:
     before = text[max(0, position - 32) : position]
     if not before.isascii() and (match := _NAMED_IN_CHINESE.search(before)):
         return match[1]
     match = _NAMED.search(before)
-    if not match or (match.start() and before[match.start() - 1].isalnum()) or match[1].lower() in _FILLER:
+    if not match or (match.start() and before[match.start() - 1].isalnum()) or _FILLER.fullmatch(match[1].lower()):
         return ""
     return match[1].lower()

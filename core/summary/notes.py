@@ -1,203 +1,163 @@
-"""Reads messages without a model: what was asked, what was done, what failed and what is open, all as quotations."""
+"""Reads messages without a model: what was asked, found, done, failed and left open, all as quotations."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from turnkeep.core.excerpts import clip, head, tail
+from turnkeep.core.excerpts import abridged
 from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Media, Result
-from turnkeep.core.summary.mentions import as_json, field_weight, fields, sample
-from turnkeep.core.summary.overview import Sections, joined
-from turnkeep.core.tokens import exceeds
+from turnkeep.core.parts import Media
+from turnkeep.core.summary.mentions import has_value, one_line, sample
+from turnkeep.core.summary.outcomes import Called, Returned, called, returned, undecorated
+from turnkeep.core.summary.overview import ITEM_TOKENS, Sections, joined
 
-_REQUEST_TOKENS = 240
-_REPLY_TOKENS = 70
-_QUOTED_CHARS = 4000
+_REPLY_TOKENS = 90
+_QUOTED_CHARS = 16_000
 _ASKED = "Assistant asked: "
+_TO_DO = "Assistant noted: "
 _UNANSWERED = "No result yet: "
+_MENDED = " (worked later)"
 
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？；])|\n")
+_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=[。！？；])|\n")
 _RULE = re.compile(
-    r"\b(?:always|never|must|from now on|going forward|make sure|be sure to|remember|keep in mind|at all times"
-    r"|under no circumstances|prefer|allergic|important:|(?:do not|don['’]?t) want|(?:should|may) not|shouldn['’]?t)\b"
-    r"|(?:^|[,:;] |please |but |and )(?:do not|don['’]?t|avoid|only use|use only|stop \w+ing|no more)\b"
-    r"|不要|不得|不能|不准|不许|禁止|请勿|必须|务必|始终|永远|总是|一律|记住|以后|今后|只能|只用|一定要|千万|过敏",
+    r"\b(?:always|never|must|from now on|going forward|make sure|be sure to|remember (?:to|that)|keep in mind"
+    r"|at all times|under no circumstances|prefer|allergic|(?:do not|don['’]?t) want|(?:should|may) not|shouldn['’]?t)\b"
+    r"|(?:^|[,:;!] |please |but |and )(?:do not|don['’]?t|avoid|only use|use only|stop \w+ing|no more)\b"
+    r"(?! (?:have|know|remember|recall|think|see|understand)\b)|^(?:important|rule|remember):"
+    r"|不要|不得|不准|不许|禁止|请勿|必须|务必|始终|永远|一律|记住|以后|今后|只能|只用|一定要|千万|过敏|我(?:更|不)?喜欢",
     re.IGNORECASE,
 )
-_TO_DO = re.compile(
-    r"^(?:[-*] \[ \]|todo\b|next steps?:|still (?:need|to do)|remaining:|待办|下一步|还需|尚未)", re.IGNORECASE
-)
-_FAILS_AT_ONCE = re.compile(
-    r"\W{0,3}(?:tool_use_)?(?:error|fatal|failed|failure|exception|denied|invalid|cannot|could not|unable to)\b"
-    r"|\W{0,3}(?:错误|失败|异常|无法)|[^\n]{0,40}(?:失败|超时)",
+_PENDING = re.compile(r"[-*] \[ \]|todo\b|next steps?: .|still (?:need|to do)|待办|下一步|还需|尚未", re.IGNORECASE)
+_COURTESY = re.compile(
+    r"(?:thanks?|you['’]re welcome|if you (?:have|need)|feel free|please let me|have a|i apologi[sz]e|i understand)\b"
+    r"|(?:[a-z'’]+ ){0,2}[a-z]+!$|请稍|好的[。！]|谢谢|感谢|不客气",
     re.IGNORECASE,
 )
-_FAILURE_LINE = re.compile(
-    r"^(?:E +)?[\w.]*(?:Error|Exception): .*|^(?:FAILED|FAIL|ERROR|fatal:|panic:|npm ERR!|error(?:\[\w+\])?:) .*"
-    r"|^\S{1,200}(?: -)? error(?: \w+)?: .*|^[^\n]{0,80}: (?:command not found|No such file or directory|Permission denied)$"
-    r"|^[\s=#]{0,80}(?:Tests?:? +)?[1-9]\d* (?:failed|failing)\b.*|^(?:\w+ ){0,2}[Ee]xit(?:ed with)? (?:code|status):? [1-9].*",
-    re.MULTILINE,
+_ANNOUNCEMENT = re.compile(
+    r"(?:(?:now|first|next|ok(?:ay)?|so|finally),? )?(?:let['’]s|let me|i['’]ll|i will|i need to)\b|让我|我来|现在我|我先",
+    re.IGNORECASE,
 )
-_DECORATION = re.compile(r"\*\*|^#+ |\x1b\[[0-9;]*[A-Za-z]|[=_*#─━-]{4,}", re.MULTILINE)
-
-
-class _Called(NamedTuple):
-    id: str
-    name: str
-    text: str
-
-
-class _Returned(NamedTuple):
-    id: str
-    failed: bool
-    gist: str
+_FINDING = re.compile(
+    r"\b(?:issue|problem|bug|cause|reason|fix) (?:is|was)\b|\b(?:because|found|turns out|decided|confirmed)\b"
+    r"|原因|问题(?:是|在|出)|发现|决定|因为|已确认",
+    re.IGNORECASE,
+)
+_MERE_NUDGE = re.compile(
+    r"\W*(?:ok(?:ay)?|yes|sure|thanks|thank you|continue|go on|好的?|继续|谢谢|嗯)?\W*", re.IGNORECASE
+)
 
 
 class _Digest(NamedTuple):
     words: str
+    is_finding: bool
     marked: tuple[str, ...]  # the user's rules, or what the assistant leaves open
-    calls: tuple[_Called, ...]
-    results: tuple[_Returned, ...]
+    calls: tuple[Called, ...]
+    results: tuple[Returned, ...]
 
 
-@dataclass
 class Notes:
-    sections: dict[str, list[str]] = field(
-        default_factory=lambda: {key: [] for key in ("goals", "instructions", "done", "failed", "open")}
-    )
-    steps: list[str] = field(default_factory=list)  # the last Turn's work, in order
-    outcomes: list[str] = field(default_factory=list)  # of every call
+    """Of messages in order."""
 
-    def after(self, earlier: Sections) -> dict[str, list[str]]:
-        """What was quoted as open has been overtaken by these messages. What a model noted as open stays."""
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self.sections: dict[str, list[str]] = {key: [] for key in ("goals", "instructions", "facts", "open")}
+        self.steps: list[str] = []  # the last Turn's work
+        self.outcomes: list[str] = []  # of every call
+        self._done: dict[str, str] = {}  # by call, so that a repeat replaces it
+        self._failed: dict[str, str] = {}
+        self._waiting: dict[str, list[Called]] = {}
+        for message in messages:
+            self._add(message)
+        unanswered = [_UNANSWERED + call.text for calls in self._waiting.values() for call in calls][-3:]
+        self.steps += unanswered
+        self.sections["open"] += unanswered
+        self.sections |= {"done": list(self._done.values()), "failed": list(self._failed.values())}
+
+    def after(self, earlier: Sections) -> Sections:
+        """A question or a call that was open has been overtaken by these messages. Other open items stay."""
         still_open = [item for item in earlier.get("open", ()) if not item.startswith((_ASKED, _UNANSWERED))]
-        return joined({**earlier, "open": still_open}, self.sections)
+        done = [item for item in earlier.get("done", ()) if item.partition(" → ")[0] not in self._done]
+        failed = [
+            item.removesuffix(_MENDED) + _MENDED if item.partition(" failed: ")[0] in self._done else item
+            for item in earlier.get("failed", ())
+            if item.partition(" failed: ")[0] not in self._failed
+        ]
+        return joined({**earlier, "open": still_open, "done": done, "failed": failed}, self.sections)
 
-
-def notes_on(messages: Sequence[Message]) -> Notes:
-    notes = Notes()
-    goals, instructions, done, failed, still_open = notes.sections.values()
-    waiting: dict[str, list[_Called]] = {}
-    unmended: dict[str, int] = {}  # where each tool's last failure stands in `failed`
-    for message in messages:
-        digest = _digest(message)
+    def _add(self, message: Message) -> None:
+        digest, sections = _digest(message), self.sections
         for call in digest.calls:
-            waiting.setdefault(call.id, []).append(call)
-        if message.role == "assistant" and digest.words:
-            notes.steps.append(said := f"Assistant: {digest.words}")
-            still_open[:] = digest.marked
-            if not digest.calls:
-                done.append(said)
+            self._waiting.setdefault(call.id, []).append(call)
+        if message.role == "assistant":
+            if digest.words:
+                self.steps.append(said := f"Assistant: {digest.words}")
+                if digest.is_finding:
+                    sections["facts"].append(said)
+            if digest.marked or not digest.calls:
+                sections["open"] = list(digest.marked)
         for result in digest.results:
-            call = waiting[result.id].pop(0) if waiting.get(result.id) else _Called("", "", "An earlier call")
-            line = f"{call.text} {'failed:' if result.failed else '→'} {result.gist}"
-            for lines in (notes.steps, notes.outcomes, failed if result.failed else done):
-                lines.append(line)
-            if result.failed:
-                unmended[call.text] = len(failed) - 1
-            elif call.text in unmended:
-                failed[unmended.pop(call.text)] += " (worked later)"
+            self._add_result(result)
         if message.kind == "user_query":
-            notes.steps.clear()
-            still_open.clear()
-            goals += [f"User: {digest.words}"] if digest.words else []
-            instructions += digest.marked
+            self.steps.clear()
+            self._waiting.clear()
+            sections["open"] = [item for item in sections["open"] if not item.startswith(_ASKED)]
+            sections["goals"] += [f"User: {digest.words}"] if digest.words else []
+            sections["instructions"] += digest.marked
         elif message.role == "system" and not message.pinned and digest.words:
-            instructions.append(f"System: {digest.words}")
-    unanswered = [_UNANSWERED + call.text for calls in waiting.values() for call in calls]
-    still_open += unanswered[-3:]
-    notes.steps += unanswered[-3:]
-    return notes
+            sections["instructions"].append(f"System: {digest.words}")
+
+    def _add_result(self, result: Returned) -> None:
+        calls = self._waiting.get(result.id)
+        call = calls.pop(0).text if calls else f"Call {one_line(sample(result.id, 60))}"
+        line = f"{call} {'failed:' if result.failed else '→'} {result.gist}"
+        self.steps.append(line)
+        self.outcomes.append(line)
+        lines = self._failed if result.failed else self._done
+        lines.pop(call, None)
+        lines[call] = line
+        if not result.failed and call in self._failed:
+            self._failed[call] = self._failed[call].removesuffix(_MENDED) + _MENDED
 
 
 def _digest(message: Message) -> _Digest:
     digest: _Digest | None = message.__dict__.get("notes")
     if digest is None:
         media = [f"[{part.kind} {part.name}".strip() + "]" for part in message.parts if type(part) is Media]
-        text = sample(" ".join([message.text, *media]), 4 * _QUOTED_CHARS)
-        is_reply = message.role == "assistant"
-        digest = message.__dict__["notes"] = _Digest(
-            _quoted(text, _REPLY_TOKENS if is_reply else _REQUEST_TOKENS),
-            tuple(_left_open(text) if is_reply else _rules(text))[:8],
-            tuple(map(_called, message.calls)),
-            tuple(map(_returned, message.results)),
-        )
+        text = sample(" ".join([message.text, *media]), _QUOTED_CHARS)
+        calls, results = tuple(map(called, message.calls)), tuple(map(returned, message.results))
+        if message.role == "assistant":
+            sentences = list(_sentences(undecorated(text)))
+            words = abridged(" ".join(s for s in sentences if _says_something(s, bool(calls))), _REPLY_TOKENS)
+            is_report = not calls and (not any(map(_is_question, sentences)) or has_value(words))
+            is_finding = is_report or bool(_FINDING.search(words))
+            digest = _Digest(words, is_finding, tuple(_left_open(sentences))[-8:], calls, results)
+        else:
+            words = "" if _MERE_NUDGE.fullmatch(text[:40]) and len(text) < 40 else one_line(text)
+            digest = _Digest(abridged(words, ITEM_TOKENS - 5), False, tuple(_rules(text))[:8], calls, results)
+        message.__dict__["notes"] = digest
     return digest
 
 
-def one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _quoted(text: str, max_tokens: int) -> str:
-    """People put the point first or last."""
-    text = one_line(text if max_tokens == _REQUEST_TOKENS else _DECORATION.sub("", text))
-    if not exceeds(text, max_tokens):
-        return text
-    return f"{head(text, max_tokens * 3 // 4)} … {tail(text, max_tokens // 4)}"
-
-
 def _sentences(text: str) -> Iterator[str]:
-    prose = "\n".join(text.split("```")[::2])
-    return (sentence for piece in _SENTENCE_END.split(prose) if 3 < len(sentence := one_line(piece)) < 400)
+    """Of the prose, without blocks of code."""
+    return filter(None, map(one_line, _SENTENCE_END.split("\n".join(text.split("```")[::2]))))
+
+
+def _says_something(sentence: str, before_calls: bool) -> bool:
+    """The calls themselves show what was announced."""
+    is_chatter = _COURTESY.match(sentence) or _is_question(sentence) or (before_calls and _ANNOUNCEMENT.match(sentence))
+    return not is_chatter or bool(_FINDING.search(sentence)) or has_value(sentence)
+
+
+def _is_question(sentence: str) -> bool:
+    return sentence.endswith(("?", "？"))
 
 
 def _rules(text: str) -> Iterator[str]:
-    return (s.lstrip("-* ") for s in _sentences(text) if _RULE.search(s) and not s.endswith(("?", "？")))
+    for sentence in _sentences(text):
+        if len(sentence) < 400 and _RULE.search(sentence) and not _is_question(sentence):
+            yield sentence.lstrip("-* ")
 
 
-def _left_open(text: str) -> Iterator[str]:
-    sentences = list(_sentences(_DECORATION.sub("", text)))
-    yield from (sentence.lstrip("-* ") for sentence in sentences if _TO_DO.match(sentence))
-    yield from (_ASKED + sentence for sentence in sentences[-2:] if sentence.endswith(("?", "？")))
-
-
-def _called(call: Call) -> _Called:
-    data = as_json(call.arguments)
-    name = one_line(sample(call.name, 200))
-    if data is None:
-        return _Called(call.id, name, f"{name}({clip(one_line(sample(call.arguments, 400)), 30)})")
-    values = list(dict.fromkeys(text for _, text in fields(data)))
-    short = [one_line(text) for text in values if len(text) <= 200 and "\n" not in text]
-    shown = ", ".join(short or [one_line(text[:400]) for text in values[:1]])
-    return _Called(call.id, name, f"{name}({clip(shown, 40)})")
-
-
-def _returned(result: Result) -> _Returned:
-    data = as_json(result.text)
-    if data is not None:
-        return _Returned(result.id, result.is_error or _reports_error(data), _gist_of_json(data))
-    text = _DECORATION.sub("", sample(result.text, _QUOTED_CHARS)).strip()
-    failure = _FAILURE_LINE.search(text)
-    if failure or result.is_error or _FAILS_AT_ONCE.match(text):
-        return _Returned(result.id, True, clip(one_line(failure[0] if failure else text), 45) or "(no output)")
-    return _Returned(result.id, False, _quoted(text, 32) or "(no output)")
-
-
-def _reports_error(data: Any) -> bool:
-    if not isinstance(data, dict):
-        return False
-    return bool(
-        any(data.get(key) for key in ("error", "errors", "is_error", "isError", "exit_code", "returncode"))
-        or any(data.get(key) is False for key in ("ok", "success"))
-        or data.get("status") in ("error", "failed")
-    )
-
-
-def _gist_of_json(data: Any) -> str:
-    """The fields that say how it went, then those that say what it was."""
-    pairs: dict[str, str] = {}
-    for key, text in fields(data):
-        pairs.setdefault(key, text)
-        if len(pairs) == 40:
-            break
-
-    def worth(key: str) -> float:
-        return 2 if key in ("error", "status", "message", "result") else field_weight(pairs[key][:200], key)
-
-    chosen = pairs if len(pairs) <= 6 else sorted(pairs, key=worth, reverse=True)[:4]
-    shown = ", ".join(one_line(f"{sample(key, 200)} {pairs[key][:400]}") for key in chosen)
-    size = f"{len(data)} items, first: " if isinstance(data, list) and len(data) > 1 else ""
-    return clip(size + shown, 40) or "(empty)"
+def _left_open(sentences: list[str]) -> Iterator[str]:
+    yield from (_TO_DO + abridged(sentence.lstrip("-* "), 60) for sentence in sentences if _PENDING.match(sentence))
+    yield from (_ASKED + abridged(sentence, 60) for sentence in sentences[-2:] if _is_question(sentence))

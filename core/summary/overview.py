@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from turnkeep.core import tokens
-from turnkeep.core.excerpts import clip, head
+from turnkeep.core.excerpts import abridged, head
 from turnkeep.core.messages import Message
 from turnkeep.core.summary import ledger
 from turnkeep.core.summary.ledger import Ledger, cost
@@ -16,7 +16,8 @@ from turnkeep.core.values import clean
 OVERVIEW_TOKENS = 4000
 LEDGER_TOKENS = 1600
 CHECKPOINT_TOKENS = 1000
-ITEM_TOKENS = 300
+_LINE_CHARS = 5000
+ITEM_TOKENS = 600
 
 BUILT_IN_LABEL = "(Quoted from the conversation by the built-in summariser.)"
 SHORTENED_LABEL = "(Shortened to fit. The history has the rest.)"
@@ -37,9 +38,9 @@ SECTIONS = {
     "earlier": Section("Earlier notes", 4, 0.6),  # what an imported overview said
     "goals": Section("Goals and requests", 5, 0.25),
     "instructions": Section("Standing instructions", 2.5, 0.5),
-    "facts": Section("Facts and decisions", 4, 0.4),
-    "done": Section("Done", 3, 0.0),
-    "failed": Section("Failed", 1, 0.0),
+    "facts": Section("Facts and decisions", 4, 0.25),
+    "done": Section("Done", 3.5, 0.0),
+    "failed": Section("Failed", 2, 0.0),
     "open": Section("Open", 1.5, 0.0),
 }
 _CHECKPOINT = Section("", 1, 0.3)
@@ -78,8 +79,8 @@ def items_in(text: str) -> Iterator[str]:
     for line in text.splitlines():
         line = line.strip().removeprefix("- ").removeprefix("* ")
         start = 0
-        while len(line) - start > 2000:
-            piece = head(line[start : start + 2000], ITEM_TOKENS // 2) or line[start : start + 300]
+        while len(line) - start > _LINE_CHARS:
+            piece = head(line[start : start + _LINE_CHARS], 150) or line[start : start + 300]
             yield piece.strip()
             start += len(piece)
         if rest := line[start:].strip():
@@ -136,8 +137,12 @@ def _fitted(sections: Mapping[Section, Sequence[str]], max_tokens: int) -> str:
 
 def _chosen(sections: Mapping[Section, Sequence[str]], room: int) -> list[tuple[Section, dict[int, str]]]:
     """The section that has had least for its weight picks next, from one of its two ends, until nothing fits."""
-    longest = min(ITEM_TOKENS, max(room // 6, min(32, room // 2 - 4), 8))
-    queues = {section: _by_worth(items, section, longest) for section, items in sections.items()}
+    weights = sum(section.weight for section in sections)
+    queues = {}
+    for section, items in sections.items():
+        fair = int(room * section.weight / weights) // min(len(items), 3)
+        longest = min(ITEM_TOKENS, max(fair, min(40, room // 2 - 4), min(80, room // 8), 8))
+        queues[section] = _by_worth(items, section, longest)
     spent = dict.fromkeys(sections, 0)
     kept: dict[Section, dict[int, str]] = {section: {} for section in sections}
     while queues:
@@ -159,7 +164,7 @@ def _by_worth(items: Sequence[str], section: Section, longest: int) -> Iterator[
     while first <= last:
         from_start = section.oldest_share > 0 and on_oldest <= total * section.oldest_share
         index, first, last = (first, first + 1, last) if from_start else (last, first, last - 1)
-        item = _clipped(items[index], longest) if cost(items[index]) > longest else items[index]
+        item = _abridged(items[index], longest) if cost(items[index]) > longest else items[index]
         needed = cost(item) + 2
         on_oldest += needed * from_start
         total += needed
@@ -167,7 +172,7 @@ def _by_worth(items: Sequence[str], section: Section, longest: int) -> Iterator[
             yield index, item, needed
 
 
-_clipped = lru_cache(maxsize=1024)(clip)
+_abridged = lru_cache(maxsize=1024)(abridged)
 
 
 def _block(section: Section, items: Sequence[str], kept: dict[int, str]) -> str:

@@ -9,7 +9,7 @@ from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.excerpts import excerpt
 from turnkeep.core.fences import fenced
-from turnkeep.core.formats.base import placeholder, result_text
+from turnkeep.core.formats.base import is_shown, placeholder, result_text
 from turnkeep.core.messages import Message
 from turnkeep.core.parts import Call, Media, Opaque, Result, Text
 from turnkeep.core.summary import overview
@@ -169,7 +169,7 @@ def _level(sizes: Sequence[int], room: int) -> int:
 
 def _body(message: Message, room: int) -> str:
     lines = []
-    for part in message.parts:
+    for part in filter(is_shown, message.parts):
         match part:
             case Text():
                 lines.append(part.text)

@@ -15,7 +15,8 @@ from turnkeep.core.messages import Message
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job, Memory, Outcome, SummaryFailed
 from turnkeep.core.summary.masking import mask
-from turnkeep.core.summary.notes import notes_on, one_line
+from turnkeep.core.summary.mentions import one_line
+from turnkeep.core.summary.notes import Notes
 from turnkeep.core.values import Json, cleaned, to_text
 
 ADDITIONS = ("goals", "instructions", "facts", "done", "failed", "open")
@@ -102,7 +103,7 @@ def merged(job: Job, proposal: Proposal, labels: Mapping[str, Message], summaris
     was_open = earlier.sections.get("open", ())
     additions["done"] += [f"Resolved: {item}" for item in was_open if _plain(item) in resolved]
     kept = {**earlier.sections, "open": [item for item in was_open if _plain(item) not in resolved]}
-    outcomes = notes_on(job.messages).outcomes
+    outcomes = Notes(job.messages).outcomes
     text = overview.written(overview.joined(kept, additions), earlier, job.messages, outcomes=outcomes)
     checkpoint = overview.extended_checkpoint(job.checkpoint, progress) if job.anchor else ""
     return Outcome(text, checkpoint, memories, summariser)

@@ -1,0 +1,90 @@
+"""A tool call and its result, each in a few words."""
+
+import re
+from typing import Any, NamedTuple
+
+from turnkeep.core.excerpts import abridged, clip
+from turnkeep.core.parts import Call, Result
+from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
+
+_QUOTED_CHARS = 4000
+_SHORT_LINES = 6
+_FEW_FIELDS = 6
+
+_FAILS_AT_ONCE = re.compile(
+    r"\W{0,3}(?:tool_use_)?(?:error|fatal|failed|failure|exception|denied|invalid|cannot|could not|unable to)\b"
+    r"|\W{0,3}(?:错误|异常|无法)|[^\n]{0,40}(?:失败|超时)",
+    re.IGNORECASE,
+)
+_FAILURE_LINE = re.compile(
+    r"^(?:E +)?[\w.]{0,80}(?:Error|Exception): .*|^(?:FAILED|FAIL|ERROR:?|fatal:|panic:|npm ERR!|error(?:\[\w+\])?:) .*"
+    r"|^\S{1,200}(?: -)? error(?: \w+)?: .*|^.{0,80}: (?:command not found|No such file or directory|Permission denied)$"
+    r"|^[ \t=#]{0,80}(?:Tests?:? +)?[1-9]\d* (?:failed|failing)\b.*"
+    r"|^(?:\w{1,20} ){0,2}[Ee]xit(?:ed with)? (?:code|status):? [1-9].*",
+    re.MULTILINE,
+)
+_DECORATION = re.compile(r"\*\*|^#+ |\x1b\[[0-9;]*[A-Za-z]|[=_*#─━-]{4,}", re.MULTILINE)
+
+
+class Called(NamedTuple):
+    id: str
+    text: str
+
+
+class Returned(NamedTuple):
+    id: str
+    failed: bool
+    gist: str
+
+
+def undecorated(text: str) -> str:
+    return _DECORATION.sub("", text)
+
+
+def called(call: Call) -> Called:
+    """Short arguments say what a call was about. Long ones are content."""
+    data = as_json(call.arguments)
+    values = [sample(call.arguments, 400)] if data is None else list(dict.fromkeys(text for _, text in fields(data)))
+    short = [text for text in values[:40] if len(text) <= 200 and "\n" not in text]
+    shown = one_line(", ".join(short or [sample(text, 400) for text in values[:1]]))
+    return Called(call.id, f"{one_line(sample(call.name, 200))}({clip(shown, 40)})")
+
+
+def returned(result: Result) -> Returned:
+    data = as_json(result.text)
+    if data is not None:
+        return Returned(result.id, result.is_error or _reports_error(data), _gist_of_json(data))
+    text = undecorated(sample(result.text, _QUOTED_CHARS)).strip()
+    failure = _FAILURE_LINE.search(text)
+    if failure or result.is_error or _FAILS_AT_ONCE.match(text):
+        return Returned(result.id, True, clip(one_line(failure[0] if failure else text), 45) or "(no output)")
+    gist = abridged(one_line(text), 40 if text.count("\n") < _SHORT_LINES else 26)
+    return Returned(result.id, False, gist or "(no output)")
+
+
+def _reports_error(data: Any) -> bool:
+    return isinstance(data, dict) and bool(
+        any(data.get(key) for key in ("error", "errors", "is_error", "isError", "exit_code", "returncode"))
+        or any(data.get(key) is False for key in ("ok", "success"))
+        or data.get("status") in ("error", "failed")
+    )
+
+
+def _gist_of_json(data: Any) -> str:
+    """The fields that say how it went, then those that say what it was."""
+    pairs: dict[str, str] = {}
+    for key, text in fields(data):
+        if text not in pairs.values():
+            pairs.setdefault(key, sample(text, 400))
+        if len(pairs) == 40:
+            break
+
+    def worth(key: str) -> float:
+        if key in ("error", "status", "message", "result") and (isinstance(data, list) or key in data):
+            return 2
+        return 0.2 if " " in pairs[key] else field_weight(pairs[key], key)
+
+    chosen = pairs if len(pairs) <= _FEW_FIELDS else sorted(pairs, key=worth, reverse=True)[:4]
+    shown = ", ".join(one_line(f"{sample(key, 200)} {pairs[key]}") for key in chosen)
+    size = f"{len(data)} items, first: " if isinstance(data, list) and len(data) > 1 else ""
+    return clip(size + shown, 45) or "(empty)"
