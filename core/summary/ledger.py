@@ -15,6 +15,7 @@ from itertools import chain
 from turnkeep.core import tokens
 from turnkeep.core.messages import Message
 from turnkeep.core.summary.mentions import (
+    MAX_VALUE_CHARS,
     SCANNED_CHARS,
     TIER_WEIGHTS,
     Mention,
@@ -24,14 +25,14 @@ from turnkeep.core.summary.mentions import (
     in_output,
     in_text,
     mentions_of,
-    sample,
+    window,
 )
 
 HEADING = "## Ledger"
 MORE = "- …"
 
 _STORED_VALUES = 64
-_WINDOWS, _WINDOW_CHARS = 16, 4000
+_WINDOWS, _WINDOW_CHARS = 32, 4000
 _HALF_LIFE_MESSAGES = 40
 _OUTCOMES_SHARE = 0.25
 _OUTCOME = "- Outcome: "
@@ -39,22 +40,13 @@ _WORD = re.compile(r"`([^`]+)`;?|(\S+)")
 
 
 def values_in(text: str) -> tuple[str, ...]:
-    """The values most worth keeping from a tool's output. Of a huge one it reads both ends and evenly spaced samples."""
-    if len(text) <= SCANNED_CHARS:
-        found = in_output(text)
-    else:
-        step = max(SCANNED_CHARS, len(text) // _WINDOWS)
-        width = SCANNED_CHARS if len(text) <= 4 * SCANNED_CHARS else _WINDOW_CHARS
-        windows = [sample(text, 2 * _WINDOW_CHARS), *(_window(text, at, width) for at in range(0, len(text), step))]
-        found = chain.from_iterable(in_text(window, "Seen") for window in windows)
-    return tuple(mention.value for mention in best(found, _STORED_VALUES))
-
-
-def _window(text: str, start: int, width: int) -> str:
-    """From one separator to another, so that no value is cut. It overlaps the next."""
-    piece = sample(text[max(0, start - 300) : start + width], 2 * width)
-    words = re.split(r"(?<=[\s,，。])", piece)
-    return "".join(words[bool(start) : -1 if start + width < len(text) else None])
+    """The values most worth keeping from a tool's output. Of a huge one it reads the ends and spaced samples."""
+    pieces = [text]
+    if len(text) > SCANNED_CHARS:
+        step = max(_WINDOW_CHARS, len(text) // _WINDOWS)
+        starts = [0, len(text) - _WINDOW_CHARS, *range(step, len(text), step)]
+        pieces = [window(text, start, start + _WINDOW_CHARS + MAX_VALUE_CHARS) for start in starts]
+    return tuple(mention.value for mention in best(chain.from_iterable(map(in_output, pieces)), _STORED_VALUES))
 
 
 @lru_cache(maxsize=8192)

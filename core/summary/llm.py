@@ -32,6 +32,7 @@ _LOADING_SETTINGS = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
+_TOKENIZER_MODULE = "litellm.litellm_core_utils.default_encoding"
 _PRINTING_MODULES = ("exception_mapping_utils", "get_llm_provider_logic")
 
 _TOO_LONG = re.compile(r"context[ _](?:length|size|window)|too (?:long|many tokens)", re.IGNORECASE)
@@ -114,13 +115,18 @@ def _as_guest() -> Iterator[Any]:
     try:
         with _loading:
             litellm = _load()
-        retries = litellm.num_retries
+        retries, had_tokenizer = litellm.num_retries, _TOKENIZER_MODULE in sys.modules
+        cache_setting = {"TIKTOKEN_CACHE_DIR": os.environ.get("TIKTOKEN_CACHE_DIR")}
         try:
             yield litellm
         except Exception:
             if litellm.num_retries is None:  # any failed call clears the host's setting
                 litellm.num_retries = retries
             raise
+        finally:
+            # Loading it sets that variable. Once forgotten, it sets it again for a host that comes to need it.
+            if not had_tokenizer and sys.modules.pop(_TOKENIZER_MODULE, None):
+                _restore(cache_setting)
     finally:
         _calling.reset(mark)
 
@@ -136,16 +142,20 @@ def _load() -> Any:
         with suppress(ImportError, AttributeError):  # it would fetch this table at the first call to Anthropic
             import_module("litellm.anthropic_beta_headers_manager").get_unsupported_headers("anthropic")
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _restore(before)
     # Its only switch for these prints is global, and so is the host's to set.
     for name in _PRINTING_MODULES:
         if module := sys.modules.get(f"litellm.litellm_core_utils.{name}"):
             vars(module)["print"] = _print_for_the_host
     return litellm
+
+
+def _restore(environment: dict[str, str | None]) -> None:
+    for name, value in environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _print_for_the_host(*values: Any, **options: Any) -> None:

@@ -50,7 +50,10 @@ _URL_PASSWORD = re.compile(r"(://[^\s/:@\"'<>]{0,128}:)(?!\d{1,5}[/?#,])[^\s/\"'
 
 # Matched against lower-cased text. The last group is the secret.
 _NAMES = ("password", "passwd", "passphrase", "pwd", "secret", "token", "key", "密码", "密钥", "口令")
-_ASSIGNED = r"""\\?["']?[ \t]{0,4}(?:[:=：]|is |是|为)[ \t]{0,4}(\\?["'`])?((?(1)[^\n"'`\\]{4,512}|[!#-%(-+\--:<-\[\]-_a-|~]{4,512}))"""
+_ASSIGNED = (
+    r"""\\?["']?[ \t]{0,4}(?:[:=：]|is |是|为)[ \t]{0,4}(\\?["'`])?"""
+    r"""((?(1)[^\n"'`\\]{4,512}|[^\x00- "'`\\&,;}\x7f-\U0010ffff]{4,512}))"""
+)
 _NAMED = tuple((name, re.compile(name + _ASSIGNED)) for name in _NAMES)
 _SECRET_KEY = re.compile(r"(?:api|access|secret|private|account|signing|encryption|master|auth|subscription)[_ -]?$")
 _PLAIN_TOKEN = re.compile(r"(?:page|next|continuation|pagination|sync|cursor|idempotency)[_-]?$")

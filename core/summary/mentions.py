@@ -51,14 +51,16 @@ _SHAPES = {
     "email": (r"[^@/]+@[^@/]+\.[A-Za-z]+", 0.6),
     "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
     "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
-    "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]|\d{1,3}|\d+:.*", 0),
+    "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]"
+         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, counts and base64
     "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
     "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
     "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),
     "path": (r".*[/\\].*\.\w{1,8}|(?:[~.]{0,2}/|[A-Za-z]:\\).+[/\\].+", 1.0),
     "folder": (r".*\w[/\\].*", 0.5),
     "file": (r"[\w.-]*\.(?:[cChH]|[cm]?[jt]sx?|py[i]?|rs|go|rb|sh|md|rst|txt|json[lc]?|ya?ml|toml|ini|cfg|conf|lock|env"
-             r"|log|[ct]sv|xml|html?|s?css|sql|java|kt|swift|[ch]pp|cc|cs|php|pdf|docx?|xlsx?|pptx?|png|jpe?g|svg|zip|gz)", 0.7),
+             r"|log|[ct]sv|xml|html?|s?css|sql|java|kt|swift|[ch]pp|cc|cs|php"
+             r"|pdf|docx?|xlsx?|pptx?|png|jpe?g|svg|zip|gz)", 0.7),
     "id": (r"(?=.*\d)[^(]{4,}", 1.0),
     "code": (r"[A-Z]{5,8}", 0.3),
     "name": (r".*\w[_.]\w.*|[A-Za-z][a-z]+(?:[A-Z][a-z]+)+|\w+(?:-\w+){3,}", 0.25),
@@ -66,6 +68,10 @@ _SHAPES = {
 _SHAPE = re.compile("|".join(f"({pattern})" for pattern, _ in _SHAPES.values()))
 _SHAPE_LIST = [(name, weight) for name, (_, weight) in _SHAPES.items()]
 _KEY_OF_AN_ID = re.compile(r"(?:^|[_-])(?:id|code|number|ref|key|sku|name)s?$|[a-z](?:Id|ID|Code|Number)s?$|^[a-z]+s$")
+_SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
+_EDGE = re.compile(r"^[\w./:@~+=%\\-]{0,300}", re.ASCII)
+_ESCAPED_SPACE = re.compile(r"(?<!\\)\\[nrt]")
+_ESCAPED_LETTERS = re.compile(r"(?<!\\)(?:\\u(?!00[0-9])[0-9a-fA-F]{4})+")
 _NOT_LABEL = re.compile(r"[^\w-]+")
 
 
@@ -111,7 +117,11 @@ def best(mentions: Iterator[Mention], limit: int) -> tuple[Mention, ...]:
 def in_output(text: str, tier: Tier = "Seen") -> Iterator[Mention]:
     """The values in JSON, labelled by their keys, or else in free text."""
     data = as_json(text)
-    return in_text(text, tier, 0.7) if data is None else _in_fields(data, tier)
+    if data is not None:
+        return _in_fields(data, tier)
+    if '":' in text[:SCANNED_CHARS]:  # a piece of JSON, whose escapes would cling to the next word
+        text = _ESCAPED_SPACE.sub(" ", sample(text))
+    return in_text(text, tier, 0.7)
 
 
 def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
@@ -128,7 +138,7 @@ def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
         if len(value) < 3 or (value.isalpha() and value.islower()):
             continue
         shape, weight = shape_of(value)
-        if weight and not text.startswith(MASK, match.end()):
+        if weight and not text.startswith((MASK, '":') if shape == "name" else MASK, match.end()):
             label = _word_before(text, match.start()) if shape in ("id", "number", "code", "amount", "version") else ""
             if label or shape != "number" or tier == "Used":  # or else, most likely, a line's number
                 yield Mention(value, label or shape, tier, weight * scale)
@@ -145,12 +155,22 @@ def one_line(text: str) -> str:
 def sample(text: str, chars: int = SCANNED_CHARS) -> str:
     """`text` as it may be quoted: masked, encodable, and without the middle if it is very long."""
     if len(text) <= chars:
-        return mask(clean(text))
-    first, last = mask(clean(text[: chars * 3 // 4])), mask(clean(text[-chars // 4 :]))
-    return f"{_EDGE.sub('', first[::-1], 1)[::-1]} … {_EDGE.sub('', last, 1)}"
+        return _quotable(text)
+    return f"{window(text, 0, chars * 3 // 4)} … {window(text, len(text) - chars // 4, len(text))}"
 
 
-_EDGE = re.compile(r"^[!-~]{0,300}")  # what a cut left of a word
+def window(text: str, start: int, stop: int) -> str:
+    """A slice as it may be quoted, without what the cuts left of a word."""
+    piece = _quotable(text[start:stop])
+    if stop < len(text):
+        piece = _EDGE.sub("", piece[::-1])[::-1]
+    return _EDGE.sub("", piece) if start else piece
+
+
+def _quotable(text: str) -> str:
+    if "\\u" in text:  # JSON writers often escape all that is not ASCII
+        text = _ESCAPED_LETTERS.sub(lambda match: json.loads(f'"{match[0]}"'), text)
+    return mask(clean(text))
 
 
 def as_json(text: str) -> Any:
@@ -177,9 +197,6 @@ def fields(data: Any) -> Iterator[tuple[str, str]]:
             text = value if isinstance(value, str) else json.dumps(value)
             hidden = 3 < len(text) <= 512 and _SECRET_FIELD.search(key) and MASK in mask(f'{key}="{text}"')
             yield key, MASK if hidden else sample(text)
-
-
-_SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
 
 
 def _in_parts(message: Message) -> Iterator[Mention]:

@@ -21,7 +21,8 @@ _MENDED = " (worked later)"
 _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=[。！？；])|\n")
 _RULE = re.compile(
     r"\b(?:always|never|must|from now on|going forward|make sure|be sure to|remember (?:to|that)|keep in mind"
-    r"|at all times|under no circumstances|prefer|allergic|(?:do not|don['’]?t) want|(?:should|may) not|shouldn['’]?t)\b"
+    r"|at all times|under no circumstances|prefer|allergic"
+    r"|(?:do not|don['’]?t) want|(?:should|may) not|shouldn['’]?t)\b"
     r"|(?:^|[,:;!] |please |but |and )(?:do not|don['’]?t|avoid|only use|use only|stop \w+ing|no more)\b"
     r"(?! (?:have|know|remember|recall|think|see|understand)\b)|^(?:important|rule|remember):"
     r"|不要|不得|不准|不许|禁止|请勿|必须|务必|始终|永远|一律|记住|以后|今后|只能|只用|一定要|千万|过敏|我(?:更|不)?喜欢",
@@ -34,7 +35,8 @@ _COURTESY = re.compile(
     re.IGNORECASE,
 )
 _ANNOUNCEMENT = re.compile(
-    r"(?:(?:now|first|next|ok(?:ay)?|so|finally),? )?(?:let['’]s|let me|i['’]ll|i will|i need to)\b|让我|我来|现在我|我先",
+    r"(?:(?:now|first|next|ok(?:ay)?|so|finally),? )?(?:let['’]s|let me|i['’]ll|i will|i need to)\b"
+    r"|让我|我来|现在我|我先",
     re.IGNORECASE,
 )
 _FINDING = re.compile(
@@ -62,6 +64,7 @@ class Notes:
         self.sections: dict[str, list[str]] = {key: [] for key in ("goals", "instructions", "facts", "open")}
         self.steps: list[str] = []  # the last Turn's work
         self.outcomes: list[str] = []  # of every call
+        self._overtaken: tuple[str, ...] = (_ASKED, _UNANSWERED)
         self._done: dict[str, str] = {}  # by call, so that a repeat replaces it
         self._failed: dict[str, str] = {}
         self._waiting: dict[str, list[Called]] = {}
@@ -73,8 +76,8 @@ class Notes:
         self.sections |= {"done": list(self._done.values()), "failed": list(self._failed.values())}
 
     def after(self, earlier: Sections) -> Sections:
-        """A question or a call that was open has been overtaken by these messages. Other open items stay."""
-        still_open = [item for item in earlier.get("open", ()) if not item.startswith((_ASKED, _UNANSWERED))]
+        """What was quoted as open has been overtaken by these messages. What a model noted as open stays."""
+        still_open = [item for item in earlier.get("open", ()) if not item.startswith(self._overtaken)]
         done = [item for item in earlier.get("done", ()) if item.partition(" → ")[0] not in self._done]
         failed = [
             item.removesuffix(_MENDED) + _MENDED if item.partition(" failed: ")[0] in self._done else item
@@ -94,6 +97,7 @@ class Notes:
                     sections["facts"].append(said)
             if digest.marked or not digest.calls:
                 sections["open"] = list(digest.marked)
+                self._overtaken = (_ASKED, _UNANSWERED, _TO_DO)
         for result in digest.results:
             self._add_result(result)
         if message.kind == "user_query":

@@ -18,7 +18,8 @@ _FAILS_AT_ONCE = re.compile(
 )
 _FAILURE_LINE = re.compile(
     r"^(?:E +)?[\w.]{0,80}(?:Error|Exception): .*|^(?:FAILED|FAIL|ERROR:?|fatal:|panic:|npm ERR!|error(?:\[\w+\])?:) .*"
-    r"|^\S{1,200}(?: -)? error(?: \w+)?: .*|^.{0,80}: (?:command not found|No such file or directory|Permission denied)$"
+    r"|^\S{1,200}(?: -)? error(?: \w+)?: .*"
+    r"|^.{0,80}: (?:command not found|No such file or directory|Permission denied)$"
     r"|^[ \t=#]{0,80}(?:Tests?:? +)?[1-9]\d* (?:failed|failing)\b.*"
     r"|^(?:\w{1,20} ){0,2}[Ee]xit(?:ed with)? (?:code|status):? [1-9].*",
     re.MULTILINE,

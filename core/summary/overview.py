@@ -140,7 +140,7 @@ def _chosen(sections: Mapping[Section, Sequence[str]], room: int) -> list[tuple[
     weights = sum(section.weight for section in sections)
     queues = {}
     for section, items in sections.items():
-        fair = int(room * section.weight / weights) // min(len(items), 3)
+        fair = int(room * section.weight / weights) // min(len(items) or 1, 3)
         longest = min(ITEM_TOKENS, max(fair, min(40, room // 2 - 4), min(80, room // 8), 8))
         queues[section] = _by_worth(items, section, longest)
     spent = dict.fromkeys(sections, 0)

@@ -16,8 +16,8 @@ from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job
 from turnkeep.core.summary.ledger import values_in
 from turnkeep.core.summary.masking import mask
-from turnkeep.core.summary.mentions import sample
-from turnkeep.core.summary.proposal import schema
+from turnkeep.core.summary.mentions import one_line, sample
+from turnkeep.core.summary.proposal import day_of, schema
 from turnkeep.core.values import Json, clean, to_text
 
 MIN_WINDOW = 1000
@@ -32,12 +32,13 @@ _TASK = (
 )
 _OVERVIEW = (
     "Give only what is new, as lists of strings: goals (what the user wants), instructions (their standing rules), "
-    "facts (findings, decisions), done, failed (and why), open (still to do), resolved (copies of Open notes now settled)."
+    "facts (findings, decisions), done, failed (and why), open (still to do), "
+    "resolved (copies of Open notes now settled)."
 )
 _CHECKPOINT = "checkpoint: a string, on this transcript's progress and findings on the unfinished request."
 _MEMORIES = (
     "memories: a list of what is worth knowing about the user in later conversations, each with type ({types}), "
-    'text, sources (labels such as "m1") and date (YYYY-MM-DD).'
+    "text, sources (message numbers: 3 for [m3]) and date (YYYY-MM-DD)."
 )
 
 
@@ -58,10 +59,6 @@ class SummaryRequest:
     def messages(self) -> list[Json]:
         """For any chat API."""
         return [{"role": "system", "content": self.system}, {"role": "user", "content": self.prompt}]
-
-
-def labelled(job: Job) -> dict[str, Message]:
-    return {f"m{number}": message for number, message in enumerate(job.messages, 1)}
 
 
 class Prompter:
@@ -145,9 +142,12 @@ def _notes(job: Job, room: int) -> str:
 
 def _transcript(job: Job, room: int) -> str:
     headers, day = [], ""
-    for label, message in labelled(job).items():
-        dated = "" if day == message.timestamp[:10] else f" ({(day := message.timestamp[:10])})"
-        headers.append(f"[{label}] {'tool' if message.kind == 'tool_transport' else message.role}{dated}: ")
+    for number, message in enumerate(job.messages, 1):
+        when = day_of(message)
+        if not message.timestamp.startswith(when):  # in the host's own words, which a model can read
+            when = one_line(sample(message.timestamp))[:40]
+        dated, day = "" if when == day else f" ({when})", when
+        headers.append(f"[m{number}] {'tool' if message.kind == 'tool_transport' else message.role}{dated}: ")
     bodies = [_body(message, room) for message in job.messages]
     sizes = [tokens.count(body) for body in bodies]
     most = max(_level(sizes, room - sum(map(tokens.count, headers)) - len(headers)), 12)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from turnkeep.core import tokens
 from turnkeep.core.excerpts import clip
-from turnkeep.core.messages import Message
+from turnkeep.core.messages import Message, iso_time
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job, Memory, Outcome, SummaryFailed
 from turnkeep.core.summary.masking import mask
@@ -29,7 +29,7 @@ _SAYS_SOMETHING = re.compile(r"\w")
 class ProposedMemory(Struct, frozen=True):
     type: str
     text: str
-    sources: Sequence[str] = ()  # the labels of messages in the prompt, such as "m3", or their ids
+    sources: Sequence[int | str] = ()  # messages of the transcript: 3 or "m3" for the one under [m3]
     date: str = ""  # YYYY-MM-DD; by default, the day of its last source
 
 
@@ -62,11 +62,10 @@ def schema(job: Job, reply_tokens: int) -> Json:
     if job.wants_overview and job.anchor:
         properties["checkpoint"] = {"type": "string", "maxLength": min(1200, reply_tokens // 2)}
     if job.memory_types:
-        short = {"type": "string", "maxLength": 10}
+        day = {"type": "string", "maxLength": 10}
+        sources = listed({"type": "integer", "minimum": 1, "maximum": max(1, len(job.messages))}, 3) | {"minItems": 1}
         kind = {"type": "string", "enum": list(job.memory_types)}
-        properties["memories"] = listed(
-            record({"type": kind, "text": text, "sources": listed(short, 3), "date": short})
-        )
+        properties["memories"] = listed(record({"type": kind, "text": text, "sources": sources, "date": day}))
     return record(properties)
 
 
@@ -86,8 +85,8 @@ def parsed(answer: Any, max_tokens: int) -> Proposal:
         raise SummaryFailed("bad_answer", "the summariser's answer did not follow the schema") from None
 
 
-def merged(job: Job, proposal: Proposal, labels: Mapping[str, Message], summariser: str) -> Outcome:
-    memories = tuple(dict.fromkeys(_memories(job, proposal.memories, labels)))[:MAX_MEMORIES]
+def merged(job: Job, proposal: Proposal, summariser: str) -> Outcome:
+    memories = tuple(dict.fromkeys(_memories(job, proposal.memories)))[:MAX_MEMORIES]
     if not job.wants_overview:
         return Outcome("", "", memories, summariser)
     additions = {key: _items(getattr(proposal, key)) for key in ADDITIONS}
@@ -118,15 +117,21 @@ def _plain(item: str) -> str:
     return item.casefold().rstrip(".。 ")
 
 
-def _memories(job: Job, proposed: Sequence[ProposedMemory], labels: Mapping[str, Message]) -> Iterator[Memory]:
+def _memories(job: Job, proposed: Sequence[ProposedMemory]) -> Iterator[Memory]:
     """One that cites no message of this call is dropped: it was made up, or an earlier call has it already."""
-    known = {message.id: message for message in job.messages} | dict(labels)
+    known = {str(number): message for number, message in enumerate(job.messages, 1)}
     for memory in proposed:
-        sources = {known[name].id: known[name] for cited in memory.sources if (name := cited.strip("[] ")) in known}
+        numbers = (str(cited).strip("[m] ") for cited in memory.sources)
+        sources = {known[number].id: known[number] for number in numbers if number in known}
         if sources and memory.type in job.memory_types:
             for text in _items([memory.text]):
-                day = _day(memory.date) or max(sources.values(), key=lambda message: message.seq).timestamp[:10]
+                day = _day(memory.date) or day_of(max(sources.values(), key=lambda message: message.seq))
                 yield Memory(memory.type, text, day, tuple(sources))
+
+
+def day_of(message: Message) -> str:
+    """A host may put any text in `created_at`."""
+    return _day(message.timestamp) or iso_time(message.at)[:10]
 
 
 def _day(text: str) -> str:

@@ -9,7 +9,7 @@ from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.summary.contract import Job, Outcome, SummaryFailed
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.summary.overview import items_in
-from turnkeep.core.summary.prompt import Prompter, SummaryRequest, labelled
+from turnkeep.core.summary.prompt import Prompter, SummaryRequest
 from turnkeep.core.summary.proposal import Proposal, merged, parsed
 
 MAX_INPUT_TOKENS = 64_000
@@ -53,7 +53,7 @@ class PromptedSummariser(Summariser):
         request = self.prompter.request(job)
         reply = self.ask(request)
         # Twice the limit, because a model's tokenizer may be thriftier than ours.
-        outcome = merged(job, parsed(reply.answer, 2 * request.max_tokens), labelled(job), self.name)
+        outcome = merged(job, parsed(reply.answer, 2 * request.max_tokens), self.name)
         return replace(outcome, prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
 
 

@@ -21,7 +21,7 @@ from turnkeep.core import tokens
 ERROR_TEXT = "FAKE-MODEL-ERROR"  # in every error body, beside the caller's key, so that tests can look for leaks
 
 _FACT = re.compile(r"FACT-\w+(?:-\w+)*")
-_LABEL_OR_MEMORY = re.compile(r"^\[(m\d+)\]|(REMEMBER-\w+(?:-\w+)*)", re.MULTILINE)
+_LABEL_OR_MEMORY = re.compile(r"^\[m(\d+)\]|(REMEMBER-\w+(?:-\w+)*)", re.MULTILINE)
 
 
 @dataclass
@@ -80,8 +80,8 @@ class FakeModel:
         self._server.server_close()
         self._thread.join()
 
-    def fail(self, status=500, times=None, when=""):
-        self._add("fail", status, times, when)
+    def fail(self, status=500, times=None, when="", reason="something went wrong"):
+        self._add("fail", (status, reason), times, when)
 
     def truncate(self, times=None, when=""):
         """A plausible answer, holding TRUNCATED-ANSWER, that stopped at the output limit."""
@@ -141,7 +141,8 @@ class FakeModel:
             rule = self._take(request, stall=False)
         action = rule and rule.action
         if action == "fail":
-            return rule.value, _error(request, "something went wrong")
+            status, reason = rule.value
+            return status, _error(request, reason)
         if self.window and request.tokens > self.window:
             return 400, _error(request, f"This model's maximum context length is {self.window} tokens")
         content = rule.value if action == "answer" else _answer(request, action == "truncate")
@@ -174,7 +175,7 @@ def _answer(request, truncated):
         label = new_label or label
         if marker and label:
             kind = wanted["memories"]["items"]["properties"]["type"]["enum"][0] if "memories" in wanted else ""
-            memories.setdefault(marker, {"type": kind, "text": marker, "sources": [label], "date": ""})
+            memories.setdefault(marker, {"type": kind, "text": marker, "sources": [int(label)], "date": ""})
     known = {
         "facts": lines,
         "done": ["The conversation went on."],
