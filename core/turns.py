@@ -120,6 +120,9 @@ class Timeline:
         if step.is_anchor or message.seq != last.seq + 1:
             return False
         if message.role == "assistant":
+            reply = next(earlier for earlier in reversed(step.messages) if earlier.role == "assistant")
+            if reply.format == message.format and FORMATS[message.format].same_reply(reply.body, message.body):
+                return True
             if not FORMATS[message.format].itemised or step.answered:
                 return False
             return step.unfinished or any(type(part) is Call for part in message.parts)

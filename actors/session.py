@@ -1,0 +1,252 @@
+"""The SessionActor: serialises all that is asked of one session, holds its lock, and alone writes its live log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from turnkeep.actors import messages as m
+from turnkeep.actors.base import Actor, logger, typed
+from turnkeep.core.auto_commit import merged
+from turnkeep.core.coverage import ArchiveMeta
+from turnkeep.core.errors import AlreadyExists, Conflict, SessionNotFound
+from turnkeep.core.messages import Message
+from turnkeep.core.operations import describe, history, reshape, settle, tasks
+from turnkeep.core.operations.append import append
+from turnkeep.core.operations.commit import commit
+from turnkeep.core.operations.context import ContextReader
+from turnkeep.core.requests import CommitRequest, SessionConfig
+from turnkeep.core.results import Appended, Committed, SessionInfo
+from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.store.session import SessionFiles
+
+if TYPE_CHECKING:
+    from turnkeep.actors.supervisor import Supervisor
+
+_RETRY_SECONDS = 1
+
+
+class SessionActor(Actor):
+    def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
+        super().__init__()
+        self.supervisor, self.key = supervisor, key
+        self.actor_inbox.limit = supervisor.options.mailbox_limit
+        self.used_at: float | None = None  # None: only recovery has wanted it
+        self._files = SessionFiles(supervisor.store, key)
+        self._reader = ContextReader(self._files)
+        self._archiver = _Archiver(supervisor, key)
+        self._seen_changes = 0
+        self._watched: tuple[str, ...] = ()
+        self._said_outgrown = False
+
+    def recover(self) -> None:
+        self._files.forget()
+        self._reader = ContextReader(self._files)
+        self.supervisor.tell_recovery(m.Remind(self.key, "work", _RETRY_SECONDS))
+
+    def close(self) -> None:
+        self._files.close()
+        if self._watched:
+            self._watched = ()
+            self.supervisor.tell_recovery(m.Watch(self.key, ()))
+
+    def handle(self, message: Any) -> Any:
+        files = self._files
+        try:
+            created = files.lock(_config_if_missing(message))
+        except SessionNotFound:
+            files.forget()
+            if isinstance(message, m.Reconcile):
+                return reshape.clear_orphan_hints(files)
+            raise
+        try:
+            answer = self._append(message) if type(message) is m.Append else self._dispatch(message, created)
+            if files.changes != self._seen_changes and type(message) is not m.Delete:
+                self._follow_up()
+            return answer
+        finally:
+            files.unlock()
+
+    def _dispatch(self, message: Any, created: bool) -> Any:
+        files = self._files
+        match message:
+            case m.ReadContext():
+                return self._reader.read(message.request, shared=message.shared)
+            case m.ReadHistory():
+                return history.page(files, message.request)
+            case m.Open():
+                return self._open(message, created)
+            case m.Commit():
+                return self._commit(message.request)
+            case m.Describe():
+                return describe.info(files)
+            case m.Reconcile():
+                return self._reconcile(message.tidied)
+            case m.ListArchives():
+                files.look_at_archives()
+                return describe.archives(files)
+            case m.ReadArchive():
+                return describe.archive(files, message.archive_id, message.format)
+            case m.ListToolResults():
+                return describe.tool_results(files, message.request)
+            case m.ReadToolResult():
+                return describe.read_tool_result(files, message.tool_result_id, message.request)
+            case m.SearchToolResult():
+                return describe.search_tool_result(files, message.tool_result_id, message.request)
+            case m.ReadTask():
+                return tasks.task(files, message.task_id)
+            case m.ListTasks():
+                return tasks.tasks(files, message.limit, message.status)
+            case m.Retry():
+                start = None if message.from_archive is None else describe.number_of(files, message.from_archive)
+                return reshape.retry(files, start, self._archiver)
+            case m.Rewind():
+                reshape.rewind(files, message.up_to_message_id, self._archiver)
+                self.supervisor.removed(self.key)
+                return describe.info(files)
+            case m.Fork():
+                target = self.key._replace(id=message.session_id).checked()
+                reshape.fork(files, message.up_to_message_id, SessionFiles(files.store, target))
+                return self.supervisor.tell_recovery(m.Changed(target))
+            case m.Delete():
+                reshape.delete(files)
+                return self.supervisor.removed(self.key)
+            case m.Inspect():
+                return message.look(files)
+        raise TypeError(type(message))
+
+    def _open(self, message: m.Open, created: bool) -> SessionInfo:
+        files = self._files
+        if not created:
+            if message.create == "must":
+                raise AlreadyExists(f"session {self.key.id!r:.200} exists", resource=self.key.id, type="session")
+            config = merged(files.config, message.config).model_dump(exclude_unset=True)
+            if config != files.meta.config:
+                files.repair()
+                files.save_meta(replace(files.meta, config=config, retention={}))
+                files.idle_hinted = False
+                self.supervisor.tell_recovery(m.Changed(self.key))
+        return describe.info(files)
+
+    def _append(self, first: m.Append) -> Appended:
+        """Takes along the appends that are queued behind it, and answers those itself."""
+        queued = self.actor_inbox.take_while(m.Append) if self.actor_inbox.pending > 1 else ()
+        try:
+            answers = self._write([first, *[envelope.message for envelope in queued]])
+        except BaseException as error:
+            failure = typed(error) if queued else None
+            for envelope in queued:
+                assert envelope.reply_to and failure
+                envelope.reply_to.set_exception((type(failure), failure, None))
+            raise
+        for envelope, answer in zip(queued, answers[1:], strict=True) if queued else ():
+            assert envelope.reply_to
+            if isinstance(answer, Conflict):
+                envelope.reply_to.set_exception((Conflict, answer, None))
+            else:
+                envelope.reply_to.set(answer)
+        if isinstance(answers[0], Conflict):
+            raise answers[0]
+        return answers[0]
+
+    def _write(self, appends: list[m.Append]) -> list[Appended | Conflict]:
+        files = self._files
+        receipts = append(files, [message.drafts for message in appends], self._reader.prefix)
+        count, pending = len(files.live.messages), describe.pending_tokens(files)
+        if files.trigger and self._commit_if_due():
+            count, pending = len(files.live.messages), describe.pending_tokens(files)
+        return [
+            receipt
+            if isinstance(receipt, Conflict)
+            else Appended(
+                session_id=self.key.id,
+                message_ids=receipt[0],
+                added=receipt[1],
+                message_count=count,
+                pending_tokens=pending,
+            )
+            for receipt in receipts
+        ]
+
+    def _commit_if_due(self) -> bool:
+        """The append is already durable, so a commit that fails must not fail it."""
+        files = self._files
+        if request := settle.auto_commit_due(files):
+            try:
+                return self._commit(request, automatic=True).archived
+            except Exception as error:
+                typed(error)
+                self.recover()
+                self._seen_changes = files.changes
+        elif not self._said_outgrown and files.trigger and files.trigger.is_outgrown(files.live):
+            self._said_outgrown = True
+            logger.warning("session %r: what must stay live is over the auto commit threshold", self.key.id)
+        return False
+
+    def _commit(self, request: CommitRequest, *, automatic: bool = False) -> Committed:
+        supervisor = self.supervisor
+        result = commit(self._files, request, self._archiver, supervisor.chunk_tokens(), automatic=automatic)
+        if result.archived:
+            supervisor.emit(m.SessionEvent("committed", *self.key, tuple(result.archive_ids)))
+        return result
+
+    def _reconcile(self, tidied: int | None) -> None:
+        files, supervisor = self._files, self.supervisor
+        if settle.reconcile(files, self._archiver, tidied):
+            supervisor.tell_archiver(self.key, m.Work())
+        if not supervisor.options.summarise:
+            return
+        idle = settle.idle_state(files)
+        if idle.commit:
+            self._commit(idle.commit, automatic=True)
+            idle = settle.idle_state(files)
+        if idle.seconds is not None:
+            supervisor.tell_recovery(m.Remind(self.key, "idle", idle.seconds))
+
+    def _follow_up(self) -> None:
+        """Starts whatever the session's new state calls for."""
+        files, supervisor = self._files, self.supervisor
+        self._seen_changes = files.changes
+        if not supervisor.options.summarise:
+            return
+        coverage = files.coverage
+        if coverage.unsettled:
+            supervisor.tell_archiver(self.key, m.Work())
+        if files.needs_repair:
+            supervisor.tell_recovery(m.Changed(self.key))
+        if files.idle_hinted and files.trigger and (timeout := files.trigger.policy.idle_timeout_seconds):
+            supervisor.tell_recovery(m.Remind(self.key, "idle", timeout))
+        stuck = [archive.number for archive in coverage.unsettled[:1] if archive.failure]
+        if stuck or not coverage.unsettled:
+            numbers = [*([coverage.base.number] if coverage.base else []), *stuck]
+            if (folders := tuple(map(files.archives.path, numbers))) != self._watched:
+                self._watched = folders
+                supervisor.tell_recovery(m.Watch(self.key, folders))
+
+
+_NO_CONFIG = SessionConfig.model_construct()
+
+
+def _config_if_missing(message: Any) -> SessionConfig | None:
+    if type(message) is m.Append:
+        return _NO_CONFIG if message.create else None
+    return message.config if type(message) is m.Open and message.create != "never" else None
+
+
+class _Archiver:
+    def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
+        self._supervisor, self._key = supervisor, key
+
+    def seal(self, number: int, meta: ArchiveMeta, messages: Sequence[Message]) -> None:
+        self._ask(m.Seal(number, meta, messages))
+
+    def unseal(self, number: int) -> None:
+        self._ask(m.Unseal(number))
+
+    def unmark(self, number: int, names: tuple[str, ...]) -> None:
+        self._ask(m.Unmark(number, names))
+
+    def _ask(self, message: m.Ask[None]) -> None:
+        self._supervisor.ask_archiver(self._key, message)

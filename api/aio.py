@@ -1,0 +1,148 @@
+"""The async twins. Each method runs its blocking namesake on a worker thread, so the logic exists once."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from pydantic import PrivateAttr
+
+from turnkeep.core import results
+from turnkeep.core.formats import FormatName
+from turnkeep.core.values import Json
+from turnkeep.runtime import Runtime, Sessions
+from turnkeep.session import Commit, Session
+from turnkeep.waiting import pauses, timed_out
+from turnkeep.workers import Workers
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+def _twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    return _wrapping(method, lambda _, result: result)
+
+
+def _wrapping(
+    method: Callable[Concatenate[Any, P], R], wrap: Callable[[Any, R], T]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(self, await self.workers.run(functools.partial(method, self.sync, *args, **kwargs)))
+
+    return twin
+
+
+class AsyncCommit(results.Committed):
+    _commit: Commit = PrivateAttr()
+    _workers: Workers = PrivateAttr()
+
+    @staticmethod
+    def of(session: "AsyncSession", commit: Commit) -> "AsyncCommit":
+        twin = AsyncCommit(**dict(commit))
+        twin._commit, twin._workers = commit, session.workers
+        return twin
+
+    async def task(self) -> results.Task | None:
+        return await self._workers.run(self._commit.task)
+
+    async def wait(self, timeout: float | None = 60) -> results.Task | None:
+        task = None
+        for pause in pauses(timeout):
+            await asyncio.sleep(pause)
+            if (task := await self.task()) is None or task.status == "completed":
+                return task
+        raise timed_out(timeout, task.error if task else None)
+
+
+class AsyncSession:
+    def __init__(self, sync: Session, workers: Workers) -> None:
+        self.sync, self.workers = sync, workers
+        self.id, self.key, self.format, self.tools = sync.id, sync.key, sync.format, sync.tools
+
+    @property
+    def token_budget(self) -> int | None:
+        return self.sync.token_budget
+
+    append = _twin(Session.append)
+    context = _twin(Session.context)
+    commit = _wrapping(Session.commit, AsyncCommit.of)
+    page = _twin(Session.page)
+    info = _twin(Session.info)
+    configure = _twin(Session.configure)
+    archives = _twin(Session.archives)
+    archive = _twin(Session.archive)
+    retry = _twin(Session.retry)
+    tool_results = _twin(Session.tool_results)
+    read_tool_result = _twin(Session.read_tool_result)
+    search_tool_result = _twin(Session.search_tool_result)
+    search = _twin(Session.search)
+    run_tool = _twin(Session.run_tool)
+    rewind = _twin(Session.rewind)
+    delete = _twin(Session.delete)
+
+    async def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "AsyncSession":
+        copy = await self.workers.run(lambda: self.sync.fork(session_id, up_to_message_id=up_to_message_id))
+        return AsyncSession(copy, self.workers)
+
+    async def history(
+        self,
+        last: int | None = None,
+        *,
+        after: str | None = None,
+        format: FormatName | None = None,
+        reasoning: bool = True,
+    ) -> AsyncIterator[Json]:
+        pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
+        while page := await self.workers.run(lambda: next(pages, None)):
+            for message in page.messages:
+                yield message
+            if not page.has_more:
+                return
+
+    async def wait(self, timeout: float | None = 60) -> results.SessionInfo:
+        for pause in pauses(timeout):
+            await asyncio.sleep(pause)
+            if not (info := await self.info()).uncovered_archives:
+                return info
+        raise timed_out(timeout, info.last_error)
+
+
+def _session_twin(method: Callable[Concatenate[Any, P], Session]) -> Callable[Concatenate[Any, P], AsyncSession]:
+    @functools.wraps(method)
+    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncSession:
+        return AsyncSession(method(self.sync, *args, **kwargs), self.workers)
+
+    return twin
+
+
+class AsyncSessions:
+    def __init__(self, sync: Sessions) -> None:
+        self.sync, self.workers = sync, Workers()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.workers.close)
+        await asyncio.to_thread(self.sync.close)
+
+    session = _session_twin(Sessions.session)
+    sessions = _twin(Sessions.sessions)
+    task = _twin(Sessions.task)
+    tasks = _twin(Sessions.tasks)
+    search = _twin(Sessions.search)
+    erase_user = _twin(Sessions.erase_user)
+
+
+class AsyncRuntime(AsyncSessions):
+    """Takes what `Runtime` takes."""
+
+    sync: Runtime
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(Runtime(*args, **kwargs))

@@ -1,0 +1,161 @@
+"""The way in: a store, and sessions on it."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from turnkeep.actors import messages as m
+from turnkeep.actors.supervisor import Options
+from turnkeep.backend import Backend
+from turnkeep.core import requests, results
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats import FormatName
+from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.summary.builtin import BuiltinSummariser
+from turnkeep.core.summary.summariser import CustomSummariser, Summariser
+from turnkeep.engine import Engine
+from turnkeep.session import Session, new_session_id
+from turnkeep.settings import Settings
+
+DEFAULT = "default"
+
+_UNSET: Any = object()
+
+
+class Sessions:
+    """All that an embedded Runtime and a connection to a daemon have in common."""
+
+    def __init__(self, backend: Backend, *, user: str = DEFAULT, account: str = DEFAULT) -> None:
+        self.backend, self.user, self.account = backend, user, account
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def session(
+        self,
+        session_id: str | None = None,
+        *,
+        user: str | None = None,
+        account: str | None = None,
+        format: FormatName = "openai",
+        token_budget: int | None = None,
+        auto_commit_policy: requests.AutoCommitPolicy | dict[str, Any] | None = _UNSET,
+        memory_policy: requests.MemoryPolicy | dict[str, Any] | None = None,
+        tool_output_limit_chars: int | None = None,
+        turn_output_limit_chars: int | None = None,
+        create: bool = True,
+    ) -> Session:
+        """A handle on a session, which is created on first use. The settings given are then saved with it.
+
+        `token_budget` is the default for reads, and sets an auto commit policy and the size of a large tool output.
+        `auto_commit_policy` replaces that policy, and None turns it off.
+        """
+        given = {
+            "token_budget": token_budget,
+            "memory_policy": memory_policy,
+            "tool_output_limit_chars": tool_output_limit_chars,
+            "turn_output_limit_chars": turn_output_limit_chars,
+        }
+        config: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        if auto_commit_policy is not _UNSET:
+            config["auto_commit_policy"] = auto_commit_policy
+        key = SessionKey(*self._owner(account, user), new_session_id() if session_id is None else session_id)
+        return Session(self.backend, key, format, requests.SessionConfig.of(config), create)
+
+    def sessions(
+        self, *, user: str | None = None, account: str | None = None, after: str | None = None, limit: int | None = None
+    ) -> list[results.SessionEntry]:
+        """One user's sessions, in the order of their ids."""
+        return self.backend.sessions(*self._owner(account, user), after, limit)
+
+    def task(self, task_id: str, *, user: str | None = None, account: str | None = None) -> results.Task:
+        return self.backend.task(*self._owner(account, user), task_id)
+
+    def tasks(self, /, *, user: str | None = None, account: str | None = None, **filter: Any) -> list[results.Task]:
+        """Newest first. Filter by `status`, `resource_id` (a session id) and `limit`."""
+        return self.backend.tasks(*self._owner(account, user), requests.TaskFilter.of(filter))
+
+    def search(
+        self,
+        q: str,
+        limit: int = 10,
+        *,
+        user: str | None = None,
+        account: str | None = None,
+        kinds: tuple[Literal["message", "memory"], ...] = ("message", "memory"),
+    ) -> list[results.Hit]:
+        """The messages and memories, from all of one user's sessions, that best match the words of `q`."""
+        request = requests.SearchRequest.of({"q": q, "limit": limit, "kinds": kinds})
+        return self.backend.search(*self._owner(account, user), request)
+
+    def erase_user(self, user: str, *, account: str | None = None) -> None:
+        """Removes every byte that belongs to `user`."""
+        if user is None:
+            raise InvalidArgument("user: name the user to erase")
+        self.backend.erase_user(*self._owner(account, user))
+
+    def _owner(self, account: str | None, user: str | None) -> tuple[str, str]:
+        key = SessionKey(self.account if account is None else account, self.user if user is None else user, "-")
+        return key.checked()[:2]
+
+
+class Runtime(Sessions):
+    """A store in a folder, run in this process. Any number of processes on one machine may open the same one.
+
+    An argument left out comes from `TURNKEEP_<NAME>`. Without a `model` or a `summariser`, the built-in one is used.
+    `options` are the fields of `Options`.
+    """
+
+    def __init__(
+        self,
+        data: str | os.PathLike[str] | None = None,
+        *,
+        model: str | None = None,
+        model_url: str | None = None,
+        model_key: str | None = None,
+        model_window: int | None = None,
+        model_timeout_seconds: float | None = None,
+        instructions: str | None = None,
+        extraction_token_budget: int | None = None,
+        summariser: Callable[[Any], Any] | None = None,
+        on_committed: Callable[[m.SessionEvent], object] | None = None,
+        on_summarised: Callable[[m.SessionEvent], object] | None = None,
+        **options: Any,
+    ) -> None:
+        given = locals()
+        self.settings = settings = Settings.of(**{name: given[name] for name in Settings.model_fields})
+        callbacks = {"committed": on_committed, "summarised": on_summarised}
+        self.engine = Engine(
+            settings.data,
+            _summariser(settings, summariser),
+            Options(extraction_token_budget=settings.extraction_token_budget, **options),
+            listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback],
+        )
+        super().__init__(self.engine)
+
+
+def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[m.SessionEvent], object]:
+    return lambda event: event.kind == kind and callback(event)
+
+
+def _summariser(settings: Settings, own: Callable[[Any], Any] | None) -> Summariser:
+    if own:
+        return CustomSummariser(own, window=settings.model_window, instructions=settings.instructions)
+    if not settings.model:
+        return BuiltinSummariser()
+    from turnkeep.core.summary.llm import ModelSummariser
+
+    return ModelSummariser(
+        settings.model,
+        url=settings.model_url,
+        key=settings.model_key.get_secret_value() if settings.model_key else None,
+        window=settings.model_window,
+        instructions=settings.instructions,
+        timeout_seconds=settings.model_timeout_seconds,
+    )

@@ -1,0 +1,254 @@
+"""A handle on one session. It holds no messages, so it is cheap to make, and threads may share it."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from datetime import date
+from itertools import chain
+from typing import Any, Literal, TypeVar, cast
+
+from pydantic import PrivateAttr
+
+from turnkeep import recall_tools
+from turnkeep.actors import messages as m
+from turnkeep.backend import Backend
+from turnkeep.core import requests, results
+from turnkeep.core.auto_commit import merged
+from turnkeep.core.drafts import drafts_of
+from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.formats import FormatName, format_named
+from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.values import Json
+from turnkeep.waiting import pauses, timed_out
+
+R = TypeVar("R")
+
+_PAGE_MESSAGES = 1000
+
+
+class Commit(results.Committed):
+    """What Phase 1 did. It is durable by the time you have this."""
+
+    _session: "Session" = PrivateAttr()
+
+    def task(self) -> results.Task | None:
+        """Where Phase 2 stands. None if nothing was archived."""
+        account, user, _ = self._session.key
+        return self._session.backend.task(account, user, self.task_id) if self.task_id else None
+
+    def wait(self, timeout: float | None = 60) -> results.Task | None:
+        """Returns once this commit's last archive is covered, or raises Timeout."""
+        task = None
+        for pause in pauses(timeout):
+            time.sleep(pause)
+            if (task := self.task()) is None or task.status == "completed":
+                return task
+        raise timed_out(timeout, task.error if task else None)
+
+
+class Session:
+    def __init__(
+        self, backend: Backend, key: SessionKey, format: FormatName, config: requests.SessionConfig, create: bool
+    ) -> None:
+        format_named(format)
+        self.backend, self.key, self.format = backend, key.checked(), format
+        self._config, self._create = config, create
+        self._configured = not config.model_fields_set
+        self._plain_read: m.ReadContext | None = None
+
+    @property
+    def id(self) -> str:
+        return self.key.id
+
+    @property
+    def token_budget(self) -> int | None:
+        return self._config.token_budget
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r}, user={self.key.user!r}, format={self.format!r})"
+
+    def append(
+        self,
+        messages: Any,
+        *,
+        ids: Sequence[str | None] | None = None,
+        pinned: bool = False,
+        created_at: Sequence[str | date | None] | str | date | None = None,
+        format: FormatName | None = None,
+    ) -> results.Appended:
+        """Stores a message, or a list of them, whole or not at all. They are on the disk when this returns.
+
+        A message with one of `ids` is stored once, however often it is sent.
+        """
+        batch = messages if isinstance(messages, list | tuple) else (messages,)
+        times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
+        drafts = drafts_of(batch, format or self.format, ids, pinned, times)
+        return self._ask(m.Append(drafts, self._create and not self._config.model_fields_set))
+
+    def context(
+        self,
+        token_budget: int | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        format: FormatName | None = None,
+        cache_breakpoints: bool = False,
+    ) -> results.Context:
+        """What to send to the model. With `tools`, it takes at most `token_budget` tokens."""
+        plain = token_budget is None and tools is None and format is None and not cache_breakpoints
+        if plain and self._plain_read:
+            return self._ask(self._plain_read)
+        budget = self.token_budget if token_budget is None else token_budget
+        fields = {"token_budget": budget, "tools": tools, "cache_breakpoints": cache_breakpoints}
+        read = m.ReadContext(requests.ContextRequest.of(fields | {"format": format or self.format}))
+        if plain:
+            self._plain_read = read
+        return self._ask(read)
+
+    def commit(
+        self,
+        keep_recent_count: int = 0,
+        *,
+        retention_mode: Literal["turn_budget"] | None = None,
+        keep_recent_turn_count: int | None = None,
+        retained_message_token_budget: int | None = None,
+        min_raw_tail_steps: int | None = None,
+        up_to_message_id: str | None = None,
+        commit_message_count: int | None = None,
+        enable_working_memory: bool | None = None,
+        reset_context: bool = False,
+    ) -> Commit:
+        """Archives old messages now. They are summarised in the background, and stay in context until then."""
+        fields = {name: value for name, value in locals().items() if name != "self"}
+        commit = Commit(**dict(self._ask(m.Commit(requests.CommitRequest.of(fields)))))
+        commit._session = self
+        return commit
+
+    def history(
+        self,
+        last: int | None = None,
+        *,
+        after: str | None = None,
+        format: FormatName | None = None,
+        reasoning: bool = True,
+    ) -> Iterator[Json]:
+        """Every message as it was appended, archived or not, with stored outputs put back."""
+        pages = self.pages(last, after=after, format=format, reasoning=reasoning)
+        return chain.from_iterable(page.messages for page in pages)
+
+    def pages(
+        self,
+        last: int | None = None,
+        *,
+        after: str | None = None,
+        format: FormatName | None = None,
+        reasoning: bool = True,
+    ) -> Iterator[results.Page]:
+        """The same as `history`, a page at a time."""
+        while True:
+            yield (page := self.page(last, after=after, format=format, reasoning=reasoning))
+            if not page.has_more:
+                return
+            last, after = None, page.message_ids[-1]
+
+    def page(
+        self,
+        last: int | None = None,
+        *,
+        after: str | None = None,
+        limit: int = _PAGE_MESSAGES,
+        format: FormatName | None = None,
+        reasoning: bool = True,
+    ) -> results.Page:
+        """A stretch of the history, with its message ids and any gaps."""
+        fields = {"last": last, "after": after, "limit": limit, "format": format or self.format, "reasoning": reasoning}
+        return self._ask(m.ReadHistory(requests.HistoryRequest.of(fields)))
+
+    def info(self) -> results.SessionInfo:
+        return self._ask(m.Describe())
+
+    def configure(self, /, **config: Any) -> results.SessionInfo:
+        """Changes any of the settings that `Runtime.session` takes. None turns one off."""
+        change = requests.SessionConfig.of(config)
+        info = self._ask(m.Open(change, "never"))
+        self._config, self._plain_read = merged(self._config, change), None
+        return info
+
+    def wait(self, timeout: float | None = 60) -> results.SessionInfo:
+        """Returns once every archive is covered, or raises Timeout."""
+        for pause in pauses(timeout):
+            time.sleep(pause)
+            if not (info := self.info()).uncovered_archives:
+                return info
+        raise timed_out(timeout, info.last_error)
+
+    def archives(self) -> list[results.ArchiveInfo]:
+        return self._ask(m.ListArchives())
+
+    def archive(self, archive_id: str, *, format: FormatName | None = None) -> results.Archive:
+        return self._ask(m.ReadArchive(archive_id, cast(FormatName, format_named(format or self.format).name)))
+
+    def retry(self, from_archive: str | None = None) -> list[str]:
+        """Tries failed archives now, or summarises again from `from_archive` on. Returns their ids."""
+        return self._ask(m.Retry(from_archive))
+
+    def tool_results(self, tool_name: str | None = None, limit: int = 50) -> list[results.ToolResult]:
+        """The outputs that were stored aside, newest first."""
+        return self._ask(m.ListToolResults(requests.ListToolResults.of({"tool_name": tool_name, "limit": limit})))
+
+    def read_tool_result(self, tool_result_id: str, offset: int = 0, limit: int = 20_000) -> results.ToolResultPage:
+        return self._ask(
+            m.ReadToolResult(tool_result_id, requests.ReadToolResult.of({"offset": offset, "limit": limit}))
+        )
+
+    def search_tool_result(
+        self, tool_result_id: str, q: str, limit: int = 20, context_chars: int = 300
+    ) -> list[results.Match]:
+        request = requests.SearchToolResult.of({"q": q, "limit": limit, "context_chars": context_chars})
+        return self._ask(m.SearchToolResult(tool_result_id, request))
+
+    def search(self, q: str, limit: int = 10) -> list[results.Hit]:
+        """The messages of the whole history that best match the words of `q`, stored outputs included."""
+        request = requests.SearchRequest.of({"q": q, "limit": limit, "session_id": self.id})
+        self.info()
+        return self.backend.search(self.key.account, self.key.user, request)
+
+    def tools(self, format: FormatName | None = None) -> list[Json]:
+        """Schemas of the tools with which an agent gets back what its context has left out."""
+        return recall_tools.schemas(format or self.format)
+
+    def run_tool(self, call: Any, *, format: FormatName | None = None) -> Json | None:
+        """Answers a call to one of `tools()` with a message to append. None if it is a call to another tool."""
+        return recall_tools.run(self, call, format or self.format)
+
+    def rewind(self, up_to_message_id: str | None) -> results.SessionInfo:
+        """Removes every message after this one, for good. None removes them all."""
+        return self._ask(m.Rewind(up_to_message_id))
+
+    def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "Session":
+        """A new session with a copy of this one, through `up_to_message_id` if that is given."""
+        key = self.key._replace(id=new_session_id() if session_id is None else session_id).checked()
+        self._ask(m.Fork(key.id, up_to_message_id))
+        return Session(self.backend, key, self.format, self._config, self._create)
+
+    def delete(self) -> None:
+        """Removes the session and all that is derived from it."""
+        try:
+            self.backend.ask(self.key, m.Delete())
+        except SessionNotFound:
+            if not self._create:
+                raise
+
+    def _ask(self, message: m.Ask[R]) -> R:
+        if self._configured:
+            try:
+                return self.backend.ask(self.key, message)
+            except SessionNotFound:
+                if not self._create:
+                    raise
+        self.backend.ask(self.key, m.Open(self._config, "may" if self._create else "never"))
+        self._configured = True
+        return self.backend.ask(self.key, message)
+
+
+def new_session_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:16]}"

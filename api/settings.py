@@ -1,0 +1,32 @@
+"""Settings: each is an argument, or else the environment variable `TURNKEEP_<NAME>`."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from platformdirs import user_data_path
+from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from turnkeep.core.errors import InvalidArgument
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TURNKEEP_", env_ignore_empty=True, frozen=True)
+
+    data: Path = Field(default_factory=lambda: user_data_path("turnkeep"))
+    model: str | None = None
+    model_url: str | None = None
+    model_key: SecretStr | None = None
+    model_window: int | None = Field(default=None, ge=1024)
+    model_timeout_seconds: float = Field(default=120, gt=0)
+    instructions: str | None = None
+    extraction_token_budget: PositiveInt | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """An argument that is None leaves the choice to the environment."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = (f"{e['loc'][0]} (TURNKEEP_{str(e['loc'][0]).upper()}): {e['msg']}" for e in error.errors())
+            raise InvalidArgument("; ".join(problems)) from None

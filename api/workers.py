@@ -1,0 +1,92 @@
+"""Threads that run blocking calls for event loops.
+
+The standard executor would share the host's own threads, queue without bound, keep the process from exiting,
+and take twice as long to hand a result back.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from turnkeep.core.errors import Closed, Overloaded
+
+R = TypeVar("R")
+
+MAX_THREADS = 32
+MAX_WAITING = 4096
+
+_IDLE_SECONDS = 30
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self.unfinished = 0
+
+    def run(self, call: Callable[[], R]) -> asyncio.Future[R]:
+        if self._pid != os.getpid():
+            self._start()
+        future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if self._closed:
+                raise Closed("this runtime is closed")
+            if self.unfinished >= MAX_WAITING:
+                raise Overloaded(f"{MAX_WAITING} calls are waiting; try again shortly")
+            if len(self._threads) <= min(self.unfinished, MAX_THREADS - 1):
+                thread = threading.Thread(target=self._work, name="turnkeep-worker", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+            self.unfinished += 1
+            self._calls.put((call, future))
+        return future
+
+    def close(self, timeout: float = 10) -> None:
+        """Lets the calls that were accepted finish."""
+        with self._lock:
+            self._closed, threads = True, list(self._threads)
+        for _ in threads:
+            self._calls.put(None)
+        for thread in threads:
+            thread.join(timeout / len(threads))
+
+    def _work(self) -> None:
+        while True:
+            try:
+                item = self._calls.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    if len(self._threads) > self.unfinished:
+                        self._threads.discard(threading.current_thread())
+                        return
+                continue
+            if item is None:
+                return
+            self._serve(*item)
+            del item
+
+    def _serve(self, call: Callable[[], Any], future: asyncio.Future[Any]) -> None:
+        result, error = None, None
+        try:
+            result = None if future.cancelled() else call()
+        except BaseException as raised:
+            error = raised
+        with self._lock:
+            self.unfinished -= 1
+        with suppress(RuntimeError):  # the loop has closed
+            future.get_loop().call_soon_threadsafe(_resolve, future, result, error)
+
+
+def _resolve(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    if not future.cancelled():
+        future.set_exception(error) if error else future.set_result(result)

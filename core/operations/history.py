@@ -1,0 +1,68 @@
+"""Reading the whole history, archived or not, with stored outputs put back."""
+
+from turnkeep.core.errors import Damaged, NotFound
+from turnkeep.core.messages import Message
+from turnkeep.core.requests import HistoryRequest
+from turnkeep.core.results import Page
+from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.tool_outputs import restored
+from turnkeep.core.views import copies
+
+# A page ends early once it holds this much stored output.
+_PAGE_CHARS = 64 * 2**20
+
+
+def page(files: SessionFiles, request: HistoryRequest) -> Page:
+    after = 0
+    if request.after is not None:
+        after = message_named(files, request.after).seq
+    elif request.last is not None:
+        after = max(0, files.head - request.last)
+    messages = messages_after(files, after, request.limit, reasoning=request.reasoning)
+    return Page(
+        messages=copies(messages, request.format, files.key.uri),
+        message_ids=[message.id for message in messages],
+        has_more=bool(messages) and messages[-1].seq < files.head,
+        gaps=files.gaps,
+    )
+
+
+def message_named(files: SessionFiles, id: str) -> Message:
+    message = files.find(id)
+    if message is None:
+        raise NotFound(f"this session has no message {id!r:.100}", resource=id[:256], type="message")
+    return message
+
+
+def messages_after(files: SessionFiles, seq: int, limit: int, *, reasoning: bool, whole: bool = True) -> list[Message]:
+    """`whole` puts stored outputs back."""
+    messages: list[Message] = []
+    count = files.coverage.count
+    number = files.archives.holding(seq + 1, count) if seq < files.archived else count + 1
+    while number <= count and len(messages) < limit:
+        messages += [message for message in files.contents(number, reasoning=reasoning).messages if message.seq > seq]
+        number += 1
+    start = files.live.position_after(max(seq, files.archived))
+    messages += files.live.messages[start : start + max(0, limit - len(messages))]
+    del messages[limit:]
+    if not reasoning:
+        messages = [message.without_reasoning() for message in messages]
+    chars = 0
+    for index in [index for index, message in enumerate(messages) if message.stored] if whole else ():
+        if chars > _PAGE_CHARS:
+            return messages[:index]
+        chars += sum(stored.chars for stored in messages[index].stored)
+        messages[index] = restore(files, messages[index])
+    return messages
+
+
+def restore(files: SessionFiles, message: Message) -> Message:
+    if not message.stored:
+        return message
+    outputs = {}
+    for stored in message.stored:
+        try:
+            outputs[stored.id] = files.results.read(files.results.meta(stored.id))
+        except (Damaged, NotFound):
+            files.report((f"tool-results/{stored.id}", "only the preview of this output is left", None, None))
+    return restored(message, outputs)

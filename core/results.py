@@ -1,0 +1,206 @@
+"""What each operation returns. `wire()` is the `result` of its HTTP route."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic.alias_generators import to_camel
+
+from turnkeep.core.requests import AutoCommitPolicy, MemoryPolicy
+from turnkeep.core.values import Json
+
+ArchiveState = Literal["pending", "failed", "invalid", "completed"]
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(populate_by_name=True, defer_build=True)
+
+    def wire(self) -> Json:
+        return self.model_dump(by_alias=True)
+
+
+class Gap(Reply):
+    """Something stored that cannot be read. `first_seq` and `last_seq` name the messages lost, if any were."""
+
+    model_config = ConfigDict(frozen=True)
+
+    where: str
+    cause: str
+    first_seq: int | None = None
+    last_seq: int | None = None
+
+
+class Appended(Reply):
+    session_id: str
+    message_ids: list[str]
+    added: int
+    message_count: int
+    pending_tokens: int
+
+
+class Stats(Reply):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+    total_archives: int
+    included_archives: int
+    dropped_archives: int
+    failed_archives: int
+    active_tokens: int
+    archive_tokens: int
+    omitted_messages: int
+    shortened_messages: int
+
+
+class Context(Reply):
+    messages: SkipValidation[list[Json]]
+    system: Any = None
+    latest_archive_overview: str
+    pre_archive_abstracts: list[str] = []
+    estimated_tokens: int = Field(serialization_alias="estimatedTokens", validation_alias="estimatedTokens")
+    stats: Stats
+    epoch: str
+    covered_through: str | None
+    gaps: list[Gap]
+
+
+class Page(Reply):
+    """`message_ids` name the stored messages. In another format, one of them may become several, or none."""
+
+    messages: SkipValidation[list[Json]]
+    message_ids: SkipValidation[list[str]]
+    has_more: bool
+    gaps: list[Gap] = []
+
+
+class Committed(Reply):
+    session_id: str
+    status: Literal["accepted", "skipped"]
+    reason: Literal["no_messages", "all_within_keep_window", "already_archived"] | None = None
+    archived: bool
+    archive_ids: list[str] = []
+    archive_uri: str | None = None
+    task_id: str | None = None
+    effective_enable_working_memory: bool
+    estimated_active_tokens: int
+    budget_exceeded: bool = False
+    reset_context: bool = False
+
+
+class TaskResult(Reply):
+    session_id: str
+    archive_uri: str
+    memories_extracted: dict[str, int]
+
+
+class Task(Reply):
+    """Phase 2 of one commit. `failed` is not final: turnkeep keeps trying."""
+
+    task_id: str
+    task_type: Literal["session_commit"] = "session_commit"
+    status: Literal["pending", "running", "completed", "failed"]
+    resource_id: str
+    created_at: float
+    updated_at: float
+    result: TaskResult | None = None
+    error: str | None = None
+
+
+class SessionEntry(Reply):
+    session_id: str
+    uri: str
+    is_dir: bool = True
+    mod_time: str
+
+
+class Owner(Reply):
+    account_id: str
+    user_id: str
+
+
+class SessionInfo(Reply):
+    session_id: str
+    uri: str
+    user: Owner
+    message_count: int
+    total_message_count: int
+    commit_count: int
+    pending_tokens: int
+    uncovered_archives: int
+    incarnation: str
+    token_budget: int | None
+    auto_commit_policy: AutoCommitPolicy | None
+    memory_policy: MemoryPolicy | None
+    created_at: str
+    updated_at: str
+    last_message_at: str
+    last_commit_at: str
+    last_error: str | None
+    gaps: list[Gap]
+
+
+class ArchiveInfo(Reply):
+    archive_id: str
+    state: ArchiveState
+    first_seq: int
+    last_seq: int
+    message_count: int
+    tokens: int
+    created_at: str
+    working_memory: bool
+    reset: bool
+    summariser: str | None
+    degraded: bool
+    attempts: int
+    error: str | None
+
+
+class Archive(ArchiveInfo):
+    abstract: str
+    overview: str
+    checkpoint: str
+    memories: list[Json]
+    messages: SkipValidation[list[Json]]
+
+
+class ToolResult(Reply):
+    tool_result_id: str
+    session_id: str
+    message_id: str
+    tool_id: str
+    tool_name: str
+    created_at: str
+    original_chars: int
+    sha256: str
+    storage_uri: str
+
+
+class ToolResultPage(Reply):
+    tool_result_id: str
+    content: str
+    offset: int
+    limit: int
+    offset_unit: Literal["unicode_code_point"] = "unicode_code_point"
+    total_chars: int
+    has_more: bool
+    metadata: ToolResult
+
+
+class Match(Reply):
+    offset: int
+    offset_unit: Literal["unicode_code_point"] = "unicode_code_point"
+    snippet: str
+
+
+class Hit(Reply):
+    """A message or a memory that matches. `score` lies between 0 and 1."""
+
+    kind: Literal["message", "memory"]
+    session_id: str
+    message_id: str  # for a memory, the first of its sources
+    score: float
+    snippet: str
+    uri: str
+    created_at: str
+    role: str | None = None
+    memory_type: str | None = None
+    source_message_ids: list[str] = []
+    tool_result_id: str | None = None

@@ -1,0 +1,49 @@
+"""A stored message as a host sees it, without repairs."""
+
+from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats.repair import converted_all, localised
+from turnkeep.core.messages import Message
+from turnkeep.core.values import Json, copier
+
+_NATIVE = FORMATS["native"]
+
+
+def native_view(message: Message, uri: str) -> Json:
+    """`uri` is the session's."""
+    if message.format == "native" and message.body and not message.shortened:
+        body = message.body
+    else:
+        [body] = _NATIVE.render([localised(message, _NATIVE)])
+    view = {"id": message.id, "seq": message.seq, **body, "created_at": message.timestamp}
+    for name, value in (
+        ("message_kind", message.kind),
+        ("pinned", message.pinned),
+        ("turn_id", message.turn_id),
+        ("peer_id", message.peer_id),
+        ("source_message_ids", list(message.source_message_ids or ())),
+    ):
+        if value:
+            view[name] = value
+    if message.stored:
+        view["parts"] = blocks = list(view["parts"])
+        answered = [i for i, block in enumerate(blocks) if block.get("type") == "tool" and _has_result(block)]
+        for stored in message.stored:
+            blocks[answered[stored.result]] = blocks[answered[stored.result]] | {
+                "tool_output_ref": f"{uri}/tool-results/{stored.id}",
+                "tool_output_truncated": True,
+                "tool_output_original_chars": stored.chars,
+            }
+    return view
+
+
+def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
+    """The host may change them."""
+    if format == "native":
+        return [copier(native_view(message, uri))() for message in messages]
+    if all(message.format == format and message.body for message in messages):
+        return [message.copy_body() for message in messages]
+    return [copier(body)() for body in converted_all(messages, FORMATS[format])]
+
+
+def _has_result(block: Json) -> bool:
+    return bool(block.get("tool_output")) or block.get("tool_status") in ("completed", "error")
