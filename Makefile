@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A strict editable install links each file, so it is made again when one is added or removed.
+SOURCES := $(shell find api actors core -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
+
+.PHONY: run serve test lint bench typescript wheel clean
+
+run: $(VENV)/base-$(SOURCES)
+	@$(BIN)/python examples/replay.py $(if $(FILE),"$$FILE")
+
+serve: $(VENV)/server-$(SOURCES)
+	$(BIN)/turnkeep serve $(ARGS)
+
+test: $(VENV)/dev-$(SOURCES)
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+
+lint: $(VENV)/dev-$(SOURCES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/dev-$(SOURCES)
+	$(BIN)/python tests/benchmarks/table.py $(ARGS)
+
+wheel: $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(VENV) .venv-* build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/base-$(SOURCES): pyproject.toml | $(BIN)/python
+	@echo "Installing turnkeep into $(VENV) ..."
+	@$(INSTALL) .
+	@touch $@
+
+$(VENV)/server-$(SOURCES) $(VENV)/dev-$(SOURCES): $(VENV)/%-$(SOURCES): pyproject.toml | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/base-$(SOURCES)
