@@ -76,16 +76,27 @@ class Anthropic(Format):
 
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
         leading = [m["content"] for m in takewhile(lambda message: message["role"] == "system", messages)]
-        rest = [
-            {"role": "user", "content": m["content"]} if m["role"] == "system" and _CONVERTED in m else m
-            for m in messages[len(leading) :]
-        ]
+        rest = messages[len(leading) :]
+        for index in [index for index, message in enumerate(rest) if message["role"] == "system"]:
+            if not _may_stay(rest, index):
+                content = rest[index]["content"]
+                said = content if isinstance(content, str) else [_as_text(block) for block in content]
+                rest[index] = {"role": "user", "content": said}
         if len(leading) == 1 and isinstance(leading[0], str):
             return leading[0], rest
-        return [_system_block(block) for content in leading for block in _blocks(content)] or None, rest
+        return [_as_text(block) for content in leading for block in _blocks(content)] or None, rest
+
+    def revises(self, earlier: Json, later: Json) -> bool:
+        return bool(earlier["role"] == "system" and _CONVERTED not in earlier and later["role"] != "assistant")
 
     def same_reply(self, earlier: Json, later: Json) -> bool:
         return bool(later.get("id")) and earlier.get("id") == later["id"]
+
+
+def _may_stay(messages: list[Json], index: int) -> bool:
+    """A later system message must follow the user's, and end the request or come before a reply."""
+    around = [message["role"] for message in messages[index - 1 : index + 2]]
+    return _CONVERTED not in messages[index] and around in (["user", "system"], ["user", "system", "assistant"])
 
 
 def with_cache_breakpoints(system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
@@ -117,7 +128,7 @@ def _blocks(content: Any) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
-def _system_block(block: Json) -> Json:
+def _as_text(block: Json) -> Json:
     return block if block["type"] == "text" else {"type": "text", "text": placeholder(opaque(block)[0])}
 
 

@@ -82,6 +82,10 @@ class Format(ABC):
         """Makes rendered messages a request's. Splits off the system text, for a provider that takes it apart."""
         return None, messages
 
+    def revises(self, earlier: Json, later: Json) -> bool:
+        """Whether `finish` may treat a message differently now that this one follows it."""
+        return False
+
     def opens(self, first: Json) -> bool:
         """Whether a request may begin with this message, after the system's. If not, the user's must come first."""
         return not self.user_first or first.get("role") == "user"

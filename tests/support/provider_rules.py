@@ -137,6 +137,9 @@ def check_anthropic(messages, system):
         require(role in ("user", "assistant", "system"), at, f"unknown role {role!r}")
         require(not {"tool_calls", "tool_call_id", "name"} & message.keys(), at, "a field of OpenAI chat")
         require(blocks, at, "empty content")
+        if role == "system":
+            require(messages[at - 1]["role"] == "user", at, "a system message that follows no user message")
+            require(all(m["role"] == "assistant" for m in messages[at + 1 : at + 2]), at, "no reply after system")
         kinds = [block["type"] for block in blocks]
         answers = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         require(sorted(answers) == sorted(waiting), at, f"results {answers} for the calls {sorted(waiting)}")

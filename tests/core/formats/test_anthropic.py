@@ -54,6 +54,12 @@ def test_a_later_system_message_stays_one_only_if_it_was_written_for_anthropic()
     assert rendered("openai", history, "anthropic") == [ASK, {"role": "user", "content": "Be brief."}]
 
 
+def test_a_system_message_out_of_its_place_goes_to_the_users_side():
+    rule = {"role": "system", "content": "Be brief."}
+    for history in ([ASK, rule, ASK], [ASK, assistant(text("Hi")), rule]):
+        assert rendered("anthropic", history) == [rule | {"role": "user"} if m is rule else m for m in history]
+
+
 def test_the_sdks_reply_object_is_sent_without_its_billing_fields():
     usage = {"input_tokens": 1, "output_tokens": 1}
     reply = Message(id="msg_1", type="message", model="m", usage=usage, stop_reason="end_turn", **assistant(text("Hi")))
