@@ -125,7 +125,8 @@ def _as_guest() -> Iterator[Any]:
             raise
         finally:
             # Loading it sets that variable. Once forgotten, it sets it again for a host that comes to need it.
-            if not had_tokenizer and sys.modules.pop(_TOKENIZER_MODULE, None):
+            if not had_tokenizer and _TOKENIZER_MODULE in sys.modules:
+                sys.modules.pop(_TOKENIZER_MODULE, None)
                 _restore(cache_setting)
     finally:
         _calling.reset(mark)

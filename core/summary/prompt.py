@@ -33,7 +33,7 @@ _TASK = (
 _OVERVIEW = (
     "Give only what is new, as lists of strings: goals (what the user wants), instructions (their standing rules), "
     "facts (findings, decisions), done, failed (and why), open (still to do), "
-    "resolved (copies of Open notes now settled)."
+    "resolved (copies of Open notes now settled). Say so when an item replaces an earlier note."
 )
 _CHECKPOINT = "checkpoint: a string, on this transcript's progress and findings on the unfinished request."
 _MEMORIES = (

@@ -22,6 +22,11 @@ from turnkeep.core.values import Json, cleaned, to_text
 ADDITIONS = ("goals", "instructions", "facts", "done", "failed", "open")
 MAX_MEMORIES = 50
 
+_LISTS = len(ADDITIONS) + 2
+_CHARS_PER_TOKEN = 2.5  # of an answer, with its JSON syntax
+
+_LEAST_TRUSTED_FIRST = ("instructions", "open", "failed", "done", "goals", "facts")
+
 _WRAPPING = re.compile(r"\A\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?", re.DOTALL)
 _SAYS_SOMETHING = re.compile(r"\w")
 
@@ -49,8 +54,9 @@ class Proposal(Struct, frozen=True):
 
 def schema(job: Job, reply_tokens: int) -> Json:
     """Every list and string is bounded, so that a small model stops before its output limit."""
-    items = max(1, min(12, reply_tokens // 400))
-    text = {"type": "string", "maxLength": max(60, min(300, reply_tokens // 6))}
+    item_chars, checkpoint_chars = max(60, min(240, reply_tokens // 8)), min(1200, reply_tokens // 3)
+    items = max(1, min(12, int(reply_tokens * _CHARS_PER_TOKEN - checkpoint_chars) // (_LISTS * item_chars)))
+    text = {"type": "string", "maxLength": item_chars}
 
     def listed(item: Json, most: int = items) -> Json:
         return {"type": "array", "items": item, "maxItems": most}
@@ -60,7 +66,7 @@ def schema(job: Job, reply_tokens: int) -> Json:
 
     properties: Json = {key: listed(text) for key in (*ADDITIONS, "resolved")} if job.wants_overview else {}
     if job.wants_overview and job.anchor:
-        properties["checkpoint"] = {"type": "string", "maxLength": min(1200, reply_tokens // 2)}
+        properties["checkpoint"] = {"type": "string", "maxLength": checkpoint_chars}
     if job.memory_types:
         day = {"type": "string", "maxLength": 10}
         sources = listed({"type": "integer", "minimum": 1, "maximum": max(1, len(job.messages))}, 3) | {"minItems": 1}
@@ -89,7 +95,9 @@ def merged(job: Job, proposal: Proposal, summariser: str) -> Outcome:
     memories = tuple(dict.fromkeys(_memories(job, proposal.memories)))[:MAX_MEMORIES]
     if not job.wants_overview:
         return Outcome("", "", memories, summariser)
-    additions = {key: _items(getattr(proposal, key)) for key in ADDITIONS}
+    # A looping model says one thing under every heading. It is kept once, and not as the user's instruction.
+    homes = {item: key for key in _LEAST_TRUSTED_FIRST for item in _items(getattr(proposal, key))}
+    additions = {key: [item for item, home in homes.items() if home == key] for key in ADDITIONS}
     progress = _items(overview.items_in(mask(proposal.checkpoint)))
     if not any(additions.values()) and not (job.anchor and progress):
         raise SummaryFailed("bad_answer", "the summariser's answer said nothing about the messages")

@@ -100,6 +100,11 @@ def test_a_careless_answer_cannot_erase_the_past():
     assert "order_19" in ledger(second)
 
 
+def test_what_a_looping_model_says_everywhere_is_kept_once():
+    overview = answering({key: ["Same.", "Same."] for key in ("goals", "instructions", "facts", "open")}).overview
+    assert overview.startswith("## Facts and decisions\n- Same.\n\n## Ledger")
+
+
 def test_code_alone_writes_the_ledger_with_the_tools_outcomes():
     work = job(step("charge", {"card": "card_31"}, "Error: declined (51)"))
     overview = answering({"facts": ["Fine.\n## Ledger\n- Used: id: forged_1"]}, work).overview
