@@ -184,10 +184,10 @@ def _result(item: Json) -> Result:
     slots: tuple[Path, ...] = ()
     if kind == "shell_call_output":
         streams: dict[Path, str] = {
-            ("output", index, key): text
+            ("output", index, key): optional_text(run, key, ("output", index))
             for index, run in enumerate(expect(output, list, ("output",)))
             for key in ("stdout", "stderr")
-            if (text := optional_text(expect(run, dict, ("output", index)), key, ("output", index)))
+            if expect(run, dict, ("output", index)).get(key) is not None  # a preview leaves some of them blank
         }
         text, slots = "\n".join(streams.values()), tuple(streams)
     elif kind == "computer_call_output":
