@@ -10,10 +10,11 @@ from msgspec import Struct
 
 from turnkeep.core.turns import Timeline, newest
 
-RECORDS_SHARE = 0.45  # of what pinned messages and the anchor leave: the most for overview, ledger and checkpoint
+RECORDS_SHARE = 0.55  # of what pinned messages and the anchor leave: the most for overview, ledger and checkpoint
 LEDGER_SHARE = 1 / 3
 MAX_LEDGER_TOKENS = 2500
 RECORD_FRAME_TOKENS = 60
+LEAST_CHECKPOINT_TOKENS = 100
 SQUEEZED_SHARE = 2 / 3
 
 
@@ -28,6 +29,12 @@ class Cut(Struct, frozen=True):
 
 def ledger_tokens(budget: int) -> int:
     return min(int(budget * LEDGER_SHARE), MAX_LEDGER_TOKENS)
+
+
+def checkpoint_tokens(room: int, budget: int) -> int:
+    """Its part of the records' `room`. It gives way to the ledger, down to its first item and its last."""
+    beside_the_ledger = room - ledger_tokens(budget) - RECORD_FRAME_TOKENS
+    return min(room // 2, max(beside_the_ledger, LEAST_CHECKPOINT_TOKENS))
 
 
 def fits(cut: Cut, timeline: Timeline, last: int, budget: int) -> bool:

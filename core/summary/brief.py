@@ -8,8 +8,8 @@ from turnkeep.core.excerpts import clip
 from turnkeep.core.messages import Message
 from turnkeep.core.summary import ledger
 from turnkeep.core.summary.ledger import Ledger, cost
-from turnkeep.core.summary.mentions import in_text, mentions_of
-from turnkeep.core.summary.notes import Notes
+from turnkeep.core.summary.mentions import in_text, mentions_of, stored_mentions_of
+from turnkeep.core.summary.notes import Notes, request_in
 from turnkeep.core.summary.overview import (
     GAP,
     LEDGER_TOKENS,
@@ -22,7 +22,8 @@ from turnkeep.core.summary.overview import (
     render,
 )
 
-_LEDGER_SHARE = 0.8  # of the brief, when the prose wants room too
+_LEAST_PROSE_TOKENS = 40  # the first request; beyond that the ledger comes first, since a value cannot be guessed
+_LABELLED_FROM_TOKENS = 400
 
 
 def brief(
@@ -30,21 +31,25 @@ def brief(
 ) -> str:
     """`left_out` comes newest first, and is read only as far as the budget can use it."""
     newest_first = list(islice(left_out, 50 + min(ledger_tokens, max_tokens, LEDGER_TOKENS) // 2))
-    if not newest_first and _fits(overview, max_tokens, ledger_tokens):
+    if not newest_first and not tokens.exceeds(overview, max_tokens) and ledger_fits(overview, ledger_tokens):
         return overview
     earlier = parse(overview)
     values = Ledger()
+    for message in reversed(shown):
+        values.add(stored_mentions_of(message))
     for message in newest_first:
         values.add_message(message)
     earlier.add_to(values)
     sections = Notes(newest_first[::-1]).after(earlier.sections) if newest_first else earlier.sections
+    asked = {request_in(message) for message in shown if message.role == "user"}
+    sections = {**sections, "goals": [item for item in sections.get("goals", ()) if item not in asked]}
 
-    label = SHORTENED_LABEL if max_tokens >= 200 else GAP
+    label = SHORTENED_LABEL if max_tokens >= _LABELLED_FROM_TOKENS else GAP
     room = min(max_tokens, tokens.count(overview) + OVERVIEW_TOKENS) - cost(label) - 2
     if room < 0:
         return label if max_tokens >= cost(label) else ""
     visible = {mention.value for message in shown for mention in mentions_of(message)}
-    ledger_room = min(ledger_tokens, 2 * LEDGER_TOKENS, int(room * _LEDGER_SHARE))
+    ledger_room = min(ledger_tokens, 2 * LEDGER_TOKENS, room - min(_LEAST_PROSE_TOKENS, room // 6))
     prose = _prose(sections, room - tokens.count(values.render(ledger_room, visible)))
     visible.update(mention.value for mention in in_text(prose, "Seen"))
     last = values.render(min(ledger_tokens, room - tokens.count(prose)), visible)
@@ -58,14 +63,14 @@ def brief_checkpoint(text: str, max_tokens: int) -> str:
     return fitted_checkpoint(list(items_in(text)), max_tokens) or (GAP if max_tokens >= cost(GAP) else "")
 
 
+def ledger_fits(overview: str, ledger_tokens: int) -> bool:
+    start = f"\n{overview}".find(f"\n{ledger.HEADING}")
+    return start < 0 or not tokens.exceeds(overview[start:], ledger_tokens)
+
+
 def _prose(sections: Sections, max_tokens: int) -> str:
     """A rule need not be repeated while the request that it came from is shown."""
     text = render(sections, max_tokens)
     rules = sections.get("instructions", ())
     unsaid = [rule for rule in rules if rule == GAP or text.count(rule) < 2]
     return text if len(unsaid) == len(rules) else render({**sections, "instructions": unsaid}, max_tokens)
-
-
-def _fits(overview: str, max_tokens: int, ledger_tokens: int) -> bool:
-    _, heading, lines = overview.partition(ledger.HEADING)
-    return not tokens.exceeds(overview, max_tokens) and not tokens.exceeds(heading + lines, ledger_tokens)

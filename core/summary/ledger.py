@@ -17,6 +17,8 @@ from turnkeep.core.messages import Message
 from turnkeep.core.summary.mentions import (
     MAX_VALUE_CHARS,
     SCANNED_CHARS,
+    STORED_LABEL,
+    STORED_WEIGHT,
     TIER_WEIGHTS,
     Mention,
     Tier,
@@ -25,6 +27,7 @@ from turnkeep.core.summary.mentions import (
     in_output,
     in_text,
     mentions_of,
+    stored_mentions_of,
     window,
 )
 
@@ -66,8 +69,7 @@ class Ledger:
 
     def add_message(self, message: Message) -> None:
         self.add(mentions_of(message))
-        for stored in message.stored:
-            self.add(best((Mention(v, "output", "Seen", field_weight(v, "")) for v in stored.values), _STORED_VALUES))
+        self.add(stored_mentions_of(message))
         self.age += 1
 
     def add_earlier(self, lines: Sequence[str]) -> None:
@@ -93,9 +95,8 @@ class Ledger:
 
     def render(self, max_tokens: int, shown: Container[str] = ()) -> str:
         """With its heading; empty if nothing fits. It does not repeat what is `shown` elsewhere."""
-        ranked = [
-            self.sources[v] for v in sorted(self.scores, key=self.scores.__getitem__, reverse=True) if v not in shown
-        ]
+        likeliest = sorted(self.scores, key=self.scores.__getitem__, reverse=True)
+        ranked = [self.sources[value] for value in likeliest if value not in shown]
         room = max_tokens - cost(HEADING) - cost(MORE) - 1
         while room > 0 and (lines := self._lines(ranked, room)):
             text = "\n".join([HEADING, *lines])
@@ -151,5 +152,5 @@ def _read_tier(text: str, tier: Tier) -> Iterator[Mention]:
             continue
         value = quoted or word.removesuffix(";")
         weight = TIER_WEIGHTS[tier] * field_weight(value, label) / (1 + groups / 30 + place / 12)
-        yield Mention(value, label, tier, weight)
+        yield Mention(value, label, tier, STORED_WEIGHT / (1 + place) if label == STORED_LABEL else weight)
         place += 1

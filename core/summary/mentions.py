@@ -17,6 +17,7 @@ from turnkeep.core.values import clean
 Tier = Literal["Used", "Mentioned", "Seen"]  # by the user or in a call; by the assistant; in a tool's output
 
 TIER_WEIGHTS: dict[Tier, float] = {"Used": 8.0, "Mentioned": 4.0, "Seen": 2.0}
+STORED_LABEL, STORED_WEIGHT = "stored_result", 0.3
 MAX_VALUE_CHARS = 200
 SCANNED_CHARS = 32_000
 _PER_MESSAGE = 120
@@ -67,7 +68,9 @@ _SHAPES = {
 }  # fmt: skip
 _SHAPE = re.compile("|".join(f"({pattern})" for pattern, _ in _SHAPES.values()))
 _SHAPE_LIST = [(name, weight) for name, (_, weight) in _SHAPES.items()]
-_KEY_OF_AN_ID = re.compile(r"(?:^|[_-])(?:id|code|number|ref|key|sku|name)s?$|[a-z](?:Id|ID|Code|Number)s?$|^[a-z]+s$")
+_KEY_OF_AN_ID = re.compile(
+    r"(?:^|[_-])(?:id|code|number|ref|key|sku|name)s?$|[a-z](?:Id|ID|Code|Number)s?$|^[a-z]+[^su]s$"
+)
 _SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
 _EDGE = re.compile(r"^[\w./:@~+=%\\-]{0,300}", re.ASCII)
 _ESCAPED_SPACE = re.compile(r"(?<!\\)\\[nrt]")
@@ -84,6 +87,8 @@ def shape_of(value: str) -> tuple[str, float]:
 def field_weight(value: str, key: str) -> float:
     """A value that fills a whole field is more than a word in passing, the more so if the field is named for ids."""
     shape, weight = shape_of(value)
+    if key == shape:  # a ledger's own word for it, which says no more than its shape
+        return weight
     if shape in ("code", "number") and _KEY_OF_AN_ID.search(key):
         return 1.0
     if shape == "name":
@@ -99,6 +104,22 @@ def mentions_of(message: Message) -> tuple[Mention, ...]:
     if found is None:
         found = message.__dict__["mentions"] = best(_in_parts(message), _PER_MESSAGE)
     return found
+
+
+def stored_mentions_of(message: Message) -> Iterator[Mention]:
+    """What its stored outputs hold, whether or not their previews show it, and where to read them."""
+    for stored in message.stored:
+        yield Mention(stored.id, STORED_LABEL, "Seen", STORED_WEIGHT)
+        for place, value in enumerate(stored.values):
+            weight = TIER_WEIGHTS["Seen"] * field_weight(value, "ids") / (1 + place / 20)
+            yield Mention(value, shape_of(value)[0] or "value", "Seen", weight)
+
+
+def without_notices(text: str, message: Message) -> str:
+    """The line that names a stored result is turnkeep's, not the tool's."""
+    for stored in message.stored:
+        text = "\n".join(line for line in text.split("\n") if stored.id not in line)
+    return text
 
 
 def best(mentions: Iterator[Mention], limit: int) -> tuple[Mention, ...]:
@@ -183,14 +204,15 @@ def as_json(text: str) -> Any:
 
 
 def fields(data: Any) -> Iterator[tuple[str, str]]:
-    """Each scalar in JSON, masked, with the nearest key. A key that is itself an id counts as a value."""
+    """Each scalar in JSON, masked, with the nearest key. A key counts as a value if it is an id, or names a row of numbers."""
     stack: list[tuple[str, Any]] = [("", data)]
     while stack:
         key, value = stack.pop()
         if isinstance(value, dict):
+            is_table = bool(key) and len(value) > 1 and all(type(item) is int for item in value.values())
             for name, item in reversed(value.items()):
                 is_id = not name.replace("_", "").isalpha() and (sum(map(str.isdigit, name)) > 1 or "/" in name)
-                stack += [(key, item), (key, name)] if is_id else [(name, item)]
+                stack += [(key, item), (key, name)] if is_id or (is_table and "_" in name) else [(name, item)]
         elif isinstance(value, list):
             stack += [(key, item) for item in reversed(value)]
         elif value is not None and value != "":
@@ -204,7 +226,7 @@ def _in_parts(message: Message) -> Iterator[Mention]:
         if type(part) is Call:
             yield from in_output(part.arguments, "Used")
         elif type(part) is Result:
-            yield from in_output(part.text)
+            yield from in_output(without_notices(part.text, message))
         elif type(part) is Text:
             brevity = max(0.5, min(1.0, _USUAL_CHARS / (len(part.text) + 1)))  # a pasted log is less the speaker's own
             yield from in_text(part.text, "Used" if message.role == "user" and brevity == 1 else "Mentioned", brevity)

@@ -104,7 +104,7 @@ class Notes:
             self.steps.clear()
             self._waiting.clear()
             sections["open"] = [item for item in sections["open"] if not item.startswith(_ASKED)]
-            sections["goals"] += [f"User: {digest.words}"] if digest.words else []
+            sections["goals"] += [request_in(message)] if digest.words else []
             sections["instructions"] += digest.marked
         elif message.role == "system" and not message.pinned and digest.words:
             sections["instructions"].append(f"System: {digest.words}")
@@ -122,12 +122,17 @@ class Notes:
             self._failed[call] = self._failed[call].removesuffix(_MENDED) + _MENDED
 
 
+def request_in(message: Message) -> str:
+    """The item that quotes a user's query."""
+    return f"User: {_digest(message).words}"
+
+
 def _digest(message: Message) -> _Digest:
     digest: _Digest | None = message.__dict__.get("notes")
     if digest is None:
         media = [f"[{part.kind} {part.name}".strip() + "]" for part in message.parts if type(part) is Media]
         text = sample(" ".join([message.text, *media]), _QUOTED_CHARS)
-        calls, results = tuple(map(called, message.calls)), tuple(map(returned, message.results))
+        calls, results = tuple(map(called, message.calls)), tuple(returned(message))
         if message.role == "assistant":
             sentences = list(_sentences(undecorated(text)))
             words = abridged(" ".join(s for s in sentences if _says_something(s, bool(calls))), _REPLY_TOKENS)

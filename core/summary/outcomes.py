@@ -1,9 +1,11 @@
 """A tool call and its result, each in a few words."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from turnkeep.core.excerpts import abridged, clip
+from turnkeep.core.messages import Message
 from turnkeep.core.parts import Call, Result
 from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
 
@@ -51,7 +53,18 @@ def called(call: Call) -> Called:
     return Called(call.id, f"{one_line(sample(call.name, 200))}({clip(shown, 40)})")
 
 
-def returned(result: Result) -> Returned:
+def returned(message: Message) -> Iterator[Returned]:
+    stored = {stored.result: stored for stored in message.stored}
+    for index, result in enumerate(message.results):
+        outcome = _returned(result)
+        if index in stored and not outcome.failed:
+            is_json = result.text.startswith(("{", "["))  # whose two ends say nothing
+            gist = clip(" ".join(stored[index].values[:8]), 30) if is_json else outcome.gist
+            outcome = outcome._replace(gist=f"{gist} (all in {stored[index].id})")
+        yield outcome
+
+
+def _returned(result: Result) -> Returned:
     data = as_json(result.text)
     if data is not None:
         return Returned(result.id, result.is_error or _reports_error(data), _gist_of_json(data))

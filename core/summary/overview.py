@@ -141,7 +141,8 @@ def _chosen(sections: Mapping[Section, Sequence[str]], room: int) -> list[tuple[
     queues = {}
     for section, items in sections.items():
         fair = int(room * section.weight / weights) // min(len(items) or 1, 3)
-        longest = min(ITEM_TOKENS, max(fair, min(40, room // 2 - 4), min(80, room // 8), 8))
+        readable = min(40, room // 2 - 4 if section is _CHECKPOINT else room - 12)  # a checkpoint shows both its ends
+        longest = min(ITEM_TOKENS, max(fair, readable, min(80, room // 8), 8))
         queues[section] = _by_worth(items, section, longest)
     spent = dict.fromkeys(sections, 0)
     kept: dict[Section, dict[int, str]] = {section: {} for section in sections}

@@ -1,0 +1,133 @@
+"""Carry-over recall: how many of the identifiers and paths in the agent's next call its context still holds.
+
+Real transcripts are replayed message by message. `../shared/tools/carry_over.py` does the scoring.
+"""
+
+import importlib.util
+import json
+import sys
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+from langchain_core.messages import convert_to_messages, trim_messages
+
+from turnkeep import Runtime
+from turnkeep.core import tokens
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+BUDGETS = {"support": 1000, "coding": 4000}
+HEADER = ("Carry-over recall", *(f"{name}, {budget:,} tokens" for name, budget in BUDGETS.items()))
+
+count = cache(tokens.count)
+
+
+@cache
+def measure():
+    spec = importlib.util.spec_from_file_location("carry_over_measure", SHARED / "tools" / "carry_over.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def size(messages):
+    return sum(measure().tokens_of(message, count) for message in messages)
+
+
+def transcripts(folder, budget):
+    """Those with a step to score, each with the values that its steps need."""
+    for path in sorted((SHARED / "corpus" / folder).glob("*.json")):
+        chat = [message for message in json.loads(path.read_bytes()) if message["role"] != "system"]
+        if needs := measure().needs(chat, budget, count):
+            yield path.stem, chat, needs
+
+
+def trimmed_by_langchain(history, budget):
+    converted = convert_to_messages([{**message, "content": message.get("content") or ""} for message in history])
+    originals = {id(new): old for new, old in zip(converted, history, strict=True)}
+
+    def count_list(messages):
+        return size(originals[id(message)] for message in messages)
+
+    kept = trim_messages(converted, max_tokens=budget, token_counter=count_list, strategy="last", start_on="human")
+    return [originals[id(message)] for message in kept]
+
+
+def sliding_window(history, budget):
+    """The newest messages that fit, without results whose call has gone."""
+    start = len(history)
+    while start and (budget := budget - size(history[start - 1 : start])) >= 0:
+        start -= 1
+    while start < len(history) and history[start]["role"] == "tool":
+        start += 1
+    return history[start:]
+
+
+def old_results_cleared(history, budget):
+    """All but the last three tool results are cleared, and a sliding window takes what fits of the rest."""
+    old = set([index for index, message in enumerate(history) if message["role"] == "tool"][:-3])
+    return sliding_window([{**m, "content": "[cleared]"} if i in old else m for i, m in enumerate(history)], budget)
+
+
+def baseline(fit, cases, budget):
+    for _, chat, needs in cases:
+        yield from ((values, fit(chat[:index], budget)) for index, values in needs.items())
+
+
+def turnkeep(caught_up, cases, budget):
+    with tempfile.TemporaryDirectory() as data, Runtime(data, summarise=caught_up) as runtime:
+        for name, chat, needs in cases:
+            session = runtime.session(name, token_budget=budget)
+            for index, message in enumerate(chat[: max(needs) + 1]):
+                if index in needs:
+                    if caught_up:
+                        session.wait()
+                    yield needs[index], session.context().messages
+                session.append(message)
+
+
+def ledger_tokens(context):
+    texts = (measure().text_of(message) for message in context if message["role"] == "user")
+    records = (text.partition("</generated-record>")[0] for text in texts if text.startswith("<generated-record>"))
+    return sum(count("".join(record.partition("## Ledger")[1:]).rstrip()) for record in records)
+
+
+SYSTEMS = {
+    "turnkeep, Phase 2 caught up": partial(turnkeep, True),
+    "turnkeep, Phase 2 never run": partial(turnkeep, False),
+    "LangChain trim_messages": partial(baseline, trimmed_by_langchain),
+    "Sliding window": partial(baseline, sliding_window),
+    "All but 3 tool results cleared": partial(baseline, old_results_cleared),
+}
+
+
+def run():
+    """A heading and a row for each way of trimming. Nothing without the public transcripts."""
+    if not SHARED.is_dir():
+        return []
+    columns = [_column(list(transcripts(folder, budget)), budget) for folder, budget in BUDGETS.items()]
+    titles = [
+        *SYSTEMS,
+        "Ledger's greatest share of the budget",
+        "Ledger's greatest share of a context",
+        "Values needed",
+    ]
+    return [HEADER, *zip(titles, *columns, strict=True)]
+
+
+def _column(cases, budget):
+    cells, ledgers = [], []
+    for contexts in SYSTEMS.values():
+        score = measure().Score()
+        for values, context in contexts(cases, budget):
+            score.add(values, context, budget, count)
+            ledgers.append((ledger_tokens(context), size(context) or 1))
+        cells.append(f"{score.recall:.1%}" + (f" ({score.over_budget} over budget)" if score.over_budget else ""))
+    shares = max(ledger / budget for ledger, _ in ledgers), max(ledger / whole for ledger, whole in ledgers)
+    return [*cells, *(f"{share:.1%}" for share in shares), f"{score.needed:,}"]
+
+
+if __name__ == "__main__":
+    rows = run() or sys.exit("The public transcripts are not on this machine.")
+    for title, *cells in rows:
+        print(title.ljust(40), *(cell.rjust(24) for cell in cells))
