@@ -1,0 +1,96 @@
+"""Running the daemon: the socket, the server, and stopping."""
+
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from turnkeep import __version__
+from turnkeep.aio import AsyncRuntime
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.server.gate import Gate
+from turnkeep.server.identity import Keys
+from turnkeep.server.logs import log, log_to_stderr
+
+_DRAIN_SECONDS = 5
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
+_DESCRIPTORS = 8192
+
+
+def serve(host: str, port: int, api_key: str | None, keys_file: Path | None, log_level: str, **settings: Any) -> None:
+    """Returns after SIGTERM or SIGINT. `settings` are those of `Runtime`."""
+    keys = Keys.of(api_key, keys_file)
+    with listen(host, port, keys) as listener:
+        log_to_stderr(log_level)
+        _raise_descriptor_limit()
+        uvloop.run(_run(listener, keys, AsyncRuntime(**settings)))
+
+
+def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError):
+        raise InvalidArgument(f"host: {host!r} is not an address, or a name for one") from None
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if keys.mode == "dev" and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InvalidArgument(f"host: to listen on {address[0]}, set TURNKEEP_API_KEY or TURNKEEP_KEYS_FILE")
+    return family, address
+
+
+def listen(host: str, port: int, keys: Keys) -> socket.socket:
+    family, address = address_of(host, port, keys)
+    try:
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
+
+
+async def _run(listener: socket.socket, keys: Keys, runtime: AsyncRuntime) -> None:
+    async with runtime:
+        config = uvicorn.Config(
+            Gate(runtime, keys),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has drained, which would end the process before the runtime closes.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        host, port = listener.getsockname()[:2]
+        engine = runtime.sync.engine
+        log(
+            logging.INFO,
+            "listening",
+            url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+            version=__version__,
+            data=engine.store.root,
+            auth_mode=keys.mode,
+            summariser=engine.supervisor.summariser.name,
+        )
+        gc.freeze()  # or each full collection walks all that was imported
+        await server.serve([listener])
+    log(logging.INFO, "stopped")
+
+
+def _raise_descriptor_limit() -> None:
+    """Each connection takes one, and the usual limit of 1,024 would be met before the limit on requests."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < _DESCRIPTORS:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _DESCRIPTORS) if hard > 0 else _DESCRIPTORS, hard))
