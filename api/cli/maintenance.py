@@ -1,0 +1,73 @@
+"""The commands that look after a whole store."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from turnkeep.cli import common
+from turnkeep.cli.common import counted, say
+
+
+def backup(
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    data: common.Data = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Copy the store while it is in use. The copy opens as a store."""
+    from turnkeep import maintenance
+
+    with common.open_runtime(data) as runtime:
+        copy = maintenance.backup(runtime, destination)
+    if as_json:
+        return common.print_json(copy)
+    return say(
+        f"Copied {counted(copy.sessions, 'session')}, {counted(copy.messages, 'message')}, to {copy.destination}."
+    )
+
+
+def erase(
+    user: Annotated[str, typer.Argument(metavar="USER", help="The user to erase.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    account: common.Account = common.DEFAULT,
+    data: common.Data = None,
+    url: common.Url = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Remove all that belongs to one user, for good."""
+    with common.open_sessions(data, url, user, account) as runtime:
+        sessions = len(runtime.sessions())
+        whose = f"user {user!r} in account {account!r}"
+        if not yes:
+            typer.confirm(f"Erase {whose}, with {counted(sessions, 'session')}, for good?", abort=True, err=True)
+        runtime.erase_user(user)
+    if as_json:
+        return common.print_json({"account_id": account, "user_id": user})
+    return say(f"Erased {whose}, with {counted(sessions, 'session')}." if sessions else f"The store has no {whose}.")
+
+
+def gc(
+    older_than: Annotated[
+        str, typer.Option("--older-than", metavar="AGE", help="How long a session has not changed: 30d, 12h, 8w.")
+    ],
+    yes: Annotated[bool, typer.Option("--yes", "--confirm", "-y", help="Remove them, for good.")] = False,
+    data: common.Data = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """List every user's idle sessions, and with --yes remove them."""
+    from turnkeep import maintenance
+
+    with common.open_runtime(data) as runtime:
+        found = maintenance.gc(runtime, older_than, confirm=yes)
+    if as_json:
+        return common.print_json(found)
+    if found.sessions:
+        rows = ((s.account, s.user, s.session_id, s.total_message_count, s.updated_at) for s in found.sessions)
+        common.print_table(("Account", "User", "Session", "Messages", "Last change"), rows)
+    what = f"{counted(len(found.sessions), 'session')} idle since {found.idle_since}"
+    if yes:
+        return say(f"Removed {what}, and kept {found.kept:,}.")
+    return say(f"Would remove {what}, and keep {found.kept:,}. Nothing was changed; add --yes to do it.")
+
+
+commands = [backup, erase, gc]
