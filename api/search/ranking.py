@@ -1,0 +1,136 @@
+"""Ranks passages. FTS5 picks a few by BM25 on the rarer terms, and these are then scored in their conversation.
+
+A reply often leaves out the words of what it answers, so a message gets part of the credit for its neighbours' terms.
+"""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+from turnkeep.core.store.index import MAX_PIECES, Index, Span, unpack
+from turnkeep.search.passages import ASKS, SPEAKER
+from turnkeep.search.query import Term
+
+_MAX_TERMS = 24
+_RARE = 200  # when choosing among a long query's terms, counting stops here
+_RANKED_PASSAGES = 3000  # bounds the work of a query, whatever the size of the history
+_CANDIDATES = 50
+_UNSEEN_PASSAGES = 30  # a short history says little about which words are rare
+
+_NEIGHBOURS = {-1: 0.5, -2: 0.35, 1: 0.3, 2: 0.25, -3: 0.1, 3: 0.1}
+_ANSWER = 0.8  # in place of the above, from a question just before
+_QUESTION = 0.9
+_SATURATION = 0.8
+_USUAL_TERMS = 30
+_LENGTH = 0.1
+_PHRASE = 0.25
+_SPEAKER = 1.4
+_DATE = 1.0
+_SUBSTANCE = 0.1
+
+
+class Scope(NamedTuple):
+    span: Span
+    passages: int
+    left_out: Span = Span(0, 0)
+
+
+class Ranked(NamedTuple):
+    score: float
+    id: int
+    weights: dict[str, float]
+
+
+class _Reading(NamedTuple):
+    """What one passage has of the query."""
+
+    counts: dict[str, float]
+    terms: str
+    length: int
+
+
+def rank(index: Index, query: list[Term], scope: Scope, limit: int) -> list[Ranked]:
+    """Best first, and one passage for each message."""
+    counts = _counts(index, query, scope.span)
+    if not counts:
+        return []
+    weights = {term.text: term.weight * _rarity(counts[term.text], scope) for term in query if term.text in counts}
+    missed = sum(term.missed for term in query if term.text not in counts) * 0.7
+    asked = missed + sum(weight for term, weight in weights.items() if term[0] != "_") or 1
+    candidates = _candidates(index, counts, scope, _CANDIDATES + limit)
+    is_memory = unpack(scope.span.first)[0]
+    neighbours = {} if is_memory else _NEIGHBOURS
+    near = {_beside(id, step) for id in candidates for step in neighbours}.union(candidates)
+    readings = {id: _read(terms, weights) for id, terms in index.terms(near).items()}
+    best: dict[int, tuple[float, int]] = {}
+    for id, reading in readings.items():
+        if reading.counts and not scope.left_out.first <= id <= scope.left_out.last:
+            around = {step: other for step in neighbours if (other := readings.get(_beside(id, step)))}
+            scored, whole = (_evidence(reading, around, weights), id), id if is_memory else _beside(id, 0)
+            best[whole] = max(scored, best.get(whole, scored))
+    enough = min(asked, math.sqrt(asked))  # no message has all of a long prompt's words
+    ranked = sorted(best.values(), reverse=True)[:limit]
+    return [Ranked(1 - math.exp(-evidence / enough), id, weights) for evidence, id in ranked]
+
+
+def _counts(index: Index, query: list[Term], span: Span) -> dict[str, int]:
+    """How many passages have each term, for the most telling of those that any has."""
+    if len(query) <= _MAX_TERMS:
+        return {term.text: count for term in query if (count := index.count(term.text, span))}
+    counts = {term: count for term in query if (count := index.count(term.text, span, _RARE))}
+    chosen = sorted(counts, key=lambda term: -term.weight * math.log(4 * _RARE / counts[term]))[:_MAX_TERMS]
+    return {term.text: counts[term] if counts[term] < _RARE else index.count(term.text, span) for term in chosen}
+
+
+def _rarity(count: int, scope: Scope) -> float:
+    """Inverse document frequency, as a share of that of a term which occurs once."""
+    total = max(count, scope.passages) + _UNSEEN_PASSAGES
+    return math.log((total + 1) / (count + 0.5)) / math.log((total + 1) / 1.5)
+
+
+def _candidates(index: Index, counts: dict[str, int], scope: Scope, limit: int) -> list[int]:
+    terms = sorted(counts, key=counts.__getitem__)
+    rare, total = 0, 0
+    while rare < len(terms) and (total := total + counts[terms[rare]]) <= _RANKED_PASSAGES:
+        rare += 1
+    if rare == len(terms):
+        return index.best([terms], scope.span, scope.left_out, _RANKED_PASSAGES, limit)
+    common = terms[rare : rare + 3]
+    rarest = terms[: max(1, rare)]
+    found = index.best([rarest, rarest + common], scope.span, scope.left_out, _RANKED_PASSAGES, limit)
+    if len(common) > 1 or (rare and len(found) < limit):
+        groups = [common[:1], common[1:]] if len(common) > 1 else [common]
+        found += index.best(groups, scope.span, scope.left_out, _RANKED_PASSAGES // 4, limit // 2)
+    return found
+
+
+def _beside(id: int, step: int) -> int:
+    """The first passage of the message that is `step` further on."""
+    return (id // MAX_PIECES + step) * MAX_PIECES
+
+
+def _read(terms: str, weights: dict[str, float]) -> _Reading:
+    terms = f" {terms} "
+    counts = {term: float(count) for term in weights if (count := terms.count(f" {term} "))}
+    return _Reading(counts, terms, terms.count(" "))
+
+
+def _evidence(reading: _Reading, around: dict[int, _Reading], weights: dict[str, float]) -> float:
+    counts, terms, length = reading
+    dilution = 1 + _LENGTH * math.log(1 + length / _USUAL_TERMS)
+    heard = dict(counts)
+    for step, other in around.items():
+        share = _ANSWER if step == -1 and ASKS in other.terms else _NEIGHBOURS[step]
+        for term in other.counts:
+            if term[0] != "_":
+                heard[term] = heard.get(term, 0) + share * 0.6
+    evidence = sum(
+        weights[term] * (_DATE if term[0] == "_" else count * (1 + _SATURATION) / (count + _SATURATION * dilution))
+        for term, count in heard.items()
+    )
+    for first, second in pairwise(weights):
+        if first in counts and second in counts and first[0] != "_" and f" {first} {second} " in terms:
+            evidence += _PHRASE * min(weights[first], weights[second])
+    if SPEAKER in terms and any(f" {SPEAKER}{term} " in terms for term in weights):
+        evidence *= _SPEAKER
+    return evidence * (_QUESTION if ASKS in terms else 1) * float(min(1, length / _USUAL_TERMS) ** _SUBSTANCE)

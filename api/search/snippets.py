@@ -1,0 +1,30 @@
+"""The part of a passage that shows why it was found."""
+
+from turnkeep.search.terms import WORD, terms_of
+
+SNIPPET_CHARS = 400
+
+_LEAD_CHARS = 80
+_SLACK_CHARS = 40
+
+
+def snippet(text: str, weights: dict[str, float]) -> str:
+    text = text.strip()
+    if len(text) <= SNIPPET_CHARS:
+        return text
+    found: list[tuple[int, str]] = []
+    for word in WORD.finditer(text):
+        for term in weights.keys() & terms_of(word[0]).split():
+            found.append((word.start() + max(0, word[0].find(term)), term))
+
+    def worth(start: int) -> float:
+        return sum(map(weights.__getitem__, {term for at, term in found if 0 <= at - start < SNIPPET_CHARS * 0.6}))
+
+    at = max(sorted(at for at, _ in found)[:50], key=worth, default=0)
+    start = max(0, min(at - _LEAD_CHARS, len(text) - SNIPPET_CHARS))
+    end = start + SNIPPET_CHARS
+    if start:
+        start = max(start, *(text.find(space, start, start + _SLACK_CHARS) for space in " \n"))
+    if end < len(text):
+        end = max(text.rfind(space, end - _SLACK_CHARS, end) for space in " \n") + 1 or end
+    return ("…" if start else "") + text[start:end].strip() + ("…" if end < len(text) else "")

@@ -1,0 +1,30 @@
+"""Words that say little about a subject, and English forms that no stemmer can relate."""
+
+_FILLERS = """
+a about above after again all also am an and any anything are as at be because been before being between both but by
+ca can could did do does doing done down during each either ever few for from had has have having he her here hers
+herself him himself his how i if in into is it its itself just kind let me might more most much must my myself no nor
+not of off ok okay on once only or other our ours out over own please shall she should so some something such than
+thank thanks that the their theirs them themselves then there these they this those through to too under until up upon
+us very was we were what when where whether which while who whom whose why will with wo would yes you your yours
+"""
+FILLERS = frozenset(_FILLERS.split())
+
+# Pronouns, particles and question words of Chinese, Japanese and Korean.
+FILLER_CHARACTERS = frozenset(
+    "的了吗呢吧啊呀是在有和与或我你他她它们这那哪什么怎谁请个也都就还把被给嗎們這麼誰請個還"
+    "のはがをにでともへかですますしたてだいるなん私何은는이가을를에의도요"
+)
+
+_IRREGULAR = """
+become became; begin began begun; break broke broken; bring brought; build built; buy bought; catch caught;
+child children; choose chose chosen; come came; draw drew drawn; drink drank drunk; drive drove driven; eat ate eaten;
+fall fell fallen; feed fed; feel felt; fight fought; find found; fly flew flown; foot feet; forget forgot forgotten;
+freeze froze frozen; get got gotten; give gave given; go went gone goes; grow grew grown; hear heard; hide hid hidden;
+hold held; hang hung; keep kept; know knew known; lead led; lend lent; lose lost; make made; man men; mean meant;
+meet met; mouse mice; pay paid; person people; ride rode ridden; run ran; say said; see saw seen; sell sold; send sent;
+shoot shot; show shown; sing sang sung; sit sat; sleep slept; speak spoke spoken; spend spent; stand stood;
+steal stole stolen; swim swam; take took taken; teach taught; tell told; think thought; throw threw thrown; tooth teeth;
+understand understood; wake woke; wear wore worn; win won; woman women; write wrote written
+"""
+BASE_FORMS = {form: forms[0] for forms in map(str.split, _IRREGULAR.split(";")) for form in forms[1:]}

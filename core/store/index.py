@@ -1,0 +1,269 @@
+"""A user's `index.sqlite`: passages of text under FTS5, and how far each session has been read.
+
+It is opened for one piece of work at a time, under an flock, with a rollback journal that is gone at each commit.
+So no connection outlives its file or crosses a fork, and what has been removed lingers in no second file.
+"""
+
+import errno
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple, Self
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from turnkeep.core.errors import Damaged
+from turnkeep.core.store import locks
+from turnkeep.core.store.disk import Machine
+
+FILE = "index.sqlite"
+MAX_PIECES = 1 << 16  # of one message, or memories of one archive
+
+_VERSION = 1  # of the tables, and of how text becomes terms
+_MAX_OPEN = 8
+_MAX_SESSIONS = 1 << 20
+_LAST_PLACE = (1 << 26) - 1
+_ERRNO = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO, sqlite3.SQLITE_CANTOPEN: errno.EIO}
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE cursors (number INTEGER PRIMARY KEY, session_id TEXT NOT NULL UNIQUE, cursor BLOB NOT NULL);
+CREATE TABLE passages (id INTEGER PRIMARY KEY, terms TEXT NOT NULL, source BLOB NOT NULL, text TEXT NOT NULL);
+CREATE VIRTUAL TABLE words USING fts5(terms, content=passages, content_rowid=id, tokenize="ascii tokenchars '_'");
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
+
+
+class Source(Struct, frozen=True, omit_defaults=True, array_like=True):
+    """The message or the memory that a passage is part of."""
+
+    message_id: str
+    created_at: str
+    role: str | None = None
+    at: float = 0
+    tool_result_id: str | None = None
+    memory_type: str | None = None
+    source_message_ids: tuple[str, ...] = ()
+
+
+class Passage(Struct, frozen=True):
+    place: int  # a message's seq, or the number of a memory's archive
+    piece: int
+    terms: str
+    source: Source
+    text: str
+
+
+class Cursor(Struct, frozen=True, array_like=True, gc=False):
+    """How far a session has been read."""
+
+    number: int
+    name: str  # of the session's folder
+    stamp: str = ""  # while its files still have this one, it has nothing new
+    incarnation: str = ""
+    seq: int = 0
+    archived: int = 0
+    settled: int = 0  # memories have been read through this archive
+    settled_at: float = 0
+    messages: int = 0
+    memories: int = 0
+    recalls: tuple[str, ...] = ()  # ids of calls to the recall tools, whose results are yet to come
+
+
+class Span(NamedTuple):
+    """A range of passage ids. An id's bits are: whether it is a memory, the session's number, place, piece."""
+
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, memory: bool, number: int | None = None, first: int = 0, last: int = _LAST_PLACE) -> Self:
+        low, high = (0, _MAX_SESSIONS - 1) if number is None else (number, number)
+        return cls(passage_id(memory, low, first, 0), passage_id(memory, high, last, MAX_PIECES - 1))
+
+
+def passage_id(memory: bool, number: int, place: int, piece: int) -> int:
+    return memory << 62 | number << 42 | place << 16 | piece
+
+
+def unpack(id: int) -> tuple[bool, int, int, int]:
+    return bool(id >> 62), id >> 42 & _MAX_SESSIONS - 1, id >> 16 & _LAST_PLACE, id & MAX_PIECES - 1
+
+
+_encode = msgspec.msgpack.encode
+_cursor = msgspec.msgpack.Decoder(Cursor).decode
+_source = msgspec.msgpack.Decoder(Source).decode
+
+
+class Index:
+    """One transaction."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._removed = False
+
+    def cursors(self) -> dict[str, Cursor]:
+        return {id: _cursor(data) for id, data in self._db.execute("SELECT session_id, cursor FROM cursors")}
+
+    def cursor(self, session_id: str) -> Cursor | None:
+        row = self._db.execute("SELECT cursor FROM cursors WHERE session_id = ?", (session_id,)).fetchone()
+        return _cursor(row[0]) if row else None
+
+    def session_id(self, number: int) -> str:
+        return str(self._one("SELECT session_id FROM cursors WHERE number = ?", number)[0])
+
+    def new_number(self) -> int:
+        number = int(self._one("SELECT coalesce(max(number), 0) + 1 FROM cursors")[0])
+        if number >= _MAX_SESSIONS:
+            raise sqlite3.DatabaseError(f"an index holds {_MAX_SESSIONS - 1:,} sessions")  # a new one starts from 1
+        return number
+
+    def save(self, session_id: str, cursor: Cursor) -> None:
+        self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", (cursor.number, session_id, _encode(cursor)))
+
+    def drop(self, session_id: str) -> None:
+        if cursor := self.cursor(session_id):
+            for memory in (False, True):
+                self.remove(Span.of(memory, cursor.number))
+            self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
+
+    def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
+        rows = [(passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in passages]
+        self._db.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", rows)
+        self._db.executemany("INSERT INTO words (rowid, terms) VALUES (?, ?)", [row[:2] for row in rows])
+
+    def remove(self, span: Span) -> int:
+        within = "FROM passages WHERE id BETWEEN ? AND ?"
+        self._db.execute(f"INSERT INTO words (words, rowid, terms) SELECT 'delete', id, terms {within}", span)
+        count = self._db.execute(f"DELETE {within}", span).rowcount
+        self._removed |= count > 0
+        return count
+
+    def count(self, term: str, span: Span, at_most: int = -1) -> int:
+        matches = "SELECT 1 FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? LIMIT ?"
+        return int(self._one(f"SELECT count(*) FROM ({matches})", f'"{term}"', *span, at_most)[0])
+
+    def best(self, groups: Iterable[Iterable[str]], span: Span, left_out: Span, among: int, limit: int) -> list[int]:
+        """By BM25, the best passage of each of `limit` messages, or the memories, with a term of every group.
+
+        Only the newest `among` passages that match are ranked.
+        """
+        query = " AND ".join("(" + " OR ".join(f'"{term}"' for term in group) + ")" for group in groups)
+        matches = (
+            "SELECT rowid AS id, bm25(words) AS cost FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? "
+            "AND rowid NOT BETWEEN ? AND ? ORDER BY rowid DESC LIMIT ?"
+        )
+        ranked = f"SELECT id, min(cost) FROM ({matches}) GROUP BY id >> ? ORDER BY 2, 1 DESC LIMIT ?"
+        shift = 0 if unpack(span.first)[0] else 16
+        return [row[0] for row in self._db.execute(ranked, (query, *span, *left_out, among, shift, limit))]
+
+    def terms(self, ids: Iterable[int]) -> dict[int, str]:
+        """Of those that exist."""
+        query = "SELECT id, terms FROM passages WHERE id IN (SELECT value FROM json_each(?))"
+        return dict(self._db.execute(query, (str(list(ids)),)))
+
+    def passage(self, id: int) -> tuple[Source, str]:
+        source, text = self._one("SELECT source, text FROM passages WHERE id = ?", id)
+        return _source(source), text
+
+    def passages(self, span: Span, limit: int) -> list[tuple[int, Source, str]]:
+        rows = self._db.execute(
+            "SELECT id, source, text FROM passages WHERE id BETWEEN ? AND ? LIMIT ?", (*span, limit)
+        )
+        return [(id, _source(source), text) for id, source, text in rows]
+
+    def last(self, span: Span) -> int | None:
+        row = self._db.execute("SELECT max(id) FROM passages WHERE id BETWEEN ? AND ?", span).fetchone()
+        return row[0]  # type: ignore[no-any-return]
+
+    def commit(self) -> None:
+        if self._removed:  # FTS5 only notes a removal. Merging its segments is what drops the words.
+            self._db.execute("INSERT INTO words (words) VALUES ('optimize')")
+        self._db.execute("COMMIT")
+
+    def _one(self, query: str, *values: object) -> sqlite3.Row:
+        row: sqlite3.Row | None = self._db.execute(query, values).fetchone()
+        if row is None:
+            raise sqlite3.DatabaseError("a row is missing")
+        return row
+
+
+class IndexFile:
+    def __init__(self, machine: Machine, user_folder: str) -> None:
+        self._machine = machine
+        self.sessions_folder, self.path = f"{user_folder}/sessions", f"{user_folder}/{FILE}"
+
+    @property
+    def exists(self) -> bool:
+        return self._machine.disk.stamp(self.path) is not None
+
+    @contextmanager
+    def open(self) -> Iterator[Index]:
+        """Raises FileNotFoundError if there is no such user, and Damaged once it has removed an unreadable index."""
+        with locks.guard(self._machine, self.sessions_folder, wait=True) as present, _gate.slots:
+            if not present:
+                raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+            try:
+                with closing(self._connect()) as db:
+                    yield (index := Index(db))
+                    index.commit()
+            except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+                if number := _ERRNO.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+                    os.stat(self.sessions_folder)
+                    raise OSError(number, os.strerror(number)) from None
+                self._remove()
+                raise Damaged("the search index could not be read or rebuilt; try again") from None
+
+    def remove(self) -> None:
+        """Needs no free space."""
+        with locks.guard(self._machine, self.sessions_folder, wait=True):
+            self._remove()
+
+    def _remove(self) -> None:
+        for suffix in ("-journal", ""):
+            self._machine.disk.remove(self.path + suffix)
+        self._machine.disk.sync_dir(os.path.dirname(self.path))
+
+    def _connect(self) -> sqlite3.Connection:
+        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # the journal takes the same mode
+        db = sqlite3.connect(f"file:{quote(os.fsencode(self.path))}?mode=rw", uri=True, isolation_level=None)
+        try:
+            db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            if version == 0:
+                db.executescript(_SCHEMA)
+            elif version != _VERSION:
+                raise sqlite3.DatabaseError("another version made it")
+            db.execute("BEGIN")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+
+class _Gate:
+    """Bounds the open connections. A fork waits until there are none: a child would inherit SQLite's mutexes held."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.slots, self._forking = threading.Semaphore(_MAX_OPEN), threading.Lock()
+
+    def _shut(self) -> None:
+        self._forking.acquire()
+        for _ in range(_MAX_OPEN):
+            self.slots.acquire()
+
+    def _reopen(self) -> None:
+        self.slots.release(_MAX_OPEN)
+        self._forking.release()
+
+
+_gate = _Gate()
