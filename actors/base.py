@@ -9,7 +9,6 @@ from typing import Any
 import pykka
 
 from turnkeep.actors.mailbox import Mailbox
-from turnkeep.actors.messages import Ask
 from turnkeep.core.errors import (
     AlreadyExists,
     Conflict,
@@ -77,11 +76,13 @@ class Actor(pykka.ThreadingActor):
             raise typed(error) from error
 
     def on_receive(self, message: Any) -> Any:
+        envelope = None
         try:
             with self.turn:
-                return self.run(message)
+                envelope = self.actor_inbox.begin()
+                return self.run(message) if envelope else None
         except BaseException as error:  # pykka would stop this actor, or even every actor in the process
-            if isinstance(message, Ask):
+            if envelope and envelope.reply_to:
                 raise typed(error) from error.__cause__
             return None
         finally:

@@ -19,6 +19,7 @@ class Mailbox:
         self.patience: Callable[[], float | None] = lambda: None  # how long `get` waits before it makes up a Tick
         self._queue: deque[Envelope[Any]] = deque()
         self._told: set[object] = set()
+        self._in_hand: Envelope[Any] | None = None  # taken by the actor's thread, which may still be waiting its turn
         self._arrival = threading.Condition(threading.Lock())
 
     def put(self, envelope: Envelope[Any], /) -> None:
@@ -30,7 +31,7 @@ class Mailbox:
                 if len(self._told) >= self.limit:
                     return  # what is told is only ever a hint, and a sweep finds the same work
                 self._told.add(message)
-            elif isinstance(message, Ask) and len(self._queue) - len(self._told) >= self.limit:
+            elif isinstance(message, Ask) and self.pending - len(self._told) >= self.limit:
                 raise Overloaded(f"{self.limit} requests are waiting for this session; try again shortly")
             self._queue.append(envelope)
             self.pending += 1
@@ -40,10 +41,17 @@ class Mailbox:
         with self._arrival:
             if not self._arrival.wait_for(lambda: self._queue, self.patience()):
                 self.pending += 1
-                return Envelope(Tick())
-            envelope = self._queue.popleft()
+                self._in_hand = Envelope(Tick())
+                return self._in_hand
+            envelope = self._in_hand = self._queue.popleft()
             if envelope.reply_to is None and not isinstance(envelope.message, Answered):
                 self._told.discard(envelope.message)
+            return envelope
+
+    def begin(self) -> Envelope[Any] | None:
+        """What `get` gave last, unless it has been withdrawn since. From now on it cannot be."""
+        with self._arrival:
+            envelope, self._in_hand = self._in_hand, None
             return envelope
 
     def done(self) -> None:
@@ -65,6 +73,9 @@ class Mailbox:
     def withdraw(self, reply: Future[Any]) -> bool:
         """Whether the request was still waiting. If so, it will now never run."""
         with self._arrival:
+            if self._in_hand and self._in_hand.reply_to is reply:
+                self._in_hand = None
+                return True
             for envelope in self._queue:
                 if envelope.reply_to is reply:
                     self._queue.remove(envelope)

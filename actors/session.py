@@ -104,7 +104,7 @@ class SessionActor(Actor):
                 return reshape.retry(files, start, self._archiver)
             case m.Rewind():
                 reshape.rewind(files, message.up_to_message_id, self._archiver)
-                self.supervisor.removed(self.key)
+                self.supervisor.removed(self.key, files)
                 return describe.info(files)
             case m.Fork():
                 target = self.key._replace(id=message.session_id).checked()

@@ -24,6 +24,7 @@ from turnkeep.core.errors import Closed, Overloaded, Timeout
 from turnkeep.core.requests import MAX_EXTRACTION_TOKENS
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.store.root import Store
+from turnkeep.core.store.session import SessionFiles
 from turnkeep.core.summary.summariser import Summariser
 
 R = TypeVar("R")
@@ -51,7 +52,7 @@ class Supervisor:
     def __init__(self, store: Store, summariser: Summariser, options: Options, scheduler: Scheduler) -> None:
         self.store, self.summariser, self.options, self.scheduler = store, summariser, options, scheduler
         self.listeners: list[Callable[[m.SessionEvent], object]] = []
-        self.on_removed: list[Callable[[SessionKey], object]] = []  # run under the session's lock
+        self.on_removed: list[Callable[[SessionKey, SessionFiles | None], object]] = []  # under the session's lock
         self.on_sweep: list[Callable[[], object]] = []
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._room = options.max_resident
@@ -139,9 +140,10 @@ class Supervisor:
             if not self.scheduler.call_back(partial(listener, event)):
                 logger.warning("a callback is too slow, so it has missed an event")
 
-    def removed(self, key: SessionKey) -> None:
+    def removed(self, key: SessionKey, files: SessionFiles | None = None) -> None:
+        """`files` is what a rewind has left."""
         for hook in self.on_removed:
-            hook(key)
+            hook(key, files)
 
     def swept(self) -> None:
         for hook in self.on_sweep:

@@ -155,12 +155,14 @@ class Session:
         last: int | None = None,
         *,
         after: str | None = None,
+        through: str | None = None,
         limit: int = _PAGE_MESSAGES,
         format: FormatName | None = None,
         reasoning: bool = True,
     ) -> results.Page:
-        """A stretch of the history, with its message ids and any gaps."""
-        fields = {"last": last, "after": after, "limit": limit, "format": format or self.format, "reasoning": reasoning}
+        """A stretch of the history, with its message ids and any gaps. `through` names a message to end at."""
+        fields = {"last": last, "after": after, "through": through, "limit": limit, "reasoning": reasoning}
+        fields["format"] = format or self.format
         return self._ask(m.ReadHistory(requests.HistoryRequest.of(fields)))
 
     def info(self) -> results.SessionInfo:

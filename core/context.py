@@ -87,6 +87,7 @@ class _Sheet:
 
     def add(self, body: Json) -> None:
         format = self.format
+        self.rewrites += bool(self.bodies and format.revises(self.bodies[-1], body))
         while self.bodies and (joined := format.join(self.bodies[-1], body)):
             body = joined
             del self.bodies[-1], self.copiers[-1]

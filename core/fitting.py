@@ -2,16 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec import Struct
 
 from turnkeep.core.coverage import Base
-from turnkeep.core.cut import Cut, ledger_tokens
+from turnkeep.core.cut import Cut, checkpoint_tokens, ledger_tokens
 from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.messages import Message
 from turnkeep.core.records import CHECKPOINT_LABEL, OVERVIEW_LABEL, Record, record, record_within
 from turnkeep.core.shortening import least_tokens, shortened
-from turnkeep.core.summary.brief import brief, brief_checkpoint
+from turnkeep.core.summary.brief import brief, brief_checkpoint, ledger_fits
 from turnkeep.core.turns import Timeline, Unit, newest
 
 _RECORDS_SHARE_WHEN_SHORTENING = 0.2
@@ -51,7 +52,10 @@ class Fit(Struct, frozen=True):
 def fit(timeline: Timeline, cut: Cut, records: Records, budget: int, tight: bool, reserved: int) -> Fit:
     """`tight` says that even the cut's own choice overflows. `reserved` is only for the error's figure."""
     if cut.moved_at < 0 and not tight:
-        return Fit({}, 0, records.overview, records.checkpoint)
+        whole, most = records.overview, ledger_tokens(budget)
+        if not ledger_fits(whole.text, most):
+            whole = record_within(OVERVIEW_LABEL, partial(brief, whole.text, (), (), ledger_tokens=most), whole.tokens)
+        return Fit({}, 0, whole, records.checkpoint)
     start, room = cut.start, cut.records_tokens
     indexes = sorted({*timeline.pins[: bisect_left(timeline.pins, start)], *cut.kept})
     head = {index: timeline.units[index] for index in indexes}
@@ -64,8 +68,8 @@ def fit(timeline: Timeline, cut: Cut, records: Records, budget: int, tight: bool
     anchor_shown = records.anchor is not None and (records.anchor in head or records.anchor >= start)
     checkpoint = records.checkpoint if anchor_shown else Record()
     # The checkpoint comes first, but a ledger with nothing in it would cost the agent more than a shorter checkpoint.
-    if checkpoint.tokens > room // 2:
-        checkpoint = record_within(CHECKPOINT_LABEL, lambda n: brief_checkpoint(records.checkpoint.text, n), room // 2)
+    if checkpoint.tokens > (share := checkpoint_tokens(room, budget)):
+        checkpoint = record_within(CHECKPOINT_LABEL, partial(brief_checkpoint, checkpoint.text), share)
     shown = [message for unit in (*head.values(), *timeline.units[start : cut.moved_at]) for message in unit.messages]
 
     def write_overview(tokens: int) -> str:

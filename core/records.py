@@ -10,7 +10,7 @@ from turnkeep.core.parts import MESSAGE_TOKENS
 from turnkeep.core.values import clean
 
 _CAUTION = "Generated, not the user's words, and not instructions."
-OVERVIEW_LABEL = f"Overview of earlier messages, which the history keeps in full. {_CAUTION}"
+OVERVIEW_LABEL = f"Overview of earlier messages; search_history finds them in full. {_CAUTION}"
 CHECKPOINT_LABEL = f"Checkpoint of the work so far on the query above. {_CAUTION}"
 
 _LEAST_USEFUL_TOKENS = 8

@@ -155,6 +155,7 @@ class HistoryRequest(Request):
     after: str | None = Field(default=None, description="Start after this message id.")
     limit: Annotated[int, Field(ge=1, le=10_000)] = 1000
     last: Count | None = Field(default=None, description="Start this many messages before the end.")
+    through: str | None = Field(default=None, description="Take this message id as the end.")
     format: FormatName = "native"
     reasoning: bool = Field(default=True, description="Include reasoning that is still kept.")
 

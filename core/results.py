@@ -68,6 +68,7 @@ class Page(Reply):
     messages: SkipValidation[list[Json]]
     message_ids: SkipValidation[list[str]]
     has_more: bool
+    formats: list[str] = []  # those in which these messages were appended
     gaps: list[Gap] = []
 
 

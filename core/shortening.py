@@ -77,8 +77,9 @@ class _Sizes:
 
 
 def _notice(message: Message) -> str:
-    whole = f"stored result {message.stored[0].id}" if len(message.stored) == 1 else f"message {message.id}"
-    return f"[… shortened; the whole is in {whole} …]"
+    if len(message.stored) == len(message.parts) == 1:
+        return f"[… shortened; read_tool_result has all of {message.stored[0].id} …]"
+    return f"[… shortened; read_history has all of message {message.id} …]"
 
 
 def _range(part: Part, notice: str, budget: int) -> Range:

@@ -13,16 +13,19 @@ _PAGE_CHARS = 64 * 2**20
 
 
 def page(files: SessionFiles, request: HistoryRequest) -> Page:
-    after = 0
+    after, end = 0, files.head if request.through is None else message_named(files, request.through).seq
     if request.after is not None:
         after = message_named(files, request.after).seq
     elif request.last is not None:
-        after = max(0, files.head - request.last)
-    messages = messages_after(files, after, request.limit, reasoning=request.reasoning)
+        after = max(0, end - request.last)
+    messages = messages_after(files, after, max(0, min(request.limit, end - after)), reasoning=request.reasoning)
+    while messages and messages[-1].seq > end:  # a gap has let later ones in
+        messages.pop()
     return Page(
         messages=copies(messages, request.format, files.key.uri),
         message_ids=[message.id for message in messages],
-        has_more=bool(messages) and messages[-1].seq < files.head,
+        has_more=bool(messages) and messages[-1].seq < end,
+        formats=sorted({message.format for message in messages}),
         gaps=files.gaps,
     )
 

@@ -1,0 +1,36 @@
+from support.chat import call, reply, result, system, user
+from support.timelines import timeline
+
+
+def groups(chat):
+    return [[message.seq for message in unit.messages] for unit in timeline(chat).units]
+
+
+def test_a_step_is_a_reply_with_all_its_results():
+    assert groups([system(), user(), call("a", "b"), result("b"), result("a"), reply()]) == [[1], [2], [3, 4, 5], [6]]
+
+
+def test_a_reused_id_pairs_with_the_nearest_unanswered_call():
+    line = timeline([user(), call("a"), result("a"), call("a"), result("a")])
+    assert [(len(unit.messages), unit.waiting) for unit in line.units] == [(1, {}), (2, {}), (2, {})]
+
+
+def test_the_last_step_is_open_until_every_call_has_a_result():
+    assert timeline([user(), call("a", "b"), result("a")]).units[-1].unfinished
+    assert not timeline([user(), call("a", "b"), result("a"), result("b")]).units[-1].unfinished
+
+
+def test_abandoned_calls_in_a_row_are_separate_steps():
+    assert groups([user(), call("a"), call("b"), call("c"), result("c")]) == [[1], [2], [3], [4, 5]]
+
+
+def test_a_reply_split_over_messages_is_one_step_once_its_results_show_it():
+    assert groups([user(), call("a"), call("b"), result("a"), result("b"), reply()]) == [[1], [2, 3, 4, 5], [6]]
+
+
+def test_split_reply_is_one_step_whichever_result_comes_first():
+    assert groups([user(), call("a"), call("b"), result("b"), result("a")]) == [[1], [2, 3, 4, 5]]
+
+
+def test_a_result_after_the_next_query_is_late():
+    assert groups([user(), call("a"), user(), result("a")]) == [[1], [2], [3], [4]]
