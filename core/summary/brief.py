@@ -40,7 +40,9 @@ def brief(
     for message in newest_first:
         values.add_message(message)
     earlier.add_to(values)
-    sections = Notes(newest_first[::-1]).after(earlier.sections) if newest_first else earlier.sections
+    sections = earlier.sections
+    if newest_first:
+        sections = Notes(_quotable(newest_first, max_tokens)[::-1]).after(sections)
     asked = {request_in(message) for message in shown if message.role == "user"}
     sections = {**sections, "goals": [item for item in sections.get("goals", ()) if item not in asked]}
 
@@ -66,6 +68,15 @@ def brief_checkpoint(text: str, max_tokens: int) -> str:
 def ledger_fits(overview: str, ledger_tokens: int) -> bool:
     start = f"\n{overview}".find(f"\n{ledger.HEADING}")
     return start < 0 or not tokens.exceeds(overview[start:], ledger_tokens)
+
+
+def _quotable(newest_first: list[Message], max_tokens: int) -> list[Message]:
+    """As many whole Steps as the prose could hold, and before those only the user's queries."""
+    recent = 20 + min(max_tokens, OVERVIEW_TOKENS) // 16
+    while recent < len(newest_first) and newest_first[recent - 1].results:
+        recent += 1
+    queries = (message for message in newest_first[recent:] if message.role == "user" and not message.results)
+    return [*newest_first[:recent], *queries]
 
 
 def _prose(sections: Sections, max_tokens: int) -> str:

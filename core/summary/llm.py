@@ -62,7 +62,7 @@ class ModelSummariser(PromptedSummariser):
         self.name = model
         self._url, self._key, self._timeout_seconds = url, key, timeout_seconds
         self._takes_schema = True
-        limits = _limits(model)
+        limits = model_limits(model)
         reply_tokens = min(limits.max_output_tokens or _DEFAULT_REPLY_TOKENS, _MAX_REPLY_TOKENS)
         self.prompter = Prompter(window or limits.max_input_tokens or DEFAULT_WINDOW, instructions, reply_tokens)
 
@@ -164,17 +164,17 @@ def _print_for_the_host(*values: Any, **options: Any) -> None:
         builtins.print(*values, **options)
 
 
-class _Limits(msgspec.Struct, frozen=True):
+class ModelLimits(msgspec.Struct, frozen=True):
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
 
 
 @cache
-def _limits(model: str) -> _Limits:
+def model_limits(model: str) -> ModelLimits:
     """From the table in litellm's wheel, which takes milliseconds to read where the import takes seconds."""
     spec = find_spec("litellm")
     assert spec and spec.origin, "litellm is a dependency"
     data = Path(spec.origin).with_name("model_prices_and_context_window_backup.json").read_bytes()
     table = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     entry = table.get(model) or table.get(model.partition("/")[2])
-    return msgspec.json.decode(entry, type=_Limits, strict=False) if entry else _Limits()
+    return msgspec.json.decode(entry, type=ModelLimits, strict=False) if entry else ModelLimits()

@@ -204,7 +204,7 @@ def as_json(text: str) -> Any:
 
 
 def fields(data: Any) -> Iterator[tuple[str, str]]:
-    """Each scalar in JSON, masked, with the nearest key. A key counts as a value if it is an id, or names a row of numbers."""
+    """Each scalar in JSON, masked, with the nearest key. A key is a value too if it is an id or names a category."""
     stack: list[tuple[str, Any]] = [("", data)]
     while stack:
         key, value = stack.pop()

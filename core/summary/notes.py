@@ -112,7 +112,7 @@ class Notes:
     def _add_result(self, result: Returned) -> None:
         calls = self._waiting.get(result.id)
         call = calls.pop(0).text if calls else f"Call {one_line(sample(result.id, 60))}"
-        line = f"{call} {'failed:' if result.failed else '→'} {result.gist}"
+        line = result.after(call)
         self.steps.append(line)
         self.outcomes.append(line)
         lines = self._failed if result.failed else self._done
@@ -163,7 +163,7 @@ def _is_question(sentence: str) -> bool:
 
 def _rules(text: str) -> Iterator[str]:
     for sentence in _sentences(text):
-        if len(sentence) < 400 and _RULE.search(sentence) and not _is_question(sentence):
+        if len(sentence) < 400 and _RULE.search(sentence) and not _is_question(sentence) and sentence[0] != "#":
             yield sentence.lstrip("-* ")
 
 

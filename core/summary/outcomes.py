@@ -15,7 +15,7 @@ _FEW_FIELDS = 6
 
 _FAILS_AT_ONCE = re.compile(
     r"\W{0,3}(?:tool_use_)?(?:error|fatal|failed|failure|exception|denied|invalid|cannot|could not|unable to)\b"
-    r"|\W{0,3}(?:错误|异常|无法)|[^\n]{0,40}(?:失败|超时)",
+    r"|\W{0,3}(?:错误|异常|无法)|[^\n]{0,40}(?:失败|超时|syntax error)",
     re.IGNORECASE,
 )
 _FAILURE_LINE = re.compile(
@@ -38,6 +38,13 @@ class Returned(NamedTuple):
     id: str
     failed: bool
     gist: str
+    fields: tuple[tuple[str, str], ...] = ()  # of JSON, the most telling first
+
+    def after(self, call: str) -> str:
+        """One line for both. A field that only echoes the call is left out."""
+        news = [f"{key} {value}".strip() for key, value in self.fields if len(value) < 4 or value not in call]
+        shown = ", ".join(news if len(news) <= _FEW_FIELDS else news[:4])
+        return f"{call} {'failed:' if self.failed else '→'} {self.gist + shown or '(nothing more)'}"
 
 
 def undecorated(text: str) -> str:
@@ -50,7 +57,8 @@ def called(call: Call) -> Called:
     values = [sample(call.arguments, 400)] if data is None else list(dict.fromkeys(text for _, text in fields(data)))
     short = [text for text in values[:40] if len(text) <= 200 and "\n" not in text]
     shown = one_line(", ".join(short or [sample(text, 400) for text in values[:1]]))
-    return Called(call.id, f"{one_line(sample(call.name, 200))}({clip(shown, 40)})")
+    more = ", …" if 0 < len(short) < len(values) else ""
+    return Called(call.id, f"{one_line(sample(call.name, 200))}({clip(shown + more, 40)})")
 
 
 def returned(message: Message) -> Iterator[Returned]:
@@ -60,14 +68,15 @@ def returned(message: Message) -> Iterator[Returned]:
         if index in stored and not outcome.failed:
             is_json = result.text.startswith(("{", "["))  # whose two ends say nothing
             gist = clip(" ".join(stored[index].values[:8]), 30) if is_json else outcome.gist
-            outcome = outcome._replace(gist=f"{gist} (all in {stored[index].id})")
+            outcome = Returned(result.id, False, f"{gist} (all in {stored[index].id})")
         yield outcome
 
 
 def _returned(result: Result) -> Returned:
     data = as_json(result.text)
     if data is not None:
-        return Returned(result.id, result.is_error or _reports_error(data), _gist_of_json(data))
+        size = f"{len(data)} items, first: " if isinstance(data, list) and len(data) > 1 else ""
+        return Returned(result.id, result.is_error or _reports_error(data), size if data else "(empty)", _telling(data))
     text = undecorated(sample(result.text, _QUOTED_CHARS)).strip()
     failure = _FAILURE_LINE.search(text)
     if failure or result.is_error or _FAILS_AT_ONCE.match(text):
@@ -84,7 +93,7 @@ def _reports_error(data: Any) -> bool:
     )
 
 
-def _gist_of_json(data: Any) -> str:
+def _telling(data: Any) -> tuple[tuple[str, str], ...]:
     """The fields that say how it went, then those that say what it was."""
     pairs: dict[str, str] = {}
     for key, text in fields(data):
@@ -98,7 +107,5 @@ def _gist_of_json(data: Any) -> str:
             return 2
         return 0.2 if " " in pairs[key] else field_weight(pairs[key], key)
 
-    chosen = pairs if len(pairs) <= _FEW_FIELDS else sorted(pairs, key=worth, reverse=True)[:4]
-    shown = ", ".join(one_line(f"{sample(key, 200)} {pairs[key]}") for key in chosen)
-    size = f"{len(data)} items, first: " if isinstance(data, list) and len(data) > 1 else ""
-    return clip(size + shown, 45) or "(empty)"
+    keys = list(pairs) if len(pairs) <= _FEW_FIELDS else sorted(pairs, key=worth, reverse=True)[:12]
+    return tuple((clip(one_line(sample(key, 200)), 12), clip(one_line(pairs[key]), 40)) for key in keys)

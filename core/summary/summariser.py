@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
 from turnkeep.core.errors import InvalidArgument
@@ -71,6 +72,8 @@ class CustomSummariser(PromptedSummariser):
     ) -> None:
         if not callable(function):
             raise InvalidArgument(f"summariser: expected a function of one request, got {type(function).__name__}")
+        if iscoroutinefunction(function):
+            raise InvalidArgument("summariser: it runs on a thread of its own, so give a function that is not async")
         self.function = function
         self.prompter = Prompter(window or 128_000, instructions)
 

@@ -29,7 +29,7 @@ def test_the_overview_says_what_was_asked_done_failed_and_left_open():
     assert "Fix the login bug. Never touch the migrations." in section(overview, "Goals")
     assert section(overview, "Standing instructions").strip() == "- Never touch the migrations."
     assert "The cause is a stale cache." in section(overview, "Facts")
-    assert section(overview, "Done").strip() == "- edit(auth/login.py) → Saved."
+    assert section(overview, "Done").strip() == "- edit(auth/login.py, …) → Saved."
     assert "shell(pytest) failed: E KeyError: 'user'" in section(overview, "Failed")
     assert "Shall I clear the cache?" in section(overview, "Open")
     assert "path: auth/login.py" in ledger(overview)
@@ -70,6 +70,11 @@ def test_it_works_for_chinese():
 def test_failures_are_told_from_successes(output, failed):
     overview = summarise(job(step("run", {}, output))).overview
     assert ("## Failed" in overview, "## Done" in overview) == (failed, not failed)
+
+
+def test_an_outcome_does_not_echo_its_call():
+    overview = summarise(job(step("cancel", {"id": "ord_77"}, {"id": "ord_77", "status": "cancelled"}))).overview
+    assert section(overview, "Done").strip() == "- cancel(ord_77) → status cancelled"
 
 
 def test_a_later_archive_closes_a_question_and_marks_a_failure_as_mended():
