@@ -1,16 +1,254 @@
 """The tools with which an agent gets back what its context has left out."""
 
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from turnkeep.core.values import Json
+from pydantic import Field
+
+from turnkeep.core import tokens
+from turnkeep.core.errors import Damaged, InvalidArgument, NotFound
+from turnkeep.core.formats import format_named
+from turnkeep.core.formats.base import Piece, arguments_object, expect, placeholder, result_text
+from turnkeep.core.parts import Call, Media, Opaque, Result, Text
+from turnkeep.core.requests import DEFAULT_TOKEN_BUDGET, Count, Request
+from turnkeep.core.values import Json, clean, own
 
 if TYPE_CHECKING:
     from turnkeep.session import Session
 
+# An answer takes this share of the budget: well under the quarter at which it would be stored aside.
+_SHARE = 6
+_LEAST_TOKENS = 100
+_MOST_TOKENS = 4000
+_MOST_CHARS = 16_000
+_MESSAGES = 20
+_MATCHES = 50
+
+Words = Annotated[str, Field(min_length=1, max_length=10_000)]
+
+
+class _Tool(Request):
+    """The fields are the arguments, and the docstring is what the model reads."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def answer(self, session: "Session", room: int) -> str: ...
+
+
+class _ReadToolResult(_Tool):
+    """Read a page of a stored tool output (tr_…), from a character offset."""
+
+    name = "read_tool_result"
+    tool_result_id: str
+    offset: Count = 0
+
+    def answer(self, session: "Session", room: int) -> str:
+        page = session.read_tool_result(self.tool_result_id, self.offset, _MOST_CHARS)
+        if not page.content:
+            return f"[The output ends at offset {page.total_chars}.]"
+
+        def write(chars: int) -> str:
+            end = self.offset + chars
+            onward = f"For more, call again with offset={end}." if end < page.total_chars else "That is the end."
+            return f"{page.content[:chars]}\n[Characters {self.offset} to {end} of {page.total_chars}. {onward}]"
+
+        return _longest(write, len(page.content), room)
+
+
+class _SearchToolResult(_Tool):
+    """Find exact text in a stored tool output (tr_…)."""
+
+    name = "search_tool_result"
+    tool_result_id: str
+    q: Words
+    skip: Annotated[int, Field(ge=0, le=900)] = 0
+
+    def answer(self, session: "Session", room: int) -> str:
+        matches = session.search_tool_result(self.tool_result_id, self.q, self.skip + _MATCHES, min(200, room // 4))
+        lines = [f"[offset {match.offset}] {match.snippet}" for match in matches[self.skip :]]
+        return _listing(lines, self.skip, "read_tool_result reads on from an offset.", room)
+
+
+class _SearchHistory(_Tool):
+    """Search this whole conversation by keywords, including what is no longer shown."""
+
+    name = "search_history"
+    q: Words
+    skip: Annotated[int, Field(ge=0, le=900)] = 0
+
+    def answer(self, session: "Session", room: int) -> str:
+        lines = []
+        for hit in session.search(self.q, self.skip + _MATCHES)[self.skip :]:
+            stored = f", stored as {hit.tool_result_id}" if hit.tool_result_id else ""
+            lines.append(f"[message {hit.message_id}, {hit.role}, {hit.created_at[:10]}{stored}] {hit.snippet}")
+        return _listing(lines, self.skip, "read_history gives a whole message.", room)
+
+
+class _ReadHistory(_Tool):
+    """Read earlier messages in full: one by message_id, those before or after an id, or else the first ones."""
+
+    name = "read_history"
+    message_id: str = ""
+    before: str = ""
+    after: str = ""
+    offset: Count = 0
+
+    def answer(self, session: "Session", room: int) -> str:
+        if sum(map(bool, (self.message_id, self.before, self.after))) > 1:
+            raise InvalidArgument("pass only one of message_id, before and after")
+        if self.message_id:
+            return _one_message(_through(session, self.message_id, 1)[-1], self.offset, room)
+        if self.before:
+            messages = _through(session, self.before, _MESSAGES + 1)[-2::-1]
+            more = bool(messages) and messages[-1]["seq"] > 1
+        else:
+            page = session.page(after=self.after or None, limit=_MESSAGES, format="native", reasoning=False)
+            messages, more = page.messages, page.has_more
+        if not messages:
+            return "[There are no such messages.]"
+        texts = [f"{_heading(message)}\n{_words(message)[: _MOST_CHARS + 1]}" for message in messages]
+
+        def write(count: int) -> str:
+            onward = (
+                f'[For more, call again with {"before" if self.before else "after"}="{messages[count - 1]["id"]}".]'
+            )
+            shown = texts[count - 1 :: -1] if self.before else texts[:count]
+            return "\n\n".join([*shown, onward if more or count < len(texts) else "[There are no more.]"])
+
+        return _longest(write, len(texts), room) if _fits(write(1), room) else _one_message(messages[0], 0, room)
+
+
+_TOOLS = {tool.name: tool for tool in (_ReadToolResult, _SearchToolResult, _ReadHistory, _SearchHistory)}
+
+NAMES = frozenset(_TOOLS)
+
 
 def schemas(format: str) -> list[Json]:
-    raise NotImplementedError
+    """In the shape that the format's provider takes. The native format has OpenAI's."""
+    format_named(format)
+    functions: list[Json] = [
+        {"name": name, "description": tool.__doc__, "parameters": own(_parameters(name))}
+        for name, tool in _TOOLS.items()
+    ]
+    if format == "anthropic":
+        return [
+            {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions
+        ]
+    if format == "responses":
+        return [{"type": "function", **function, "strict": False} for function in functions]
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def run(session: "Session", call: Any, format: str) -> Json | None:
-    raise NotImplementedError
+    """`call` is one of `tool_calls`, a content block, an output item or a part, as the format has it."""
+    speaker, block = format_named(format), expect(own(call, ("call",)), dict, ("call",))
+    if "role" in block and format != "responses":
+        raise InvalidArgument("call: expected one call, got a whole message; pass each of its calls in turn")
+    field = {"openai": "tool_calls", "anthropic": "content", "native": "parts"}.get(format)
+    _, parts = speaker.parse({"role": "assistant", field: [block]} if field else block)
+    asked = next((part for part in parts if isinstance(part, Call) and part.name in NAMES), None)
+    if asked is None:
+        return None
+    text, failed = _answer(session, asked.name, arguments_object(asked.arguments))
+    return speaker.convert([Piece("tool", (Result(asked.id, text, name=asked.name, is_error=failed),))])[0]
+
+
+def answer(session: "Session", name: str, arguments: Json) -> str:
+    """The text alone, for a framework that makes the message itself."""
+    return _answer(session, name, arguments)[0]
+
+
+def _answer(session: "Session", name: str, arguments: Json) -> tuple[str, bool]:
+    """What the model got wrong is told to the model. What is wrong with the store is raised to the host."""
+    budget = session.token_budget or session.info().token_budget or DEFAULT_TOKEN_BUDGET
+    room = max(_LEAST_TOKENS, min(budget // _SHARE, _MOST_TOKENS))
+    try:
+        tool = _TOOLS[name].of({key: value for key, value in arguments.items() if value is not None})
+        return clean(tool.answer(session, room)), False
+    except InvalidArgument as error:
+        problem, advice = error.message, f"{name} takes a JSON object with {', '.join(_TOOLS[name].model_fields)}."
+    except (NotFound, Damaged) as error:
+        problem, advice = error.message, "Copy the id exactly, or find it with search_history."
+    return clean(_longest(lambda chars: f"Error: {problem[:chars]}. {advice}", len(problem), room)), True
+
+
+@cache
+def _parameters(name: str) -> Json:
+    """Types alone: schemas are sent with every request."""
+    schema = _TOOLS[name].model_json_schema()
+    properties = {field: {"type": about["type"]} for field, about in schema["properties"].items()}
+    return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+
+def _fits(text: str, room: int) -> bool:
+    return len(text) <= _MOST_CHARS and not tokens.exceeds(text, room)
+
+
+def _longest(write: Callable[[int], str], most: int, room: int) -> str:
+    """The text for the greatest amount, from 1 to `most`, that fits."""
+    if _fits(whole := write(most), room):
+        return whole
+    return write(max(1, bisect_right(range(1, most), False, key=lambda amount: not _fits(write(amount), room))))
+
+
+def _listing(lines: Sequence[str], skip: int, advice: str, room: int) -> str:
+    if not lines:
+        return "[No more matches.]" if skip else "[No matches. Try fewer or other words.]"
+
+    def write(count: int, chars: int | None = None) -> str:
+        more = f" For more, call again with skip={skip + count}." if count < len(lines) or count == _MATCHES else ""
+        return "\n".join([*(line[:chars] for line in lines[:count]), f"[{advice}{more}]"])
+
+    if _fits(write(1), room):
+        return _longest(write, len(lines), room)
+    return _longest(lambda chars: write(1, chars), len(lines[0]), room)
+
+
+def _through(session: "Session", message_id: str, count: int) -> list[Json]:
+    """This message, after as many before it as make `count`. The history is only addressed from its end, or by id."""
+    following = session.page(after=message_id, limit=1, format="native", reasoning=False).messages
+    while True:
+        total = session.info().total_message_count
+        seq = following[0]["seq"] - 1 if following else total
+        last, limit = max(0, total - seq) + count, min(count, max(1, seq))
+        page = session.page(last, limit=limit, format="native", reasoning=False)
+        if message_id in page.message_ids[-1:]:
+            return page.messages
+        if session.info().total_message_count == total and (following or message_id not in page.message_ids):
+            break
+        following = session.page(after=message_id, limit=1, format="native", reasoning=False).messages
+    raise Damaged(f"message {message_id!r:.100} lies beside a gap in the history")
+
+
+def _one_message(message: Json, offset: int, room: int) -> str:
+    words, id = _words(message), message["id"]
+
+    def write(chars: int) -> str:
+        end = offset + chars
+        onward = f'\n[For the rest, call again with message_id="{id}", offset={end}.]' if end < len(words) else ""
+        return f"{_heading(message)}\n{words[offset:end]}{onward}"
+
+    return _longest(write, max(0, min(len(words) - offset, _MOST_CHARS)), room)
+
+
+def _heading(message: Json) -> str:
+    role = "tool" if message.get("message_kind") == "tool_transport" else message["role"]
+    return f"[message {message['id']}, {role}, {message['created_at'][:16]}]"
+
+
+def _words(message: Json) -> str:
+    def lines() -> Iterator[str]:
+        for part in format_named("native").parse({"role": message["role"], "parts": message["parts"]})[1]:
+            match part:
+                case Call():
+                    yield f"(calls {part.name} with {part.arguments})"
+                case Result():
+                    yield result_text(part)
+                case Text() | Media() | Opaque():
+                    yield placeholder(part)
+
+    return "\n".join(lines())
