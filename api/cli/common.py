@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -15,9 +15,12 @@ from turnkeep.core.errors import InvalidArgument, NotFound
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from turnkeep.core.results import Gap
     from turnkeep.runtime import Runtime, Sessions
 
 DEFAULT = "default"
+
+FormatName = Literal["native", "openai", "responses", "anthropic"]  # importing the formats would load the engine
 
 Data = Annotated[
     Path | None,
@@ -46,12 +49,19 @@ ExtractionTokenBudget = Annotated[
     int | None, typer.Option("--extraction-token-budget", metavar="TOKENS", help="The most that one archive holds.")
 ]
 
+_MODEL_SETTINGS = ("model", "model_url", "model_key", "model_window", "extraction_token_budget")
+
 # What a terminal would obey or reorder text by, and what UTF-8 cannot hold. Tabs and line feeds are left.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class NoStore(NotFound):
     pass
+
+
+def model_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that choose the summariser."""
+    return {name: arguments[name] for name in _MODEL_SETTINGS}
 
 
 def store_path(data: Path | None) -> Path:
@@ -88,17 +98,18 @@ def open_sessions(
     *,
     create: bool = False,
     summarise: bool = False,
+    patient: bool = False,
     **settings: Any,
 ) -> "Sessions":
-    """The daemon at `url`, or else what `open_runtime` gives."""
+    """The daemon at `url`, or else what `open_runtime` gives. Unless `patient`, an absent daemon is soon reported."""
     if url is None:
         return open_runtime(data, create=create, summarise=summarise, user=user, account=account, **settings)
     for name, value in {"data": data, **settings}.items():
         if value is not None:
             raise InvalidArgument(f"--{name.replace('_', '-')} is the daemon's to set; pass it or --url, not both")
-    from turnkeep.client import connect
+    from turnkeep.client import RETRY_SECONDS, connect
 
-    return connect(url, user=user, account=account, retry_seconds=3)
+    return connect(url, user=user, account=account, retry_seconds=RETRY_SECONDS if patient else 2)
 
 
 def printable(text: object) -> str:
@@ -133,6 +144,12 @@ def say(text: object = "", **style: Any) -> None:
 
 def warn(text: object) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def warn_of_gaps(gaps: Iterable["Gap"]) -> None:
+    for gap in gaps:
+        lost = "" if gap.first_seq is None else f" (messages {gap.first_seq} to {gap.last_seq})"
+        warn(one_line(f"warning: {gap.where}: {gap.cause}{lost}; see `turnkeep doctor`"))
 
 
 def console(*, stderr: bool = False) -> "Console":

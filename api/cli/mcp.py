@@ -1,0 +1,28 @@
+"""`turnkeep mcp`."""
+
+from turnkeep.cli import common
+
+
+def mcp(
+    model: common.Model = None,
+    model_url: common.ModelUrl = None,
+    model_key: common.ModelKey = None,
+    model_window: common.ModelWindow = None,
+    extraction_token_budget: common.ExtractionTokenBudget = None,
+    data: common.Data = None,
+    url: common.Url = None,
+    user: common.User = common.DEFAULT,
+    account: common.Account = common.DEFAULT,
+) -> None:
+    """Serve one user's sessions over MCP on stdio."""
+    import asyncio
+
+    from turnkeep.aio import AsyncSessions
+    from turnkeep.mcp import serve_stdio
+
+    settings = common.model_settings(locals())
+    store = common.open_sessions(data, url, user, account, create=True, summarise=True, patient=True, **settings)
+    asyncio.run(serve_stdio(AsyncSessions(store)))
+
+
+commands = [mcp]

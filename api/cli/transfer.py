@@ -1,0 +1,172 @@
+"""`turnkeep import` and `turnkeep export`."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from turnkeep.cli import common, settling
+from turnkeep.core.errors import Conflict
+
+if TYPE_CHECKING:
+    from turnkeep.core.results import Appended, Page
+    from turnkeep.session import Session
+    from turnkeep.transcripts import Transcript
+
+_BATCH_MESSAGES = 1000
+_BATCH_BYTES = 8 * 2**20
+
+
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="JSON or JSONL; - is standard input.")],
+    session_id: Annotated[
+        str | None, typer.Option("--session", metavar="ID", help="The session to add to. Default: the file's name.")
+    ] = None,
+    format: Annotated[common.FormatName | None, typer.Option(help="Default: recognised from the file.")] = None,
+    token_budget: Annotated[
+        int | None, typer.Option(metavar="TOKENS", help="Save this budget with the session, and commit to keep to it.")
+    ] = None,
+    wait: settling.Wait = True,
+    timeout: settling.Patience = settling.PATIENCE_SECONDS,
+    model: common.Model = None,
+    model_url: common.ModelUrl = None,
+    model_key: common.ModelKey = None,
+    model_window: common.ModelWindow = None,
+    extraction_token_budget: common.ExtractionTokenBudget = None,
+    data: common.Data = None,
+    url: common.Url = None,
+    user: common.User = common.DEFAULT,
+    account: common.Account = common.DEFAULT,
+    as_json: common.AsJson = False,
+) -> None:
+    """Add a transcript to a session.
+
+    It reads the messages of OpenAI chat, OpenAI Responses and Anthropic, an export, and the logs of Claude Code and
+    Codex. A file with a fault stores nothing. Importing a file again adds only what is new in it.
+    """
+    from turnkeep.transcripts import read_transcript
+
+    if str(file) == "-":
+        if session_id is None:
+            raise typer.BadParameter("standard input has no name; pass --session ID")
+        file = Path("/dev/stdin")
+    transcript = read_transcript(file, format)
+    session_id = file.stem if session_id is None else session_id
+    settings = common.model_settings(locals())
+    with common.open_sessions(data, url, user, account, create=True, **settings) as store:
+        session = store.session(session_id, token_budget=token_budget)
+        result = _append(session, transcript)
+        info = session.info()
+    for note in transcript.notes:
+        common.warn(common.one_line(note))
+    if as_json:
+        common.print_json(result)
+    else:
+        known = len(transcript.messages) - result.added
+        rest = f"; {known:,} {'was' if known == 1 else 'were'} already there" if known else ""
+        common.say(f"Added {common.counted(result.added, 'message')} to {session_id!r} ({transcript.kind}){rest}.")
+    # Background work starts only if this import needs it, for it would take up other sessions' archives too.
+    if wait and info.uncovered_archives:
+        with common.open_sessions(data, url, user, account, summarise=True, **settings) as store:
+            settling.settle(store.session(session_id, create=False), timeout)
+        if not as_json:
+            common.say(f"Summarised {common.counted(info.uncovered_archives, 'archive')}.")
+
+
+def _append(session: "Session", transcript: "Transcript") -> "Appended":
+    order = list(range(len(transcript.ids)))
+    if transcript.format == "native":
+        # Only these ids are the file's own, and so can clash. Those that are taken go first, while nothing is stored.
+        taken = {id for page in session.pages(format="native") for id in page.message_ids}
+        order.sort(key=lambda index: transcript.ids[index] not in taken)
+    added = done = 0
+    with common.progress("Importing", len(order)) as advance:
+        for batch in _batches(order, transcript.messages):
+            try:
+                result = session.append(
+                    [transcript.messages[index] for index in batch],
+                    ids=[transcript.ids[index] for index in batch],
+                    created_at=[transcript.created_at[index] for index in batch],
+                    format=cast(common.FormatName, transcript.format),
+                )
+            except Conflict as error:
+                problem = error.message.partition(": ")[2]
+                raise Conflict(f"in the session {session.id!r}, {problem}; import into another session") from None
+            added, done = added + result.added, done + len(batch)
+            advance(done, len(order))
+    return result.model_copy(update={"added": added, "message_ids": transcript.ids})
+
+
+def _batches(order: Iterable[int], messages: Sequence[Any]) -> Iterator[list[int]]:
+    from turnkeep.core.values import encode
+
+    batch: list[int] = []
+    size = 0
+    for index in order:
+        more = len(encode(messages[index]))
+        if batch and (len(batch) == _BATCH_MESSAGES or size + more > _BATCH_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(index)
+        size += more
+    yield batch
+
+
+def export(
+    session_id: common.SessionId,
+    format: Annotated[
+        common.FormatName | None,
+        typer.Option(help="Default: as they were appended; with --json, native, which has their ids and times."),
+    ] = None,
+    last: Annotated[int | None, typer.Option(metavar="N", help="Only the last N messages.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="MESSAGE_ID", help="Only those after this message.")] = None,
+    data: common.Data = None,
+    url: common.Url = None,
+    user: common.User = common.DEFAULT,
+    account: common.Account = common.DEFAULT,
+    as_json: common.AsJson = False,
+) -> None:
+    """Print a session's whole history as JSONL.
+
+    Archived messages and stored tool outputs are in it; reasoning never is. `turnkeep import` reads it.
+    """
+    with common.open_sessions(data, url, user, account) as store:
+        session = store.session(session_id, create=False)
+        format = format or ("native" if as_json else _appended_as(session))
+        pages = session.pages(last, after=after, format=format, reasoning=False)
+        first = next(pages)  # an error comes before any output
+        final = (_print_result if as_json else _print_lines)(chain([first], pages))
+    common.warn_of_gaps(final.gaps)
+
+
+def _appended_as(session: "Session") -> common.FormatName:
+    return cast(common.FormatName, next(iter(session.page(1).formats), "native"))
+
+
+def _print_lines(pages: Iterable["Page"]) -> "Page":
+    for page in pages:
+        sys.stdout.writelines(f"{common.json_text(message)}\n" for message in page.messages)
+    return page
+
+
+def _print_result(pages: Iterable["Page"]) -> "Page":
+    """One page that holds them all, written as it is read."""
+    ids: list[str] = []
+    formats: dict[str, None] = {}
+    separator = "\n"
+    sys.stdout.write('{"messages": [')
+    for page in pages:
+        ids += page.message_ids
+        formats |= dict.fromkeys(page.formats)
+        for message in page.messages:
+            sys.stdout.write(separator + common.json_text(message))
+            separator = ",\n"
+    rest = page.model_copy(update={"message_ids": ids, "formats": list(formats)})
+    print(f"\n], {common.json_text(rest.model_dump(exclude={'messages'}))[1:]}")
+    return page
+
+
+commands = [import_, export]
