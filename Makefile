@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OPENVIKING_SERVER ?= .venv-openviking/bin/openviking-server
 
 # A strict editable install links each file, so it is made again when one is added or removed.
 SOURCES := $(shell find api actors core -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
@@ -23,14 +24,18 @@ lint: $(VENV)/dev-$(SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/dev-$(SOURCES)
-	$(BIN)/python tests/benchmarks/table.py $(ARGS)
+bench: $(VENV)/dev-$(SOURCES) $(OPENVIKING_SERVER)
+	OPENVIKING_SERVER=$(OPENVIKING_SERVER) $(BIN)/python tests/benchmarks/table.py $(ARGS)
 
 wheel: $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:
 	rm -rf $(VENV) .venv-* build dist *.egg-info
+
+.venv-openviking/bin/openviking-server:
+	$(PYTHON) -m venv .venv-openviking
+	.venv-openviking/bin/python -m pip install --quiet --disable-pip-version-check openviking==0.5.2
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -131,7 +131,7 @@ class Supervisor:
 
     def wake(self, key: SessionKey) -> bool:
         """An answer may be waiting to be published even though its session is gone or cannot be read."""
-        if archiver := self._archivers.get(key):
+        if (archiver := self._archivers.get(key)) and archiver.has_work:
             self.deliver(archiver, m.Work())
         return self.tell_session(key, m.Reconcile())
 
