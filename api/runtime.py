@@ -14,7 +14,7 @@ from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.summariser import CustomSummariser, Summariser
 from turnkeep.engine import Engine
-from turnkeep.session import Session, new_session_id
+from turnkeep.session import Session, new_session_id, text
 from turnkeep.settings import Settings
 
 DEFAULT = "default"
@@ -72,10 +72,11 @@ class Sessions:
         self, *, user: str | None = None, account: str | None = None, after: str | None = None, limit: int | None = None
     ) -> list[results.SessionEntry]:
         """One user's sessions, in the order of their ids."""
-        return self.backend.sessions(*self._owner(account, user), after, limit)
+        request = requests.ListSessions.of({"after": after, "limit": limit})
+        return self.backend.sessions(*self._owner(account, user), request.after, request.limit)
 
     def task(self, task_id: str, *, user: str | None = None, account: str | None = None) -> results.Task:
-        return self.backend.task(*self._owner(account, user), task_id)
+        return self.backend.task(*self._owner(account, user), text("task_id", task_id))
 
     def tasks(self, /, *, user: str | None = None, account: str | None = None, **filter: Any) -> list[results.Task]:
         """Newest first. Filter by `status`, `resource_id` (a session id) and `limit`."""

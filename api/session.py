@@ -15,7 +15,7 @@ from turnkeep.backend import Backend
 from turnkeep.core import requests, results
 from turnkeep.core.auto_commit import merged
 from turnkeep.core.drafts import drafts_of
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats import FormatName, format_named
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.values import Json
@@ -187,11 +187,13 @@ class Session:
         return self._ask(m.ListArchives())
 
     def archive(self, archive_id: str, *, format: FormatName | None = None) -> results.Archive:
-        return self._ask(m.ReadArchive(archive_id, cast(FormatName, format_named(format or self.format).name)))
+        return self._ask(
+            m.ReadArchive(text("archive_id", archive_id), cast(FormatName, format_named(format or self.format).name))
+        )
 
     def retry(self, from_archive: str | None = None) -> list[str]:
         """Tries failed archives now, or summarises again from `from_archive` on. Returns their ids."""
-        return self._ask(m.Retry(from_archive))
+        return self._ask(m.Retry(text("from_archive", from_archive, optional=True)))
 
     def tool_results(self, tool_name: str | None = None, limit: int = 50) -> list[results.ToolResult]:
         """The outputs that were stored aside, newest first."""
@@ -199,14 +201,16 @@ class Session:
 
     def read_tool_result(self, tool_result_id: str, offset: int = 0, limit: int = 20_000) -> results.ToolResultPage:
         return self._ask(
-            m.ReadToolResult(tool_result_id, requests.ReadToolResult.of({"offset": offset, "limit": limit}))
+            m.ReadToolResult(
+                text("tool_result_id", tool_result_id), requests.ReadToolResult.of({"offset": offset, "limit": limit})
+            )
         )
 
     def search_tool_result(
         self, tool_result_id: str, q: str, limit: int = 20, context_chars: int = 300
     ) -> list[results.Match]:
         request = requests.SearchToolResult.of({"q": q, "limit": limit, "context_chars": context_chars})
-        return self._ask(m.SearchToolResult(tool_result_id, request))
+        return self._ask(m.SearchToolResult(text("tool_result_id", tool_result_id), request))
 
     def search(self, q: str, limit: int = 10) -> list[results.Hit]:
         """The messages of the whole history that best match the words of `q`, stored outputs included."""
@@ -224,12 +228,12 @@ class Session:
 
     def rewind(self, up_to_message_id: str | None) -> results.SessionInfo:
         """Removes every message after this one, for good. None removes them all."""
-        return self._ask(m.Rewind(up_to_message_id))
+        return self._ask(m.Rewind(text("up_to_message_id", up_to_message_id, optional=True)))
 
     def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "Session":
         """A new session with a copy of this one, through `up_to_message_id` if that is given."""
         key = self.key._replace(id=new_session_id() if session_id is None else session_id).checked()
-        self._ask(m.Fork(key.id, up_to_message_id))
+        self._ask(m.Fork(key.id, text("up_to_message_id", up_to_message_id, optional=True)))
         return Session(self.backend, key, self.format, self._config, self._create)
 
     def delete(self) -> None:
@@ -250,6 +254,12 @@ class Session:
         self.backend.ask(self.key, m.Open(self._config, "may" if self._create else "never"))
         self._configured = True
         return self.backend.ask(self.key, message)
+
+
+def text(name: str, value: R, *, optional: bool = False) -> R:
+    if not isinstance(value, str) and not (optional and value is None):
+        raise InvalidArgument(f"{name}: expected a string, got {type(value).__name__}")
+    return value
 
 
 def new_session_id() -> str:

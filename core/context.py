@@ -13,7 +13,7 @@ from turnkeep.core.cut import Cut, advance, fits
 from turnkeep.core.fitting import Fit, Records, fit
 from turnkeep.core.formats.base import Format, Piece
 from turnkeep.core.formats.repair import call_ids, render_unit
-from turnkeep.core.messages import iso_time
+from turnkeep.core.messages import Message, iso_time
 from turnkeep.core.parts import Text
 from turnkeep.core.records import Record
 from turnkeep.core.turns import Timeline, Unit
@@ -157,6 +157,12 @@ class Window:
         )
         self._shown = (size, shown)
         return shown
+
+    def selection(self) -> tuple[list[Message], Fit]:
+        """The stored messages that `read` shows, as it shows them."""
+        self.read()
+        units = (*self._fit.head.values(), *self._timeline.units[self._fit.start :])
+        return [message for unit in units for message in unit.messages], self._fit
 
     def _current_cut(self, last: int) -> Cut:
         timeline, budget, records = self._timeline, self._budget, self._records.tokens

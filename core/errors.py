@@ -69,6 +69,13 @@ class Overloaded(TurnkeepError):
     retryable = True
 
 
+class NotServed(Overloaded):
+    """The user's shard is down, or their slot is elsewhere. Nothing was done. Try again shortly."""
+
+    code = "UNAVAILABLE"
+    status = 503
+
+
 class Unavailable(TurnkeepError):
     """The operation was cut short, and may or may not have happened. An append with ids is safe to repeat."""
 

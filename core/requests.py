@@ -177,7 +177,7 @@ class ReadToolResult(Request):
 
 
 class SearchToolResult(Request):
-    q: Annotated[str, Field(min_length=1, max_length=10_000)]
+    q: Annotated[str, Field(min_length=1, max_length=4000)]
     limit: Annotated[int, Field(ge=1, le=1000)] = 20
     context_chars: Annotated[int, Field(ge=0, le=10_000)] = 300
 
@@ -188,6 +188,11 @@ class SearchRequest(Request):
     session_id: str | None = Field(default=None, description="Search only this session.")
     kinds: tuple[Literal["message", "memory"], ...] = ("message",)
     asking_session_id: str | None = Field(default=None, description="Leave out this session's live messages.")
+
+
+class ListSessions(Request):
+    after: str | None = Field(default=None, description="Start after this session id.")
+    limit: Positive | None = None
 
 
 class TaskFilter(Request):

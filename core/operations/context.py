@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from turnkeep.core.context import Shown, Window, tools_tokens
 from turnkeep.core.coverage import Visible
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.fitting import Fit
 from turnkeep.core.formats import format_named
 from turnkeep.core.formats.anthropic import with_cache_breakpoints
 from turnkeep.core.messages import Message
@@ -75,6 +76,10 @@ class ContextReader:
             covered_through=base.meta.last_id if base else None,
             gaps=files.gaps,
         )
+
+    def selection(self, format: str, budget: int) -> tuple[list[Message], Fit]:
+        self._refresh()
+        return self._window(format, budget, b"").selection()
 
     def _window(self, format: str, budget: int, tools: bytes) -> Window:
         files, key = self._files, (format, budget, tools)
