@@ -19,6 +19,7 @@ from turnkeep.core.errors import InvalidArgument
 from turnkeep.server.gate import Gate
 from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr
+from turnkeep.server.protocol import Protocol
 
 _DRAIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
@@ -57,7 +58,7 @@ async def _run(listener: socket.socket, keys: Keys, runtime: AsyncRuntime) -> No
     async with runtime:
         config = uvicorn.Config(
             Gate(runtime, keys),
-            http="httptools",
+            http=Protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -36,6 +36,9 @@ class WrongMethod(TurnkeepError):
     code = "UNKNOWN"
     status = 405
 
+    def __init__(self, allowed: str) -> None:
+        super().__init__(f"this path takes {allowed}", allow=allowed)
+
 
 class Answer(NamedTuple):
     body: bytes

@@ -10,10 +10,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
-from turnkeep.core.errors import TurnkeepError, Unauthenticated
+from turnkeep.core.errors import TurnkeepError, Unauthenticated, Unavailable
 from turnkeep.core.values import encode
 from turnkeep.server import metrics, shapes
-from turnkeep.server.envelope import Answer, failure
+from turnkeep.server.envelope import Answer, WrongMethod, failure
 from turnkeep.server.identity import CALLER, Caller, Headers, Keys, key_in
 from turnkeep.server.limits import Intake, Lanes
 from turnkeep.server.logs import log, logger
@@ -26,6 +26,9 @@ API_LEVEL = "0.5.2"  # clients compare it with OpenViking's version
 # These hold nobody's data, and can be read without a key.
 OPEN_PATHS = ("/health", "/ready", "/openapi.json", "/inspector", "/inspector/")
 OPEN_FOLDER = "/inspector/static/"
+
+# These are let past the limits, since they matter most when the daemon is overloaded.
+_PROBES = ("/health", "/ready", "/metrics")
 
 
 class Exchange:
@@ -60,6 +63,8 @@ class Gate:
             await self._serve(exchange, receive)
         except TurnkeepError as error:
             await exchange.fail(error)
+        except asyncio.CancelledError:
+            await exchange.fail(Unavailable("the daemon stopped before this request finished"))
         except Exception as error:
             logger.exception("a request met an unforeseen error")
             await exchange.fail(TurnkeepError(f"turnkeep met an unforeseen {type(error).__name__}; see its log"))
@@ -76,27 +81,29 @@ class Gate:
 
     async def _serve(self, exchange: Exchange, receive: Receive) -> None:
         caller, scope = self._identify(exchange), exchange.scope
-        if exchange.method == "GET" and (answer := await self._probe(exchange, caller)):
+        if scope["path"] in _PROBES:
+            answer = await self._probe(exchange, caller)
             return await answer.send(exchange.send)
+        if caller is None:
+            return await self._hand_over(exchange, _replay(b"", receive))
+        scope[CALLER] = caller
         found = routes.find(exchange.method, scope["raw_path"])
         if found:
             exchange.route = found[0].handler.__name__
         body = await self._intake.admit(exchange.headers, receive)
         try:
-            if found and caller:
+            if found:
                 route, path = found
                 work = partial(route.answer, Call(self._engine, caller, path), scope["query_string"], body)
-                answer = await self._lanes.run((caller.account, caller.user, path.get("session_id")), work)
+                answer = await self._lanes.run((caller.account, caller.user, path.get("session_id", route)), work)
                 await answer.send(exchange.send)
             else:
-                await self._hand_over(exchange, caller, _replay(body, receive))
+                await self._hand_over(exchange, _replay(body, receive))
         finally:
             self._intake.release(body)
 
-    async def _hand_over(self, exchange: Exchange, caller: Caller | None, receive: Receive) -> None:
+    async def _hand_over(self, exchange: Exchange, receive: Receive) -> None:
         scope = exchange.scope
-        if caller:
-            scope[CALLER] = caller
         if scope["path"] in ("/mcp", "/mcp/"):
             exchange.route = "mcp"
             await self._mcp({**scope, "path": "/mcp"}, receive, exchange.send)
@@ -104,19 +111,15 @@ class Gate:
             await self._routers(scope, receive, exchange.send)
             exchange.route = getattr(scope.get("route"), "name", exchange.route)
 
-    async def _probe(self, exchange: Exchange, caller: Caller | None) -> Answer | None:
-        """These are let past the limits, since they matter most when the daemon is overloaded."""
-        match exchange.scope["path"]:
-            case "/health":
-                exchange.route = "health"
-                return self._health(caller if key_in(exchange.headers) else None)
-            case "/ready":
-                exchange.route = "ready"
-                return await asyncio.to_thread(self._ready, caller)
-            case "/metrics":
-                exchange.route = "metrics"
-                return Answer(await asyncio.to_thread(self._metrics.scrape), content_type=metrics.CONTENT_TYPE)
-        return None
+    async def _probe(self, exchange: Exchange, caller: Caller | None) -> Answer:
+        exchange.route = exchange.scope["path"].removeprefix("/")
+        if exchange.method != "GET":
+            raise WrongMethod("GET")
+        if exchange.route == "health":
+            return self._health(caller if key_in(exchange.headers) else None)
+        if exchange.route == "ready":
+            return await asyncio.to_thread(self._ready, caller)
+        return Answer(await asyncio.to_thread(self._metrics.scrape), content_type=metrics.CONTENT_TYPE)
 
     def _health(self, caller: Caller | None) -> Answer:
         server = {"name": "turnkeep", "version": __version__}

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from turnkeep.core.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from turnkeep.core.requests import Request
 from turnkeep.core.store.layout import MAX_NAME_CHARS, SessionKey
+from turnkeep.core.values import spell
 from turnkeep.runtime import DEFAULT
 
 Headers = Mapping[bytes, bytes]
@@ -63,12 +64,17 @@ class Keys:
         if keys_file is None:
             return cls(root_key)
         try:
-            return cls(root_key, _KeysFile.of(json.loads(keys_file.read_bytes())).keys)
+            return cls(root_key, _KeysFile.model_validate(json.loads(keys_file.read_bytes())).keys)
         except OSError as error:
             raise InvalidArgument(f"{keys_file}: cannot read the keys file: {error.strerror}") from None
+        except ValidationError as error:
+            first = error.errors()[0]  # the name of an unknown field may be a key
+            where = spell(first["loc"][:-1] if first["type"] == "extra_forbidden" else first["loc"])
+            cause = first["msg"] if where == spell(()) else f"{where}: {first['msg']}"
         except (ValueError, RecursionError) as error:
-            shape = '{"keys": [{"key": "...", "user": "ada"}]}'
-            raise InvalidArgument(f"{keys_file}: {error}. A keys file is JSON of the form {shape}") from None
+            cause = str(error)
+        shape = '{"keys": [{"key": "...", "user": "ada"}]}'
+        raise InvalidArgument(f"{keys_file}: {cause}. A keys file is JSON of the form {shape}")
 
     def caller(self, headers: Headers) -> Caller | None:
         """None if a key is needed and none was sent."""
@@ -79,10 +85,8 @@ class Keys:
         elif (digest := hashlib.sha256(key).digest()) not in self._holders:
             raise Unauthenticated("this daemon does not know that key")
         elif holder := self._holders[digest]:
-            if _named(headers, b"account") not in (None, holder.account) or _named(headers, b"user") not in (
-                None,
-                holder.user,
-            ):
+            account, user = _named(headers, b"account") or holder.account, _named(headers, b"user") or holder.user
+            if (account, user) != (holder.account, holder.user):
                 raise PermissionDenied(f"this key belongs to user {holder.user!r}, and cannot act as another")
             return holder
         return Caller(_claimed(headers, b"account"), _claimed(headers, b"user"), "root")

@@ -113,7 +113,7 @@ class Lanes:
     async def run(self, name: Hashable, call: Callable[[], R]) -> R:
         lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane())
         if lane.requests >= MAX_SESSION_REQUESTS:
-            raise Overloaded(f"{MAX_SESSION_REQUESTS} requests are waiting for this session; try again shortly")
+            raise Overloaded(f"{MAX_SESSION_REQUESTS} requests are waiting ahead of this one; try again shortly")
         lane.requests += 1
         try:
             async with lane.turns:

@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 
-from turnkeep.core.values import Json
+from turnkeep.core.values import Json, to_text
 from turnkeep.server import shapes
 from turnkeep.server.envelope import Failure, Success
 from turnkeep.server.routes import routes
@@ -29,6 +29,14 @@ class _Generator(GenerateJsonSchema):
     def field_is_required(self, field: Any, total: bool) -> bool:
         """A reply holds every field, whether or not it has a default."""
         return self.mode == "serialization" or super().field_is_required(field, total)
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        """openapi-typescript would require every field that has a default, so defaults are told in words."""
+        described = super().model_schema(schema)
+        for field in described["properties"].values():
+            if (default := field.pop("default", None)) is not None and self.mode == "validation":
+                field["description"] = f"{field.get('description', '')} Default: {to_text(default)}.".lstrip()
+        return described
 
 
 def describe(app: FastAPI) -> Json:
@@ -73,7 +81,7 @@ def _operation(route: Route, references: dict[Any, Json], schemas: Json) -> Json
         {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
         for name in route.pattern.groupindex
     ]
-    operation = {
+    operation: Json = {
         "operationId": route.handler.__name__,
         "summary": inspect.getdoc(route.handler),
         "parameters": parameters,

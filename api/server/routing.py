@@ -81,7 +81,7 @@ class Routes(list[Route]):
             if route.method == method and (match := route.pattern.fullmatch(raw_path)):
                 return route, {name: _segment(name, value) for name, value in match.groupdict().items()}
         if allowed := ", ".join(route.method for route in self if route.pattern.fullmatch(raw_path)):
-            raise WrongMethod(f"this path takes {allowed}", allow=allowed)
+            raise WrongMethod(allowed)
         return None
 
 

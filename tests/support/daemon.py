@@ -6,9 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
+
+from turnkeep.waiting import pauses
 
 _START_SECONDS = 60
 
@@ -82,3 +86,32 @@ class Daemon:
                     listening.set()
                     settled.set()
         settled.set()
+
+
+def session_path(session_id):
+    return "/api/v1/sessions/" + quote(session_id, safe="").replace(".", "%2E")
+
+
+def result(response):
+    assert response.status_code == 200, response.text
+    assert response.json()["status"] == "ok"
+    return response.json()["result"]
+
+
+def refusal(response):
+    """The status and the code."""
+    assert response.json()["status"] == "error", response.text
+    return response.status_code, response.json()["error"]["code"]
+
+
+def eventually(look, timeout=60):
+    """The first true value of `look()`. Another process does the work, so there is no event to wait on."""
+    for pause in pauses(timeout):
+        time.sleep(pause)
+        if found := look():
+            return found
+    raise AssertionError(f"still not so after {timeout} s")
+
+
+def settled(http, path):
+    eventually(lambda: not result(http.get(path))["uncovered_archives"])
