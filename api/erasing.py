@@ -32,13 +32,14 @@ def erase_user(engine: "Engine", account: str, user: str) -> None:
     # Operations in flight write by path. This guard keeps the path from being made again until they have ended.
     with suppress(FileNotFoundError), locks.guard(store.machine, os.path.dirname(folder), wait=True):
         store.disk.rename(folder, moved)
-        _wait_for_writers(store, moved)
+        wait_for_writers(store, moved)
     engine.searcher.forget_user(account, user)
     for key in engine.supervisor.resident():
         if key[:2] == (account, user):
             with suppress(SessionNotFound):
                 engine.ask(key, m.Describe())  # an open file would keep its bytes on the disk
-    if not any([_finish(store, name, wait=True) for name in pending(store) if name.startswith(_PREFIX + tag)]):  # noqa: C419
+    finished = [_finish(store, name, wait=True) for name in pending(store) if name.startswith(_PREFIX + tag)]
+    if not any(finished):
         _remove_strays(store, tag)
         store.disk.sync_dir(store.root)  # whoever removed the last of it may have died before this
 
@@ -64,17 +65,18 @@ def _finish(store: Store, name: str, *, wait: bool) -> bool:
             disk.sync_dir(store.root)
             with suppress(FileNotFoundError):
                 disk.sync_dir(f"{store.root}/users/{account}")
-            _wait_for_writers(store, moved)
+            wait_for_writers(store, moved)
             _remove_strays(store, tag)
-            while disk.stamp(moved):  # a removal stops at a file that vanishes under it, as the index's journal can
-                disk.remove(moved)
+            disk.remove(moved)
             disk.sync_dir(store.root)
             return True
     return False
 
 
-def _wait_for_writers(store: Store, moved: str) -> None:
+def wait_for_writers(store: Store, moved: str) -> None:
     """Whoever takes one of these locks from now on finds that its session is gone."""
+    with suppress(FileNotFoundError), locks.guard(store.machine, f"{moved}/sessions", wait=True):
+        pass  # the index's lock
     for name in names_in(store.disk, f"{moved}/sessions"):
         folder = f"{moved}/sessions/{name}"
         with suppress(FileNotFoundError, NotADirectoryError):

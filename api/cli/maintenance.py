@@ -1,12 +1,17 @@
 """The commands that look after a whole store."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from turnkeep.cli import common
 from turnkeep.cli.common import counted, say
+
+if TYPE_CHECKING:
+    from turnkeep.maintenance import Report
+
+_COLOURS = {"problem": "red", "mended": "green"}
 
 
 def backup(
@@ -24,6 +29,43 @@ def backup(
     return say(
         f"Copied {counted(copy.sessions, 'session')}, {counted(copy.messages, 'message')}, to {copy.destination}."
     )
+
+
+def doctor(
+    fix: Annotated[bool, typer.Option("--fix", help="Mend what can be mended safely.")] = False,
+    data: common.Data = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Check every file of the store, and the summariser's settings. Exits with 1 if a problem remains."""
+    from turnkeep import maintenance
+
+    with common.open_runtime(data) as runtime:
+        report = maintenance.doctor(runtime, fix=fix)
+    if as_json:
+        common.print_json(report)
+    else:
+        _print_report(report, fix)
+    raise typer.Exit(0 if report.healthy else 1)
+
+
+def _print_report(report: "Report", fix: bool) -> None:
+    for finding in report.findings:
+        say(f"{finding.severity}: {common.one_line(finding.where)}", fg=_COLOURS.get(finding.severity), bold=True)
+        lead = "Done: " if finding.severity == "mended" else "With --fix: " if finding.mendable else ""
+        say(f"  {common.one_line(finding.what)}" + (f"\n  {lead}{finding.remedy}\n" if finding.remedy else "\n"))
+    sizes = (
+        counted(report.sessions, "session"),
+        counted(report.messages, "message"),
+        counted(report.archives, "archive"),
+    )
+    say("Checked {}, {} and {}.".format(*sizes))
+    problems = [finding for finding in report.findings if finding.severity == "problem"]
+    mendable = sum(problem.mendable for problem in problems)
+    if not problems:
+        say("The store is healthy.", fg="green")
+    else:
+        offer = f" `turnkeep doctor --fix` can mend {mendable:,}." if mendable and not fix else ""
+        say(f"{counted(len(problems), 'problem')}.{offer}", fg="red")
 
 
 def erase(
@@ -70,4 +112,4 @@ def gc(
     return say(f"Would remove {what}, and keep {found.kept:,}. Nothing was changed; add --yes to do it.")
 
 
-commands = [backup, erase, gc]
+commands = [backup, doctor, erase, gc]

@@ -1,6 +1,8 @@
 """Looking after a whole store. Each of these is safe while other processes use it."""
 
 from turnkeep.maintenance.backups import Backup, backup
+from turnkeep.maintenance.checkup import doctor
+from turnkeep.maintenance.findings import Finding, Report
 from turnkeep.maintenance.idle import Collected, gc
 
-__all__ = ["Backup", "Collected", "backup", "gc"]
+__all__ = ["Backup", "Collected", "Finding", "Report", "backup", "doctor", "gc"]

@@ -66,11 +66,12 @@ def backup(runtime: Sessions, destination: str | os.PathLike[str]) -> Backup:
 
 def _fill(engine: Engine, copy: Store) -> Backup:
     store, disk, result = engine.store, copy.disk, Backup(destination=copy.root)
-    marker = f"{copy.root}/{_MARKER}"
+    marker, folders = f"{copy.root}/{_MARKER}", [f"{copy.root}/users", f"{copy.root}/trash", copy.hints_folder]
     try:
         write_file(disk, marker, _UNFINISHED)
         disk.sync_dir(copy.root)
-        ensure_dir(disk, copy.hints_folder)
+        for folder in folders:
+            ensure_dir(disk, folder)
         for folder, key in places(store):
             target = copy.root + folder.removeprefix(store.root)
             if key is None:
@@ -86,8 +87,8 @@ def _fill(engine: Engine, copy: Store) -> Backup:
         disk.sync_dir(copy.hints_folder)
     except BaseException:
         with suppress(OSError):
-            disk.remove(f"{copy.root}/users")
-            disk.remove(copy.hints_folder)
+            for folder in folders:
+                disk.remove(folder)
             disk.sync_dir(copy.root)
             disk.remove(marker)
         raise

@@ -35,6 +35,8 @@ def is_folder(disk: Disk, path: str) -> bool:
         disk.open_dir(path).close()
     except (FileNotFoundError, NotADirectoryError):
         return False
+    except PermissionError:
+        pass  # whoever reads it will say so
     return True
 
 
@@ -45,8 +47,12 @@ def user_folders(store: Store) -> Iterator[str]:
 
 def places(store: Store) -> Iterator[Place]:
     for user in user_folders(store):
-        for folder in folders_in(store.disk, f"{user}/sessions"):
-            yield Place(folder, _key_of(store, folder))
+        yield from places_of(store, user)
+
+
+def places_of(store: Store, user_folder: str) -> Iterator[Place]:
+    for folder in folders_in(store.disk, f"{user_folder}/sessions"):
+        yield Place(folder, _key_of(store, folder))
 
 
 def _key_of(store: Store, folder: str) -> SessionKey | None:

@@ -1,0 +1,189 @@
+"""Saying where a piece of text is now, and how to get it back."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from turnkeep.actors import messages as m
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.messages import Message
+from turnkeep.core.operations.history import messages_after, restore
+from turnkeep.core.parts import Call, Media, Reasoning
+from turnkeep.core.requests import ContextRequest
+from turnkeep.core.results import Gap, Reply
+from turnkeep.core.store.layout import archive_id
+from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.summary.ledger import HEADING
+from turnkeep.core.values import clean
+from turnkeep.maintenance.placement import Placement, State
+from turnkeep.maintenance.walk import engine_of
+from turnkeep.runtime import Sessions
+from turnkeep.session import Session
+
+MAX_TEXT_CHARS = 10_000
+MAX_PLACES = 10
+
+_PAGE_MESSAGES = 500
+_AROUND_CHARS = 50
+
+RecordName = Literal["overview", "ledger", "checkpoint"]
+
+_MEANINGS = {
+    "raw": "raw: the model sees it",
+    "shortened": "shortened: the message is shown, but this part was cut to fit the budget",
+    "preview": "behind a preview: the output was stored aside, and its preview lacks this part",
+    "left_out": "left out: it does not fit this budget, and no overview covers it yet",
+    "summarised": "summarised: the overview stands in for this message",
+    "hidden": "hidden: it was committed with working memory off",
+    "reset": "reset: the context was emptied after it",
+}
+
+
+class Place(Reply):
+    """A message that holds the text. `offset` is where in a stored result."""
+
+    message_id: str
+    seq: int
+    role: str
+    state: State | Literal["preview"]
+    snippet: str
+    archive_id: str | None = None
+    tool_result_id: str | None = None
+    offset: int | None = None
+    to_get_it_back: str | None = None
+
+
+class Explanation(Reply):
+    """`places` are the newest of `occurrences` messages. `cut_from` are records that hold it at a larger budget."""
+
+    text: str
+    token_budget: int
+    in_context: bool
+    occurrences: int
+    places: list[Place]
+    shown_in: list[RecordName]
+    cut_from: list[RecordName]
+    gaps: list[Gap]
+
+    def lines(self) -> list[str]:
+        sees = "sees" if self.in_context else "does not see"
+        lines = [f"At a budget of {self.token_budget:,} tokens, the model {sees} {self.text!r:.100}."]
+        lines += [f"The {name} has it." for name in self.shown_in]
+        lines += [f"The stored {name} has it, but was cut to fit this budget." for name in self.cut_from]
+        if not self.occurrences:
+            lines.append("No message of this session holds it. To look for similar words, use `turnkeep search`.")
+        elif not (self.in_context or self.cut_from):
+            lines.append("Neither the overview nor its ledger has it. The history does.")
+        if self.gaps:
+            lines.append("Part of this session cannot be read, and may have held it: run `turnkeep doctor`.")
+        if self.occurrences > len(self.places):
+            lines.append(f"{self.occurrences:,} messages hold it. These are the newest:")
+        for place in self.places:
+            where = place.archive_id or "the live log"
+            lines += ["", f"Message {place.seq} ({place.role}, in {where}) is {_MEANINGS[place.state]}."]
+            lines.append(f"  {place.snippet}")
+            lines += [f"  To get it back: {place.to_get_it_back}"] if place.to_get_it_back else []
+        return lines
+
+
+def explain(runtime: Sessions, session: Session, text: str, token_budget: int | None = None) -> Explanation:
+    """Finds `text` whatever its case and spacing, in the whole history and its stored outputs, but not in reasoning."""
+    engine, pattern = engine_of(runtime), _pattern(text)
+    if token_budget == 0:
+        raise InvalidArgument("token_budget: 0 gives no context to explain")
+    request = ContextRequest.of({"token_budget": token_budget or session.token_budget, "format": session.format})
+    placement = engine.ask(session.key, m.Inspect(lambda files: Placement(files, request)))
+    head = placement.runs[-1].last_seq if placement.runs else 0
+    found: deque[int] = deque(maxlen=MAX_PLACES)
+    occurrences = after = 0
+
+    def read(files: SessionFiles) -> list[Message]:
+        return messages_after(files, after, _PAGE_MESSAGES, reasoning=False)
+
+    while after < head and (page := engine.ask(session.key, m.Inspect(read))):
+        for message in page:
+            if message.seq <= head and _search(pattern, _texts(message)):
+                found.append(message.seq)
+                occurrences += 1
+        after = page[-1].seq
+
+    def describe(files: SessionFiles) -> tuple[list[Place], list[Gap]]:
+        return [place for seq in found for place in _place(files, placement, pattern, seq)], files.gaps
+
+    places, gaps = engine.ask(session.key, m.Inspect(describe))
+    base = placement.base
+    shown_in = _records_with(pattern, placement.overview, placement.checkpoint)
+    stored_in = _records_with(pattern, base.overview, base.done.checkpoint) if base else []
+    return Explanation(
+        text=clean(text),
+        token_budget=placement.token_budget,
+        in_context=bool(shown_in) or any(_search(pattern, _texts(message)) for message in placement.shown.values()),
+        occurrences=occurrences,
+        places=places,
+        shown_in=shown_in,
+        cut_from=[name for name in stored_in if name not in shown_in],
+        gaps=gaps,
+    )
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    if not isinstance(text, str) or not text.strip() or len(text) > MAX_TEXT_CHARS:
+        raise InvalidArgument(f"text: expected 1 to {MAX_TEXT_CHARS:,} characters to look for")
+    # Arguments and many outputs are JSON, where the same text is spelled with escapes.
+    spellings = dict.fromkeys((text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]))
+    return re.compile("|".join(r"\s++".join(map(re.escape, one.split())) for one in spellings), re.IGNORECASE)
+
+
+def _texts(message: Message) -> Iterator[str]:
+    for part in message.parts:
+        if not isinstance(part, Reasoning | Media):
+            yield f"{part.name} {part.arguments}" if isinstance(part, Call) else part.text
+
+
+def _search(pattern: re.Pattern[str], texts: Iterable[str]) -> re.Match[str] | None:
+    return next(filter(None, map(pattern.search, texts)), None)
+
+
+def _records_with(pattern: re.Pattern[str], overview: str, checkpoint: str) -> list[RecordName]:
+    prose, _, ledger = f"\n{overview}".partition(f"\n{HEADING}")
+    records: dict[RecordName, str] = {"overview": prose, "ledger": ledger, "checkpoint": checkpoint}
+    return [name for name, record in records.items() if pattern.search(record)]
+
+
+def _place(files: SessionFiles, placement: Placement, pattern: re.Pattern[str], seq: int) -> Iterator[Place]:
+    """Nothing, if a rewind has taken the message since it was found."""
+    for message in messages_after(files, seq - 1, 1, reasoning=False, whole=False):
+        whole = restore(files, message)
+        if not (match := _search(pattern, _texts(whole))):
+            return
+        snippet = match.string[max(0, match.start() - _AROUND_CHARS) : match.end() + _AROUND_CHARS]
+        number = files.archives.holding(seq, files.coverage.count)
+        place = Place(
+            message_id=message.id,
+            seq=seq,
+            role=message.role,
+            state=placement.state(seq),
+            snippet=clean(" ".join(snippet.split()))[: 6 * _AROUND_CHARS],
+            archive_id=archive_id(number) if seq <= files.archived else None,
+        )
+        for stored in message.stored:
+            if not place.tool_result_id and (inside := pattern.search(whole.results[stored.result].text)):
+                place.tool_result_id, place.offset = stored.id, inside.start()
+        if shown := placement.shown.get(seq):
+            previewed = _search(pattern, _texts(message))
+            place.state = "raw" if _search(pattern, _texts(shown)) else "shortened" if previewed else "preview"
+        place.to_get_it_back = _way_back(place)
+        yield place
+
+
+def _way_back(place: Place) -> str | None:
+    if place.state == "raw":
+        return None
+    if place.tool_result_id:
+        call = f"read_tool_result({place.tool_result_id!r}, offset={place.offset})"
+        return f"session.{call}, or the agent's own tool of that name."
+    budget = "a larger token budget, " if place.state in ("left_out", "shortened") else ""
+    read = f"session.archive({place.archive_id!r})" if place.archive_id else "session.history()"
+    return f"{budget}{read}, or the agent's own read_history(message_id={place.message_id!r})."
