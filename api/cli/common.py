@@ -137,6 +137,14 @@ def print_json(value: Any) -> None:
     print(json_text(value, indent=2))
 
 
+def print_report(report: Any, as_json: bool) -> None:
+    """A result that has `lines()` for people."""
+    if as_json:
+        print_json(report)
+    else:
+        say("\n".join(map(one_line, report.lines())))
+
+
 def say(text: object = "", **style: Any) -> None:
     """Prints text as text. `style` is that of `typer.style`, and shows only on a terminal."""
     typer.secho(printable(text), **style)

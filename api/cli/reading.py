@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from turnkeep.cli import common
-from turnkeep.core.errors import TurnkeepError
+from turnkeep.cli import common, showing
+from turnkeep.core.errors import InvalidArgument, TurnkeepError
 
 if TYPE_CHECKING:
     from turnkeep.session import Session
@@ -19,6 +19,9 @@ def context(
         int | None, typer.Option(metavar="TOKENS", help="Default: the session's, else 128,000. 0: the counts alone.")
     ] = None,
     format: Annotated[common.FormatName, typer.Option(help="A provider's format is ready to send.")] = "native",
+    explain: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Say where this text is now, and how to get it back.")
+    ] = None,
     data: common.Data = None,
     url: common.Url = None,
     user: common.User = common.DEFAULT,
@@ -26,19 +29,24 @@ def context(
     as_json: common.AsJson = False,
 ) -> None:
     """Show what the model would be sent."""
-    from turnkeep.cli.showing import print_context
     from turnkeep.core.requests import DEFAULT_TOKEN_BUDGET
 
+    if explain is not None and url is not None:
+        raise InvalidArgument("--explain reads the store itself; pass --data, on the daemon's machine")
     with common.open_sessions(data, url, user, account) as store:
         session = store.session(session_id, format=format, create=False)
+        if explain is not None:
+            from turnkeep.maintenance.explain import explain as locate
+
+            return common.print_report(locate(store, session, explain, token_budget), as_json)
         if token_budget is None:
             token_budget = session.info().token_budget or DEFAULT_TOKEN_BUDGET
         result = session.context(token_budget)
     if as_json:
         common.print_json(result)
     else:
-        print_context(result, format, token_budget)
-    common.warn_of_gaps(result.gaps)
+        showing.print_context(result, format, token_budget)
+    return common.warn_of_gaps(result.gaps)
 
 
 def sessions(
@@ -93,8 +101,6 @@ def archives(
     as_json: common.AsJson = False,
 ) -> None:
     """List a session's archives, or show one."""
-    from turnkeep.cli import showing
-
     with common.open_sessions(data, url, user, account) as store:
         session = store.session(session_id, format=format, create=False)
         result = session.archives() if archive_id is None else session.archive(archive_id)
@@ -125,8 +131,6 @@ def search(
     as_json: common.AsJson = False,
 ) -> None:
     """Find messages, archived or not."""
-    from turnkeep.cli.showing import print_block
-
     with common.open_sessions(data, url, user, account) as store:
         scope = store if session_id is None else store.session(session_id, create=False)
         hits = scope.search(" ".join(words), limit)
@@ -134,7 +138,9 @@ def search(
         return common.print_json({"hits": hits})
     for hit in hits:
         what = hit.memory_type or hit.role or hit.kind
-        print_block(f"{hit.session_id}  {hit.message_id}  {what}  {hit.created_at}  {hit.score:.2f}", hit.snippet)
+        showing.print_block(
+            f"{hit.session_id}  {hit.message_id}  {what}  {hit.created_at}  {hit.score:.2f}", hit.snippet
+        )
     return None if hits else common.say("Nothing matches.")
 
 

@@ -1,13 +1,17 @@
 """Messages and archives, for a person to read."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from turnkeep.cli import common
-from turnkeep.core.formats import FORMATS
-from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Text
-from turnkeep.core.results import ArchiveInfo, Context
-from turnkeep.core.values import Json
+
+if TYPE_CHECKING:
+    from turnkeep.core.parts import Part
+    from turnkeep.core.results import ArchiveInfo, Context
+    from turnkeep.core.values import Json
 
 _COLOURS = {"user": "green", "assistant": "blue", "tool": "yellow"}
 
@@ -23,18 +27,22 @@ def print_messages(messages: Iterable[Json], format: str) -> None:
         role, text = role_and_text(message, format)
         heading = role
         if format == "native":
-            marks = [name for name in ("pinned",) if message.get(name)]
+            marks = ["pinned"] if message.get("pinned") else []
             marks += ["checkpoint"] if message.get("message_kind") == "checkpoint" else []
             heading = "  ".join([role, *marks, message.get("id", "")]).rstrip()
         print_block(heading, text, _COLOURS.get(role, "magenta"))
 
 
 def role_and_text(message: Json, format: str) -> tuple[str, str]:
+    from turnkeep.core.formats import FORMATS
+
     role, parts = FORMATS[format].parse(message)
     return role, "\n".join(_spelled(parts))
 
 
 def _spelled(parts: Iterable[Part]) -> Iterator[str]:
+    from turnkeep.core.parts import Call, Media, Opaque, Reasoning, Result, Text
+
     for part in parts:
         match part:
             case Text() | Opaque():

@@ -47,14 +47,18 @@ def import_(
     It reads the messages of OpenAI chat, OpenAI Responses and Anthropic, an export, and the logs of Claude Code and
     Codex. A file with a fault stores nothing. Importing a file again adds only what is new in it.
     """
+    from turnkeep.core.requests import SessionConfig
+    from turnkeep.core.store.layout import SessionKey
     from turnkeep.transcripts import read_transcript
 
     if str(file) == "-":
         if session_id is None:
             raise typer.BadParameter("standard input has no name; pass --session ID")
         file = Path("/dev/stdin")
+    # All that can be refused is refused before a store is made.
     transcript = read_transcript(file, format)
-    session_id = file.stem if session_id is None else session_id
+    session_id = SessionKey(account, user, file.stem if session_id is None else session_id).checked().id
+    SessionConfig.of({"token_budget": token_budget})
     settings = common.model_settings(locals())
     with common.open_sessions(data, url, user, account, create=True, **settings) as store:
         session = store.session(session_id, token_budget=token_budget)

@@ -17,6 +17,7 @@ from turnkeep.core import errors
 from turnkeep.core.values import encode
 from turnkeep.runtime import DEFAULT
 
+_MAX_TARGET_BYTES = 65_000
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1
 
@@ -66,6 +67,8 @@ class Caller:
         """The route's `result`. A request that is not `repeatable` is sent again only if it certainly did nothing."""
         body = encode(fields) if method == "POST" else None
         target = path if body else path + _query(fields or {})
+        if len(target) > _MAX_TARGET_BYTES:
+            raise errors.TooLarge(f"an id or a query is over the {_MAX_TARGET_BYTES:,} bytes that a URL holds")
         headers = self._headers | _identity(account, user)
         deadline, backoff = time.monotonic() + self._retry_seconds, 0.0
         while True:
@@ -87,7 +90,8 @@ class Caller:
                     continue
             except (errors.Overloaded, errors.Unavailable) as refusal:
                 # A full or failing disk is for the caller to hear of at once, as it would from a Runtime.
-                if isinstance(refusal, errors.StorageError) or not (repeatable or type(refusal) is errors.Overloaded):
+                safe = repeatable or isinstance(refusal, errors.Overloaded)
+                if not safe or isinstance(refusal, errors.StorageError):
                     raise
                 error, asked_pause = refusal, _seconds(response.retry_after)
             backoff = min(2 * backoff or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)

@@ -70,7 +70,7 @@ class Connections:
                 raise
             self._drop_idle()  # they led to the same process
             raise Unanswered(_cause(error)) from error
-        refused_early = body is not None and response.status in (401, 403, 413, 429)
+        refused_early = body is not None and response.status in (401, 403, 413, 429, 503)
         if reply.will_close or refused_early or len(self._idle) >= _MAX_IDLE:
             connection.close()
         else:
