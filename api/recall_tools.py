@@ -209,19 +209,8 @@ def _listing(lines: Sequence[str], skip: int, advice: str, room: int) -> str:
 
 
 def _through(session: "Session", message_id: str, count: int) -> list[Json]:
-    """This message, after as many before it as make `count`. The history is only addressed from its end, or by id."""
-    following = session.page(after=message_id, limit=1, format="native", reasoning=False).messages
-    while True:
-        total = session.info().total_message_count
-        seq = following[0]["seq"] - 1 if following else total
-        last, limit = max(0, total - seq) + count, min(count, max(1, seq))
-        page = session.page(last, limit=limit, format="native", reasoning=False)
-        if message_id in page.message_ids[-1:]:
-            return page.messages
-        if session.info().total_message_count == total and (following or message_id not in page.message_ids):
-            break
-        following = session.page(after=message_id, limit=1, format="native", reasoning=False).messages
-    raise Damaged(f"message {message_id!r:.100} lies beside a gap in the history")
+    """This message, after as many before it as make `count`."""
+    return session.page(count, through=message_id, format="native", reasoning=False).messages
 
 
 def _one_message(message: Json, offset: int, room: int) -> str:

@@ -189,8 +189,14 @@ def _response(request, number, text, calls):
         items.append({"type": "function_call", "id": f"fc_{id}", **call})
     details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
     return {
-        **{"id": f"resp_{number}", "object": "response", "created_at": 1, "status": "completed", "output": items},
-        **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []},
+        "id": f"resp_{number}",
+        "object": "response",
+        "created_at": 1,
+        "status": "completed",
+        "output": items,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
         "usage": {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2, **details},
     }
 
@@ -204,8 +210,12 @@ def _message(request, number, text, calls):
         blocks.append({"type": "text", "text": text})
     blocks += [{"type": "tool_use", "id": id, "name": name, "input": arguments} for id, name, arguments in calls]
     return {
-        **{"id": f"msg_{number}", "type": "message", "role": "assistant", "content": blocks},
-        **{"stop_reason": "tool_use" if calls else "end_turn", "stop_sequence": None},
+        "id": f"msg_{number}",
+        "type": "message",
+        "role": "assistant",
+        "content": blocks,
+        "stop_reason": "tool_use" if calls else "end_turn",
+        "stop_sequence": None,
         "usage": {"input_tokens": 1, "output_tokens": 1},
     }
 

@@ -1,0 +1,1 @@
+"""turnkeep inside agent frameworks. Each module here imports only its own framework."""
