@@ -24,9 +24,7 @@ class Placement:
         self.token_budget = request.token_budget or files.config.token_budget or DEFAULT_TOKEN_BUDGET
         reader = ContextReader(files)
         self.context = reader.read(request.model_copy(update={"token_budget": self.token_budget}), shared=True)
-        window = reader._window(request.format, self.token_budget, b"")
-        fit = window._fit
-        shown = [m for unit in (*fit.head.values(), *window._timeline.units[fit.start :]) for m in unit.messages]
+        shown, fit = reader.selection(request.format, self.token_budget)
         self.shown = {message.seq: message for message in shown}
         self.overview, self.checkpoint = fit.overview.text, fit.checkpoint.text
         self.base = files.coverage.visible().base

@@ -11,7 +11,7 @@ from turnkeep.core.operations.append import hint_idle
 from turnkeep.core.store import ids
 from turnkeep.core.store.disk import Machine, read_optional
 from turnkeep.core.store.layout import LOG, META, REASONING, SessionKey, archive_id
-from turnkeep.core.store.lines import scan
+from turnkeep.core.store.lines import Scan, scan
 from turnkeep.core.store.meta import read_meta
 from turnkeep.core.store.root import Store
 from turnkeep.core.store.session import SessionFiles
@@ -83,7 +83,7 @@ class SessionCheck:
             elif meta and fields in meta.gaps:
                 self._lost |= gap.where == LOG
                 yield note(f"{files.folder}/{gap.where}", f"Earlier damage is on record: {gap.cause}.")
-        found = scan(read_optional(files.disk, log) or b"", may_be_torn=True)
+        found = scan(read_optional(files.disk, log) or b"", may_be_torn=True) if files.needs_repair else Scan()
         if found.damage:
             self._lost = True
             yield Trouble(log, "The live log has lines that cannot be read.", "Set them aside in damaged/.", repair)

@@ -79,7 +79,7 @@ export function drawTimeline(into, { stretch, runs, budget, selected }, on) {
     class: "turn",
     text: anchor.label,
   })));
-  lane("Steps", units.map(ofUnit));
+  lane("Steps", units.map((unit) => ({ ...ofUnit(unit), text: unit.kind === "step" ? unit.label : "" })));
   lane("Archives", [
     ...stretch.archives.map((archive) => ({
       ...archive,
@@ -121,8 +121,9 @@ function wholeSession(stretch, width, on) {
   ];
 }
 
-function chart({ sizes, last_seq: last }, budget, x, top, width) {
-  const most = Math.max(10, ...sizes.map(([, tokens]) => tokens));
+function chart({ sizes, last_seq: last, tokens_now: now, info }, budget, x, top, width) {
+  const end = last === info.total_message_count ? now : (sizes.at(-1)?.[1] ?? 0);
+  const most = Math.max(10, end, ...sizes.map(([, tokens]) => tokens));
   const ceiling = roundUp(Math.max(most, budget <= most * 2 ? budget : 0) * 1.05);
   const y = (tokens) => top + CHART * (1 - tokens / ceiling);
   const nodes = ["Tokens", "before", "fitting"].map((word, line) => label(top + CHART / 2 - 11 + line * 15, word));
@@ -134,7 +135,7 @@ function chart({ sizes, last_seq: last }, budget, x, top, width) {
   }
   if (sizes.length) {
     const steps = sizes.map(([seq, tokens]) => `H${x(seq)}V${y(tokens)}`).join("");
-    const line = `M${x(sizes[0][0])},${y(sizes[0][1])}${steps}H${x(last + 1)}`;
+    const line = `M${x(sizes[0][0])},${y(sizes[0][1])}${steps}H${x(last + 1) - 1}V${y(end)}`;
     nodes.push(
       svg("path", { d: `${line}V${y(0)}H${x(sizes[0][0])}Z`, class: "area" }),
       svg("path", { d: line, class: "line" }),

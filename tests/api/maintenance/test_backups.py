@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,7 +9,7 @@ import pytest
 from support.stores import Crash, cli, files_of, fill, on_hooked_disk
 from support.summaries import user
 from turnkeep import AlreadyExists, DiskFull, InvalidArgument, Runtime, UnsupportedFormat
-from turnkeep.maintenance import backup
+from turnkeep.maintenance import backup, doctor
 
 LONG = {"user": "é" * 300, "account": "A" * 300}
 
@@ -115,6 +116,18 @@ def test_a_failed_backup_can_be_repeated(data, tmp_path):
             backup(runtime, tmp_path / "copy")
         del disk.hook
         assert backup(runtime, tmp_path / "copy").messages == 5
+
+
+def test_one_session_can_be_put_back(data, tmp_path):
+    with Runtime(data) as runtime:
+        whole = list(fill(runtime.session("s")).history())
+        backup(runtime, tmp_path / "copy")
+        runtime.session("s").delete()
+    folder = "users/default/default/sessions/s"
+    shutil.copytree(tmp_path / "copy" / folder, data / folder)
+    with Runtime(data, summarise=False) as runtime:
+        assert doctor(runtime, fix=True).healthy and runtime.search("plain")
+    assert history(data) == whole
 
 
 def test_it_never_writes_into_the_store_or_over_other_files(runtime, data, tmp_path):

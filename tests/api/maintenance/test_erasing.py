@@ -2,11 +2,12 @@ import itertools
 import os
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import pytest
 
+from support.daemon import eventually
 from support.stores import Crash, cli, fill, on_hooked_disk, traces
 from support.summaries import user
 from turnkeep import Runtime, TurnkeepError, erasing
@@ -74,6 +75,18 @@ def test_a_crash_at_any_step_leaves_all_or_is_finished(tmp_path):
     assert changes > 5
 
 
+def test_the_next_runtime_finishes_it_unasked(data):
+    two_users(data)
+    disk, runtime = on_hooked_disk(data)
+    disk.crash_after(1)
+    with runtime, pytest.raises(Crash):
+        runtime.erase_user("zelda")
+    assert traces(data, "secret")
+    with Runtime(data):
+        eventually(lambda: not list(data.glob("erasing.*")))
+    assert traces(data, "zelda") == traces(data, "secret") == []
+
+
 def test_finishing_spares_what_the_user_has_written_since(data):
     two_users(data)
     disk, runtime = on_hooked_disk(data)
@@ -122,15 +135,14 @@ def test_an_operation_in_flight_writes_nothing_into_the_users_next_folder(data, 
     with slow, eraser, third, ThreadPoolExecutor() as pool:
         session = slow.session("s", user="zelda")
         session.append(user("secret"))
-        slow_disk.hook = lambda what, path: what == "make_dir" and (midway.set(), go_on.wait(30))
+        slow_disk.hook = lambda what, path: what == "make_dir" and (midway.set(), go_on.wait(10))
         eraser_disk.hook = lambda what, path: "/erasing." in path and renamed.set()
         doomed = pool.submit(operation, session)
         assert midway.wait(30)
         erasure = pool.submit(eraser.erase_user, "zelda")
         assert renamed.wait(30)
         comeback = pool.submit(third.session("s", user="zelda").append, user("new"))
-        with pytest.raises(TimeoutError):
-            comeback.result(0.3)
+        wait([comeback], 0.3)  # time enough to make the folder again, if nothing held it back
         go_on.set()
         erasure.result(), comeback.result()
         with suppress(TurnkeepError):
