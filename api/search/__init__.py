@@ -6,15 +6,16 @@ from typing import TypeVar
 
 from turnkeep.actors.messages import Inspect
 from turnkeep.actors.supervisor import Supervisor
-from turnkeep.core.errors import Damaged
+from turnkeep.core.errors import Closed, Damaged
 from turnkeep.core.requests import SearchRequest
 from turnkeep.core.results import Hit
-from turnkeep.core.store.index import Cursor, Index, Span, unpack
+from turnkeep.core.store.index import Cursor, Index, Source, Span, unpack
 from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.session import SessionFiles
 from turnkeep.search import query, ranking, uris
 from turnkeep.search.following import Follower
 from turnkeep.search.snippets import snippet
+from turnkeep.search.terms import forget_words
+from turnkeep.search.upkeep import Upkeep
 
 R = TypeVar("R")
 
@@ -22,55 +23,63 @@ R = TypeVar("R")
 class Searcher:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        supervisor.on_removed.append(self._removed)
+        self._upkeep = Upkeep(supervisor)
+        self._closed = False
 
     def search(self, account: str, user: str, request: SearchRequest) -> list[Hit]:
-        terms = query.parse(request.q)
-        if request.session_id is not None:
+        asked = query.parse(request.q)
+        if request.session_id is not None:  # a missing session is an error
             self._supervisor.ask(SessionKey(account, user, request.session_id).checked(), Inspect(lambda _: None))
 
         def look(index: Index, cursors: dict[str, Cursor]) -> list[Hit]:
             scopes = [_scope(kind == "memory", cursors, request) for kind in dict.fromkeys(request.kinds)]
-            found = [one for scope in scopes if scope for one in ranking.rank(index, terms, scope, request.limit)]
-            found.sort(key=lambda one: -one.score)
-            return [_hit(index, account, user, one) for one in found[: request.limit]]
+            found = [one for scope in scopes if scope for one in ranking.rank(index, asked, scope, request.limit)]
+            hits = []
+            for score, id, weights in sorted(found, key=lambda one: -one.score)[: request.limit]:
+                source, text = index.passage(id)
+                shown = text if source.memory_type else snippet(text, weights)
+                hits.append(_hit(SessionKey(account, user, index.session_id(id)), id, source, shown, score))
+            return hits
 
-        return self.read(account, user, request.session_id, look)
+        return self._read(account, user, request.session_id, look)
 
-    def read(
-        self, account: str, user: str, session_id: str | None, look: Callable[[Index, dict[str, Cursor]], list[R]]
-    ) -> list[R]:
-        """Runs `look` on an index that is up to date, for one session or for all."""
-        follower = Follower(self._supervisor, account, user)
+    def memories(self, account: str, user: str, session_id: str | None = None) -> list[Hit]:
+        """All that a user has, or all from one session, newest first."""
 
-        def attempt() -> list[R]:
-            while True:
-                cursors = follower.catch_up(session_id)
-                with follower.file.open() as index:
-                    if all(index.cursor(id) for id in list(cursors)[:1]):  # else it was deleted a moment ago
-                        return look(index, cursors)
+        def look(index: Index, cursors: dict[str, Cursor]) -> list[Hit]:
+            hits = [
+                _hit(SessionKey(account, user, session), id, source, text, 1)
+                for session, cursor in cursors.items()
+                if cursor.memories
+                for id, source, text in index.passages(Span.of(True, cursor.number))
+            ]
+            return sorted(hits, key=lambda hit: hit.created_at)[::-1]
 
-        try:
-            with suppress(Damaged):
-                return attempt()
-            return attempt()
-        except FileNotFoundError:
-            return []
+        return self._read(account, user, session_id, look)
 
     def forget_user(self, account: str, user: str) -> None:
-        pass
+        """No file stays open between searches, so only the words that were last seen are left to forget."""
+        forget_words()
 
     def close(self) -> None:
-        pass
+        self._closed = True
+        self._upkeep.close()
 
-    def _removed(self, key: SessionKey, files: SessionFiles | None = None) -> None:
-        follower = Follower(self._supervisor, key.account, key.user)
-        if follower.file.exists:
-            with suppress(FileNotFoundError, Damaged):
-                try:
-                    follower.trim(files) if files else follower.drop(key.id)
-                except OSError:
-                    follower.file.remove()
+    def _read(
+        self, account: str, user: str, session_id: str | None, look: Callable[[Index, dict[str, Cursor]], list[R]]
+    ) -> list[R]:
+        if self._closed:
+            raise Closed("this runtime is closed")
+        self._upkeep.searched(account, user)
+        follower = Follower(self._supervisor, account, user)
+        try:
+            with suppress(Damaged, FileNotFoundError):
+                return follower.read(session_id, look)
+            return follower.read(session_id, look)
+        except FileNotFoundError:
+            if self._supervisor.store.disk.stamp(follower.file.sessions_folder):
+                raise
+            return []
 
 
 def _scope(memory: bool, cursors: dict[str, Cursor], request: SearchRequest) -> ranking.Scope | None:
@@ -79,24 +88,24 @@ def _scope(memory: bool, cursors: dict[str, Cursor], request: SearchRequest) -> 
         return None
     scope = ranking.Scope(Span.of(memory, cursors[request.session_id].number if request.session_id else None), count)
     if asking := cursors.get(request.asking_session_id or ""):
-        return scope._replace(left_out=Span.of(False, asking.number, first=asking.archived + 1))
+        carried = frozenset(Span.of(False, asking.number, first=seq).first for seq in asking.carried)
+        return scope._replace(left_out=Span.of(False, asking.number, first=asking.archived + 1), also_left_out=carried)
     return scope
 
 
-def _hit(index: Index, account: str, user: str, ranked: ranking.Ranked) -> Hit:
-    memory, number, place, piece = unpack(ranked.id)
-    source, text = index.passage(ranked.id)
-    key = SessionKey(account, user, index.session_id(number))
+def _hit(key: SessionKey, id: int, source: Source, text: str, score: float) -> Hit:
+    _, _, place, piece = unpack(id)
+    type = source.memory_type
     return Hit(
-        kind="memory" if memory else "message",
+        kind="memory" if type else "message",
         session_id=key.id,
         message_id=source.message_id,
-        score=ranked.score,
-        snippet=text if memory else snippet(text, ranked.weights),
-        uri=uris.of_memory(key, place, piece) if memory else uris.of_message(key, source.message_id),
+        score=score,
+        snippet=text,
+        uri=uris.of_memory(key, type, place, piece) if type else uris.of_message(key, source.message_id),
         created_at=source.created_at,
         role=source.role,
-        memory_type=source.memory_type,
+        memory_type=type,
         source_message_ids=list(source.source_message_ids),
         tool_result_id=source.tool_result_id,
     )

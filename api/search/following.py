@@ -4,8 +4,10 @@ A page is read under the session's lock, made into passages under none, and writ
 taken while holding a session's, never the other way round.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from msgspec.structs import replace
 from turnkeep.actors.messages import Inspect
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core.coverage import DAMAGED_DONE
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import Overloaded, SessionNotFound
 from turnkeep.core.messages import Message
 from turnkeep.core.operations.history import messages_after
 from turnkeep.core.store.archives import Archives
@@ -25,10 +27,13 @@ from turnkeep.core.store.session import SessionFiles
 from turnkeep.core.store.tool_results import ToolResults
 from turnkeep.search import passages
 
-PAGE_MESSAGES = 1000
+R = TypeVar("R")
+
 QUIET_SECONDS = 2.5  # a file changed twice within one tick of its clock keeps its stamp; the coarsest tick is 2 s
 
+_PAGE_MESSAGES = 2000
 _PAGE_CHARS = 1 << 20
+_MAX_RACES = 1000
 
 
 class Page(Struct, frozen=True):
@@ -54,25 +59,30 @@ class Change(Struct, frozen=True):
 class Follower:
     def __init__(self, supervisor: Supervisor, account: str, user: str) -> None:
         self._supervisor, self._store, self._owner = supervisor, supervisor.store, (account, user)
+        self._races: Counter[str] = Counter()
         self.file = IndexFile(self._store.machine, user_dir(self._store.root, account, user))
 
-    def catch_up(self, session_id: str | None = None) -> dict[str, Cursor]:
-        """Returns the cursors, once the index has all that was acknowledged before the call."""
-        cursors = self.cursors(session_id)
-        for _ in self.steps(cursors, self.stale(cursors, session_id), PAGE_MESSAGES):
-            pass
-        return cursors
+    def read(self, session_id: str | None, look: Callable[[Index, dict[str, Cursor]], R]) -> R:
+        """Runs `look` once the index has all that was acknowledged before the call, in one session or in all."""
+        while True:
+            with self.file.open() as index:
+                identity, cursors = index.identity, index.cursors(session_id)
+            for _ in self.steps(cursors, self.stale(cursors, session_id), _PAGE_MESSAGES):
+                pass
+            with self.file.open() as index:
+                if index.identity == identity:
+                    return look(index, cursors if session_id is None else index.cursors(session_id))
 
     def cursors(self, session_id: str | None = None) -> dict[str, Cursor]:
         with self.file.open() as index:
-            if session_id is None:
-                return index.cursors()
-            return {session_id: cursor} if (cursor := index.cursor(session_id)) else {}
+            return index.cursors(session_id)
 
     def stale(self, cursors: dict[str, Cursor], session_id: str | None = None) -> list[str]:
         """The sessions that may have changed, found without opening any."""
         stale = [
-            id for id, cursor in cursors.items() if not cursor.stamp or cursor.stamp != self._stamp(cursor.name)[0]
+            id
+            for id, cursor in cursors.items()
+            if not cursor.stamp or cursor.stamp != self._stamp(cursor.name, cursor.archived)[0]
         ]
         if session_id is not None:
             return stale if cursors else [session_id]
@@ -104,11 +114,10 @@ class Follower:
         """Takes out what a rewind has removed. The caller holds the session's lock."""
         id = files.key.id
         cursors = self.cursors(id)
-        while id in cursors and cursors[id].incarnation != files.meta.incarnation:
-            if not self._write([self._change(id, cursors[id], self._look(cursors[id], 0, files))], cursors):
-                return
-            if self._incarnation(escape(id)) != files.meta.incarnation:
-                return self.drop(id)
+        while id in cursors and self._write(
+            [self._change(id, cursors[id], self._look(cursors[id], 0, files))], cursors
+        ):
+            pass
 
     def drop(self, session_id: str) -> None:
         with self.file.open() as index:
@@ -125,6 +134,9 @@ class Follower:
         cursor = cursor or Cursor(0, escape(files.key.id))
         unchanged = cursor.incarnation == files.meta.incarnation and cursor.seq <= files.head
         kept = cursor.seq if unchanged or not cursor.seq else self._shared(cursor, files)
+        if size and kept < files.archived:  # one archive at a time keeps the lock brief
+            holding = files.archives.meta(files.archives.holding(kept + 1, files.coverage.count))
+            size = max(1, min(size, holding.last_seq - kept))
         messages = _first(messages_after(files, kept, size, reasoning=False, whole=False)) if size else []
         has_more = (messages[-1].seq if messages else kept) < files.head and bool(messages or not size)
         coverage = files.coverage
@@ -133,10 +145,11 @@ class Follower:
         done = done or (files.archives.done(settled) if settled else None)
         after = replace(
             cursor,
-            stamp="" if has_more else self._lasting_stamp(cursor.name, files),
+            stamp=0 if has_more else self._lasting_stamp(cursor.name, files),
             incarnation=files.meta.incarnation,
             seq=(messages[-1].seq if messages else kept) if has_more else files.head,
             archived=files.archived,
+            carried=files.newest_archive.carry,
             settled=settled,
             settled_at=done.at if done else 0,
         )
@@ -184,7 +197,11 @@ class Follower:
         with self.file.open() as index:
             for change in changes:
                 id = change.session_id
-                if not self._apply(index, change) or change.has_more:
+                applied = self._apply(index, change)
+                self._races[id] += not applied
+                if self._races[id] > _MAX_RACES:
+                    raise Overloaded(f"session {id!r:.200} keeps changing under the search; try again")
+                if change.has_more or not applied:
                     again.append(id)
                 if cursor := index.cursor(id):
                     cursors[id] = cursor
@@ -200,7 +217,7 @@ class Follower:
             index.drop(id)
             return True
         # A rewind changes the incarnation first and clears the index last, so its text cannot slip in between.
-        if self._incarnation(after.name) != after.incarnation:
+        if not self._is_current(after):
             return False
         number, messages, memories = after.number or index.new_number(), after.messages, after.memories
         if before and change.kept < before.seq:
@@ -213,23 +230,25 @@ class Follower:
         index.save(id, replace(after, number=number, messages=messages, memories=memories))
         return True
 
-    def _incarnation(self, name: str) -> str | None:
-        meta = read_meta(self._store.disk, self._folder(name))
-        return meta.incarnation if meta else "lost" if self._store.disk.stamp(self._folder(name)) else None
+    def _is_current(self, cursor: Cursor) -> bool:
+        disk, folder = self._store.disk, self._folder(cursor.name)
+        meta = read_meta(disk, folder)
+        return meta.incarnation == cursor.incarnation if meta else disk.stamp(folder) is not None
 
-    def _lasting_stamp(self, name: str, files: SessionFiles) -> str:
-        """Empty unless any change is sure to alter it. A busy log is spared the stat, which slows its next fsync."""
+    def _lasting_stamp(self, name: str, files: SessionFiles) -> int:
+        """0 unless any change is sure to alter it. A busy log is spared the stat, which slows its next fsync."""
         horizon, live = self._store.clock.now() - QUIET_SECONDS, files.live.messages
         if files.coverage.unsettled or (live and live[-1].at > horizon):
-            return ""
-        stamp, changed_at = self._stamp(name)
-        return stamp if changed_at < horizon else ""
+            return 0
+        stamp, changed_at = self._stamp(name, files.archived)
+        return stamp if changed_at < horizon else 0
 
-    def _stamp(self, name: str) -> tuple[str, float]:
-        """An append writes to the log, and every other change to the lock."""
+    def _stamp(self, name: str, archived: int) -> tuple[int, float]:
+        """Appends, commits and rewinds write to the log. What changes only an archive writes to the lock."""
         folder, stamp = self._folder(name), self._store.disk.stamp
-        log, lock = stamp(f"{folder}/{LOG}"), stamp(f"{folder}/{LOCK}")
-        return (f"{log[0]}{lock[0]}", max(log[1], lock[1])) if log and lock else ("", 0)
+        log = stamp(f"{folder}/{LOG}")
+        lock = stamp(f"{folder}/{LOCK}") if archived else log
+        return (hash((log[0], lock[0])), max(log[1], lock[1])) if log and lock else (0, 0)
 
     def _folder(self, name: str) -> str:
         return f"{self.file.sessions_folder}/{name}"

@@ -1,5 +1,6 @@
 """What the index keeps of messages and memories: their text, masked and cut into passages."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,8 +25,7 @@ _PASSAGE_CHARS = 1500
 _MAX_OPEN_RECALLS = 64
 _SEAMS = ("\n", "。", " ", "，", ",")
 _LABEL = re.compile(r"(\w[\w.'-]{0,23}(?: \w[\w.'-]{0,23})?)(?:: |：)")
-_ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|([nrt"\\/]))')
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+_ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\[nrt"\\/]){1,1000}')
 
 
 def of_messages(
@@ -44,8 +44,13 @@ def of_memories(archive: int, memories: Sequence[Memory]) -> Iterator[Passage]:
         yield Passage(archive, piece, f"{terms_of(text)} {dates.written(memory.date)}", source, text)
 
 
+def text_of(message: Message) -> str:
+    """With a preview for each stored output."""
+    return "\n".join(_texts(message, None, []).values())
+
+
 def _of_message(message: Message, results: ToolResults, recalls: list[str]) -> Iterator[Passage]:
-    texts = {id: _safe("\n".join(texts)) for id, texts in _texts(message, results, recalls).items()}
+    texts = _texts(message, results, recalls)
     if not texts:
         return
     when, said = message.timestamp, message.text.strip()
@@ -59,7 +64,7 @@ def _of_message(message: Message, results: ToolResults, recalls: list[str]) -> I
         yield Passage(message.seq, number, terms, Source(message.id, when, message.role, message.at, id), piece)
 
 
-def _texts(message: Message, results: ToolResults, recalls: list[str]) -> dict[str | None, list[str]]:
+def _texts(message: Message, results: ToolResults | None, recalls: list[str]) -> dict[str | None, str]:
     """Under None, what the message itself holds; under its id, each output that was stored aside."""
     texts: dict[str | None, list[str]] = {}
     aside = {stored.result: stored.id for stored in message.stored}
@@ -72,27 +77,27 @@ def _texts(message: Message, results: ToolResults, recalls: list[str]) -> dict[s
             case Media():
                 text = part.name
             case Call() if part.name in RECALL_TOOLS:
-                recalls.append(part.id)
+                recalls.append(clean(part.id))
             case Call():
                 text = f"{part.name} {_unescaped(part.arguments)}"
-            case Result() if part.id in recalls:
-                recalls.remove(part.id)
+            case Result() if recalls and clean(part.id) in recalls:
+                recalls.remove(clean(part.id))
             case Result():
                 id, text = aside.get(seen), part.text
                 with suppress(Damaged, NotFound):  # then the preview is all that is left
-                    text = results.read(results.meta(id)) if id else text
+                    text = results.read(results.meta(id)) if id and results else text
                 text = _unescaped(text)
         seen += type(part) is Result
         if text and not text.isspace():
             texts.setdefault(id, []).append(text)
-    return texts
+    return {id: _safe("\n".join(parts)) for id, parts in texts.items()}
 
 
 def _unescaped(text: str) -> str:
-    """In JSON, `\\n` would join two words, and `\\u4e2d` hide one. Masking needs the quotes as they were."""
+    """In JSON, `\\n` would join two words, and `\\u4e2d` hide one. It is masked both as it stands and as it reads."""
     if "\\" not in text or not text.lstrip().startswith(("{", "[", '"')):
         return text
-    return _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else _ESCAPED.get(m[2], m[2]), mask(text))
+    return _ESCAPE.sub(lambda escapes: str(json.loads(f'"{escapes[0]}"')), mask(text))
 
 
 def _safe(text: str) -> str:

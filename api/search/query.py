@@ -18,14 +18,20 @@ class Term(NamedTuple):
     missed: float  # how much it counts against a match when no passage has it
 
 
-def parse(text: str) -> list[Term]:
-    """In the query's order. Fillers count only in a query that has nothing else."""
+class Query(NamedTuple):
+    terms: list[Term]  # in the order of the text
+    is_vague: bool  # it has nothing but fillers, which otherwise do not count
+
+
+def parse(text: str) -> Query:
     text = mask(clean(text)).replace(MASK, " ")
     words = list(dict.fromkeys(words_in(text)))
-    found = _terms(words, FILLERS, FILLER_CHARACTERS) or _terms(words, frozenset(), frozenset())
+    telling = _terms(words, FILLERS, FILLER_CHARACTERS)
+    found = telling or _terms(words, frozenset(), frozenset())
     if len(found) > _MAX_TERMS:  # a long prompt says what it wants at one end or the other
         del found[_MAX_TERMS // 2 : -_MAX_TERMS // 2]
-    return found + [Term(term, weight, 0) for term, weight in dict(dates.asked(text)).items()]
+    days = [Term(term, weight, 0) for term, weight in dict(dates.asked(text)).items()]
+    return Query(found + days, is_vague=not (telling or days))
 
 
 def _terms(words: list[tuple[str, bool]], fillers: frozenset[str], characters: frozenset[str]) -> list[Term]:

@@ -9,30 +9,34 @@ from typing import NamedTuple
 
 from turnkeep.core.store.index import MAX_PIECES, Index, Span, unpack
 from turnkeep.search.passages import ASKS, SPEAKER
-from turnkeep.search.query import Term
+from turnkeep.search.query import Query, Term
 
 _MAX_TERMS = 24
 _RARE = 200  # when choosing among a long query's terms, counting stops here
 _RANKED_PASSAGES = 3000  # bounds the work of a query, whatever the size of the history
-_CANDIDATES = 50
+_CANDIDATES = 20  # beyond the hits asked for
 _UNSEEN_PASSAGES = 30  # a short history says little about which words are rare
 
-_NEIGHBOURS = {-1: 0.5, -2: 0.35, 1: 0.3, 2: 0.25, -3: 0.1, 3: 0.1}
-_ANSWER = 0.8  # in place of the above, from a question just before
-_QUESTION = 0.9
-_SATURATION = 0.8
+_NEIGHBOURS = {-1: 0.3, -2: 0.25, 1: 0.2, 2: 0.15}  # what a term counts for, this many messages away
+_ANSWER = 0.5  # in place of that, if it is in a question just before
+_QUESTION = 0.85  # a question seldom holds the answer
+_SPEAKER = 1.4  # the query names the message's author
+_MEMORY = 1.25  # a memory comes before the message that it was drawn from
+_VAGUE = 0.3  # the best score for a query like "thanks, that is all"
+_PHRASE = 0.25  # two terms stand together as in the query
+_SATURATION = 0.8  # BM25's k1
+_LENGTH = 0.1  # far gentler than BM25's, so that one identifier in a page of output is still a good match
 _USUAL_TERMS = 30
-_LENGTH = 0.1
-_PHRASE = 0.25
-_SPEAKER = 1.4
-_DATE = 1.0
-_SUBSTANCE = 0.1
 
 
 class Scope(NamedTuple):
     span: Span
     passages: int
     left_out: Span = Span(0, 0)
+    also_left_out: frozenset[int] = frozenset()  # messages, by their first passage
+
+    def has(self, id: int) -> bool:
+        return not self.left_out.first <= id <= self.left_out.last and _beside(id, 0) not in self.also_left_out
 
 
 class Ranked(NamedTuple):
@@ -49,28 +53,32 @@ class _Reading(NamedTuple):
     length: int
 
 
-def rank(index: Index, query: list[Term], scope: Scope, limit: int) -> list[Ranked]:
+def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
     """Best first, and one passage for each message."""
-    counts = _counts(index, query, scope.span)
+    counts = _counts(index, query.terms, scope.span)
     if not counts:
         return []
-    weights = {term.text: term.weight * _rarity(counts[term.text], scope) for term in query if term.text in counts}
-    missed = sum(term.missed for term in query if term.text not in counts) * 0.7
+    weights = {
+        term.text: term.weight * _rarity(counts[term.text], scope) for term in query.terms if term.text in counts
+    }
+    missed = sum(term.missed for term in query.terms if term.text not in counts) * 0.7
     asked = missed + sum(weight for term, weight in weights.items() if term[0] != "_") or 1
     candidates = _candidates(index, counts, scope, _CANDIDATES + limit)
     is_memory = unpack(scope.span.first)[0]
     neighbours = {} if is_memory else _NEIGHBOURS
     near = {_beside(id, step) for id in candidates for step in neighbours}.union(candidates)
-    readings = {id: _read(terms, weights) for id, terms in index.terms(near).items()}
+    readings = {id: _read(terms, weights) for id, terms in index.terms(filter(scope.has, near)).items()}
     best: dict[int, tuple[float, int]] = {}
     for id, reading in readings.items():
-        if reading.counts and not scope.left_out.first <= id <= scope.left_out.last:
+        if reading.counts:
             around = {step: other for step in neighbours if (other := readings.get(_beside(id, step)))}
             scored, whole = (_evidence(reading, around, weights), id), id if is_memory else _beside(id, 0)
             best[whole] = max(scored, best.get(whole, scored))
     enough = min(asked, math.sqrt(asked))  # no message has all of a long prompt's words
+    enough /= _MEMORY if is_memory else 1
     ranked = sorted(best.values(), reverse=True)[:limit]
-    return [Ranked(1 - math.exp(-evidence / enough), id, weights) for evidence, id in ranked]
+    ceiling = _VAGUE if query.is_vague else 1
+    return [Ranked(ceiling * (1 - math.exp(-evidence / enough)), id, weights) for evidence, id in ranked]
 
 
 def _counts(index: Index, query: list[Term], span: Span) -> dict[str, int]:
@@ -123,9 +131,9 @@ def _evidence(reading: _Reading, around: dict[int, _Reading], weights: dict[str,
         share = _ANSWER if step == -1 and ASKS in other.terms else _NEIGHBOURS[step]
         for term in other.counts:
             if term[0] != "_":
-                heard[term] = heard.get(term, 0) + share * 0.6
+                heard[term] = heard.get(term, 0) + share
     evidence = sum(
-        weights[term] * (_DATE if term[0] == "_" else count * (1 + _SATURATION) / (count + _SATURATION * dilution))
+        weights[term] * (1 if term[0] == "_" else count * (1 + _SATURATION) / (count + _SATURATION * dilution))
         for term, count in heard.items()
     )
     for first, second in pairwise(weights):
@@ -133,4 +141,4 @@ def _evidence(reading: _Reading, around: dict[int, _Reading], weights: dict[str,
             evidence += _PHRASE * min(weights[first], weights[second])
     if SPEAKER in terms and any(f" {SPEAKER}{term} " in terms for term in weights):
         evidence *= _SPEAKER
-    return evidence * (_QUESTION if ASKS in terms else 1) * float(min(1, length / _USUAL_TERMS) ** _SUBSTANCE)
+    return evidence * (_QUESTION if ASKS in terms else 1)

@@ -1,9 +1,12 @@
 """The part of a passage that shows why it was found."""
 
-from turnkeep.search.terms import WORD, terms_of
+import re
+
+from turnkeep.search.terms import terms_of
 
 SNIPPET_CHARS = 400
 
+_TOKEN = re.compile(r"\S+")
 _LEAD_CHARS = 80
 _SLACK_CHARS = 40
 
@@ -13,14 +16,14 @@ def snippet(text: str, weights: dict[str, float]) -> str:
     if len(text) <= SNIPPET_CHARS:
         return text
     found: list[tuple[int, str]] = []
-    for word in WORD.finditer(text):
-        for term in weights.keys() & terms_of(word[0]).split():
-            found.append((word.start() + max(0, word[0].find(term)), term))
+    for token in _TOKEN.finditer(text):
+        for term in weights.keys() & terms_of(token[0]).split():
+            found.append((token.start() + max(0, token[0].lower().find(term)), term))
 
     def worth(start: int) -> float:
         return sum(map(weights.__getitem__, {term for at, term in found if 0 <= at - start < SNIPPET_CHARS * 0.6}))
 
-    at = max(sorted(at for at, _ in found)[:50], key=worth, default=0)
+    at = max(sorted(at for at, _ in found)[:30], key=worth, default=0)
     start = max(0, min(at - _LEAD_CHARS, len(text) - SNIPPET_CHARS))
     end = start + SNIPPET_CHARS
     if start:

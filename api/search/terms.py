@@ -18,7 +18,7 @@ _CACHED_CHARS = 48
 
 _UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]&&[\p{L}\p{N}\p{M}]]"
 _LETTERS = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}][[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]*+"
-WORD = regex.compile(rf"(?V1)(?P<unspaced>{_UNSPACED}+)|{_LETTERS}(?:[_./\\:@'’\-]{{1,3}}{_LETTERS})*+")
+_WORD = regex.compile(rf"(?V1)(?P<unspaced>{_UNSPACED}+)|{_LETTERS}(?:[_./\\:@'’\-]{{1,3}}{_LETTERS})*+")
 
 _CLITIC = regex.compile(r"(?i)(?:n['’]t|['’](?:s|re|ve|ll|d|m))$")
 _BETWEEN_NAMES = regex.compile(r"[./\\:@'’]+")
@@ -34,7 +34,7 @@ def terms_of(text: str) -> str:
 
 def words_in(text: str) -> Iterator[tuple[str, bool]]:
     """Each word or identifier, or run of a script that leaves no spaces, and whether it is the latter."""
-    for match in WORD.finditer(unicodedata.normalize("NFKC", text)):
+    for match in _WORD.finditer(unicodedata.normalize("NFKC", text)):
         yield match[0], match["unspaced"] is not None
 
 
@@ -56,6 +56,11 @@ def stem(word: str) -> str:
 
 def pairs(run: str) -> list[str]:
     return [first + second for first, second in pairwise(run)]
+
+
+def forget_words() -> None:
+    _cached.cache_clear()
+    _cached_word.cache_clear()
 
 
 def _token_terms(token: str) -> str:

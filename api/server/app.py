@@ -10,6 +10,8 @@ from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError
 from turnkeep.core.values import spell
+from turnkeep.inspector import routes as inspector
+from turnkeep.server import recall
 from turnkeep.server.common import response
 from turnkeep.server.envelope import WrongMethod, failure
 from turnkeep.server.openapi import describe
@@ -27,6 +29,8 @@ def create_app(runtime: AsyncRuntime | None) -> FastAPI:
         exception_handlers=dict.fromkeys((TurnkeepError, RequestValidationError, HTTPException), _refuse),
     )
     app.state.runtime = runtime
+    app.include_router(recall.router)
+    app.include_router(inspector.router)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
     return app
 
@@ -40,8 +44,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case HTTPException(status_code=404):
             typed = NotFound("turnkeep has no such route; /openapi.json lists those it has")
         case HTTPException(status_code=405):
-            allowed = (error.headers or {}).get("Allow", "")
-            typed = WrongMethod(f"this path takes {allowed}", allow=allowed)
+            typed = WrongMethod((error.headers or {}).get("Allow", ""))
         case _:
             typed = InvalidArgument("the body is not JSON in UTF-8")
     return response(failure(typed))

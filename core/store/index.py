@@ -35,6 +35,7 @@ CREATE TABLE cursors (number INTEGER PRIMARY KEY, session_id TEXT NOT NULL UNIQU
 CREATE TABLE passages (id INTEGER PRIMARY KEY, terms TEXT NOT NULL, source BLOB NOT NULL, text TEXT NOT NULL);
 CREATE VIRTUAL TABLE words USING fts5(terms, content=passages, content_rowid=id, tokenize="ascii tokenchars '_'");
 PRAGMA user_version = {_VERSION};
+PRAGMA application_id = %d;
 COMMIT;
 """
 
@@ -64,10 +65,11 @@ class Cursor(Struct, frozen=True, array_like=True, gc=False):
 
     number: int
     name: str  # of the session's folder
-    stamp: str = ""  # while its files still have this one, it has nothing new
+    stamp: int = 0  # while its files still have this one, it has nothing new
     incarnation: str = ""
     seq: int = 0
     archived: int = 0
+    carried: tuple[int, ...] = ()  # archived, and still live
     settled: int = 0  # memories have been read through this archive
     settled_at: float = 0
     messages: int = 0
@@ -107,15 +109,23 @@ class Index:
         self._db = db
         self._removed = False
 
-    def cursors(self) -> dict[str, Cursor]:
+    @property
+    def identity(self) -> int:
+        """A rebuilt index has another."""
+        return int(self._one("PRAGMA application_id")[0])
+
+    def cursors(self, only: str | None = None) -> dict[str, Cursor]:
+        if only is not None:
+            return {only: cursor} if (cursor := self.cursor(only)) else {}
         return {id: _cursor(data) for id, data in self._db.execute("SELECT session_id, cursor FROM cursors")}
 
     def cursor(self, session_id: str) -> Cursor | None:
         row = self._db.execute("SELECT cursor FROM cursors WHERE session_id = ?", (session_id,)).fetchone()
         return _cursor(row[0]) if row else None
 
-    def session_id(self, number: int) -> str:
-        return str(self._one("SELECT session_id FROM cursors WHERE number = ?", number)[0])
+    def session_id(self, id: int) -> str:
+        """Of the session that a passage belongs to."""
+        return str(self._one("SELECT session_id FROM cursors WHERE number = ?", unpack(id)[1])[0])
 
     def new_number(self) -> int:
         number = int(self._one("SELECT coalesce(max(number), 0) + 1 FROM cursors")[0])
@@ -171,10 +181,8 @@ class Index:
         source, text = self._one("SELECT source, text FROM passages WHERE id = ?", id)
         return _source(source), text
 
-    def passages(self, span: Span, limit: int) -> list[tuple[int, Source, str]]:
-        rows = self._db.execute(
-            "SELECT id, source, text FROM passages WHERE id BETWEEN ? AND ? LIMIT ?", (*span, limit)
-        )
+    def passages(self, span: Span) -> list[tuple[int, Source, str]]:
+        rows = self._db.execute("SELECT id, source, text FROM passages WHERE id BETWEEN ? AND ?", span)
         return [(id, _source(source), text) for id, source, text in rows]
 
     def last(self, span: Span) -> int | None:
@@ -209,7 +217,7 @@ class IndexFile:
             if not present:
                 raise FileNotFoundError(errno.ENOENT, "the user has been erased")
             try:
-                with closing(self._connect()) as db:
+                with self._sealed(), closing(self._connect()) as db:
                     yield (index := Index(db))
                     index.commit()
             except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -229,14 +237,25 @@ class IndexFile:
             self._machine.disk.remove(self.path + suffix)
         self._machine.disk.sync_dir(os.path.dirname(self.path))
 
-    def _connect(self) -> sqlite3.Connection:
+    @contextmanager
+    def _sealed(self) -> Iterator[None]:
+        """SQLite has no checksums. So the file is left with a round mtime, which a stray write or a crash spoils."""
+        if (stamp := self._machine.disk.stamp(self.path)) and stamp[1] % 1:
+            self._remove()
         os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # the journal takes the same mode
+        try:
+            yield
+        finally:
+            if (changed_at := os.stat(self.path).st_mtime) % 1:
+                os.utime(self.path, (int(changed_at),) * 2)
+
+    def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(f"file:{quote(os.fsencode(self.path))}?mode=rw", uri=True, isolation_level=None)
         try:
             db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if version == 0:
-                db.executescript(_SCHEMA)
+                db.executescript(_SCHEMA % int(self._machine.clock.nonce()[:7], 16))
             elif version != _VERSION:
                 raise sqlite3.DatabaseError("another version made it")
             db.execute("BEGIN")
