@@ -34,8 +34,9 @@ class RecoveryActor(Actor):
         self._heap: list[tuple[float, _Timer]] = []
         self._hints: dict[str, Hint] = {}
         self._watcher: Watcher | None = None
+        self._sweeps = self._options.summarise and self._options.adopt
         now = self._clock.monotonic()
-        self._next_sweep = now if self._options.summarise else float("inf")
+        self._next_sweep = now if self._sweeps else float("inf")
         self._next_retirement, self._paused_until = now + _RETIRE_EVERY_SECONDS, now
 
     def seconds_to_wait(self) -> float:
@@ -43,7 +44,8 @@ class RecoveryActor(Actor):
         return max(0.0, min(timer, self._next_sweep, self._next_retirement) - self._clock.monotonic())
 
     def recover(self) -> None:
-        self._next_sweep = min(self._next_sweep, self._clock.monotonic() + _RETRY_SECONDS)
+        if self._sweeps:
+            self._next_sweep = min(self._next_sweep, self._clock.monotonic() + _RETRY_SECONDS)
 
     def close(self) -> None:
         if self._watcher:

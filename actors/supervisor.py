@@ -36,6 +36,7 @@ _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 @dataclass(frozen=True)
 class Options:
     summarise: bool = True  # False: do no background work, and leave it all to another runtime
+    adopt: bool = True  # False: work only on the sessions that this runtime is asked about
     extraction_token_budget: int | None = None
     sweep_seconds: float | None = 30
     watch: bool = True

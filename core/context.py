@@ -112,13 +112,13 @@ class Window:
         self._reserved = tools_tokens(tools) + (0 if format.name == "native" else _OPENING_TOKENS)
         self._budget = budget - self._reserved
         self._records = Records.of(visible.base, timeline)
-        self._whole = not visible.base and not visible.hidden and not timeline.stored_at_commit
+        self._whole = not visible.base and not visible.hidden and not timeline.revisions
         self._identity = _hash(
             (identity, format.name, budget, tools.decode(), visible.hidden, visible.base and visible.base.number),
             (self._records.overview.text, self._records.checkpoint.text),
-            (timeline.regroupings, timeline.stored_at_commit),
+            timeline.revisions,
         )
-        self.regroupings = timeline.regroupings
+        self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.tokens)
         self._folded = 0  # the last unit may still grow, so it is never folded in for good
         self._layout: tuple[Cut, int | None] | None = None

@@ -1,6 +1,7 @@
 """The one token counter: o200k_base, with no network."""
 
 import binascii
+import os
 import threading
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -23,6 +24,8 @@ _PATTERN = (
 )
 
 _loading = threading.Lock()
+# A fork waits for a load in progress, or the child would inherit a lock that nobody releases.
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def _load_and_encode(text: str) -> list[int]:

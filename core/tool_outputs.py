@@ -58,15 +58,25 @@ class Limits(Struct, frozen=True):
         return tokens.exceeds(text, self.tokens) if self.tokens else len(text) > (self.chars or 0)
 
 
+def result_tag(name: object) -> str:
+    """The end of a result's id. That of an imported one comes from its former id, so that it answers to both."""
+    return hashlib.blake2b(encode(name), digest_size=4).hexdigest()
+
+
 def set_aside(
-    message: Message, index: int, earlier: Iterable[Message], limits: Limits, at_commit: bool = False
+    message: Message,
+    index: int,
+    earlier: Iterable[Message],
+    limits: Limits,
+    at_commit: bool = False,
+    former_id: str | None = None,
 ) -> tuple[Message, Aside] | None:
     """Swaps one result for a preview, unless it is a page of a stored result. `earlier` runs newest first."""
     result = message.results[index]
     call = _call_of(result, message, earlier)
     if call and RESULT_ID.search(call.arguments[:2000]):
         return None
-    id = f"tr_{message.seq}_{hashlib.blake2b(encode([message.id, index]), digest_size=4).hexdigest()}"
+    id = f"tr_{message.seq}_{result_tag(former_id or [message.id, index])}"
     values = values_in(result.text)
     notice = f"[… {len(result.text):,} characters in all. Use read_tool_result or search_tool_result on {id} …]"
     preview = excerpt(result.text, limits.preview_tokens, notice, values)

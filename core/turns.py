@@ -69,8 +69,7 @@ class Timeline:
         self.steps: list[int] = []
         self.pins: list[int] = []
         self.pin_costs = [0]
-        self.regroupings = 0  # how often a unit other than the last has changed
-        self.stored_at_commit = 0
+        self.revisions = 0  # how often what came earlier has changed: Steps regrouped, outputs stored aside later
         for message in messages:
             self.add(message)
 
@@ -96,7 +95,7 @@ class Timeline:
                 self.pin_costs.append(0)
             self.pin_costs[-1] = self.pin_costs[-2] + cost
         if message.stored:
-            self.stored_at_commit += sum(stored.at_commit for stored in message.stored)
+            self.revisions += sum(stored.at_commit for stored in message.stored)
 
     def cost(self, start: int, stop: int | None = None) -> int:
         return self.costs[-1 if stop is None else stop] - self.costs[start]
@@ -152,7 +151,7 @@ class Timeline:
         del self.starts[first + 1 :], self.costs[first + 2 :], self.steps[bisect_right(self.steps, first) :]
         kept = bisect_right(self.pins, first - 1)
         del self.pins[kept:], self.pin_costs[kept + 1 :]
-        self.regroupings += 1
+        self.revisions += 1
 
 
 def newest(indexes: list[int], at: int) -> int | None:

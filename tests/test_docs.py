@@ -24,7 +24,7 @@ def named(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=named)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=named)
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
     with FakeProvider() as provider:

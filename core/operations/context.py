@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from turnkeep.core.context import Shown, Window, tools_tokens
-from turnkeep.core.coverage import Visible
+from turnkeep.core.coverage import Unsettled, Visible
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.fitting import Fit
 from turnkeep.core.formats import format_named
@@ -26,8 +26,10 @@ class ContextReader:
         self._files = files
         self._changes = -1
         self._taken = 0  # live messages in the timeline
+        self._timeline, self._visible = Timeline(), Visible(None, (), 0)
+        self._incarnation, self._archived, self._holes = "", 0, 0
         self._live: Timeline | None = None
-        self._raw: dict[tuple[str, int, str], Contents] = {}
+        self._raw: dict[Hashable, Contents] = {}
         self._windows: dict[Hashable, Window] = {}
         self._last_read: tuple[str, int, str] | None = None
 
@@ -84,7 +86,7 @@ class ContextReader:
     def _window(self, format: str, budget: int, tools: bytes) -> Window:
         files, key = self._files, (format, budget, tools)
         window = self._windows.pop(key, None)
-        if window is None or window.regroupings != self._timeline.regroupings:
+        if window is None or window.revisions != self._timeline.revisions:
             identity = f"{files.meta.incarnation} {self._holes}"
             window = Window(self._timeline, self._visible, identity, files.key.uri, format_named(format), budget, tools)
         self._windows[key] = window
@@ -95,36 +97,58 @@ class ContextReader:
     def _refresh(self) -> None:
         files = self._files
         if self._changes != files.changes or self._live is not files.live:
+            known, self._live = self._live, None  # so that an error on the way leaves nothing half trusted
             visible = files.coverage.visible()
             self._failed = sum(archive.state in ("failed", "invalid") for archive in visible.raw)
-            if self._live is not files.live or _shape(visible) != _shape(self._visible):
-                self._live = None
+            if known is None or not self._follow(visible):
                 self._rebuild(visible)
+            for contents in self._raw.values():
+                files.report(*contents.gaps)
+            self._visible = visible
+            self._incarnation, self._archived = files.meta.incarnation, files.archived
             self._changes, self._live = files.changes, files.live
-        elif self._timeline is files.live:
-            return
-        if self._timeline is not files.live:
+        elif self._timeline is not files.live:
             for message in files.live.messages[self._taken :]:
                 self._timeline.add(message)
-            self._taken = len(files.live.messages)
+        self._taken = len(files.live.messages)
+
+    def _follow(self, visible: Visible) -> bool:
+        """A commit only moves messages, so the timeline usually holds. During an outage it is far too long to redo."""
+        files, before, timeline = self._files, self._visible, self._timeline
+        seen = len(before.raw)
+        if (
+            files.meta.incarnation != self._incarnation
+            or (visible.base, visible.hidden) != (before.base, before.hidden)
+            or [archive.number for archive in visible.raw[:seen]] != [archive.number for archive in before.raw]
+        ):
+            return False
+        live = files.live.messages[files.live.position_after(files.archived) :]
+        now = [*(m for archive in visible.raw[seen:] for m in self._contents(archive).messages), *live]
+        then = timeline.messages[timeline.position_after(self._archived) :]
+        if [(m.seq, m.stored) for m in then] != [(m.seq, m.stored) for m in now[: len(then)]]:
+            return False
+        for message in now[len(then) :]:
+            timeline.add(message)
+        return files.head - len(timeline.messages) == self._holes
 
     def _rebuild(self, visible: Visible) -> None:
-        files, known = self._files, self._raw
-        self._visible: Visible = visible
+        files = self._files
         self._windows.clear()
-        keys = [(files.meta.incarnation, archive.number, archive.meta.commit) for archive in visible.raw]
-        self._raw = {key: known.get(key) or files.archives.contents(key[1], reasoning=True) for key in keys}
+        keys = set(map(self._key, visible.raw))
+        self._raw = {key: contents for key, contents in self._raw.items() if key in keys}
         merged: dict[int, Message] = {}
-        for contents in self._raw.values():
-            files.report(*contents.gaps)
+        for contents in map(self._contents, visible.raw):
             merged.update((message.seq, message) for message in (*contents.carried, *contents.messages))
         if merged:
             merged.update((message.seq, message) for message in files.live.messages)
-        self._timeline: Timeline = Timeline(merged[seq] for seq in sorted(merged)) if merged else files.live
-        self._taken = len(files.live.messages)
+        self._timeline = Timeline(merged[seq] for seq in sorted(merged)) if merged else files.live
         # Damage changes a prefix too. Appends add as much to both sides of this difference.
         self._holes = files.head - len(self._timeline.messages)
 
+    def _key(self, archive: Unsettled) -> Hashable:
+        return self._files.meta.incarnation, archive.number, archive.meta.commit
 
-def _shape(visible: Visible) -> Hashable:
-    return visible.base, visible.hidden, tuple(archive.number for archive in visible.raw)
+    def _contents(self, archive: Unsettled) -> Contents:
+        if (key := self._key(archive)) not in self._raw:
+            self._raw[key] = self._files.archives.contents(archive.number, reasoning=True)
+        return self._raw[key]

@@ -79,7 +79,7 @@ def test_contexts_of_one_epoch_extend_each_other_and_match_a_cold_read(chat, bud
     warm = window(line, budget, format, overview)
     for message in stored(chat):
         line.add(message)
-        if warm.regroupings != line.regroupings:
+        if warm.revisions != line.revisions:
             warm = window(line, budget, format, overview)
         try:
             shown = warm.read()
