@@ -51,6 +51,7 @@ def application() -> typer.Typer:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  (it is None if closed before the start)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

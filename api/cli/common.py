@@ -98,18 +98,23 @@ def open_sessions(
     *,
     create: bool = False,
     summarise: bool = False,
-    patient: bool = False,
+    lasting: bool = False,
     **settings: Any,
 ) -> "Sessions":
-    """The daemon at `url`, or else what `open_runtime` gives. Unless `patient`, an absent daemon is soon reported."""
+    """The daemon at `url`, or else what `open_runtime` gives.
+
+    Only a `lasting` command takes up the work of sessions that it was not asked about, or waits long for a daemon.
+    """
     if url is None:
-        return open_runtime(data, create=create, summarise=summarise, user=user, account=account, **settings)
+        return open_runtime(
+            data, create=create, summarise=summarise, adopt=lasting, user=user, account=account, **settings
+        )
     for name, value in {"data": data, **settings}.items():
         if value is not None:
             raise InvalidArgument(f"--{name.replace('_', '-')} is the daemon's to set; pass it or --url, not both")
     from turnkeep.client import RETRY_SECONDS, connect
 
-    return connect(url, user=user, account=account, retry_seconds=RETRY_SECONDS if patient else 2)
+    return connect(url, user=user, account=account, retry_seconds=RETRY_SECONDS if lasting else 2)
 
 
 def printable(text: object) -> str:

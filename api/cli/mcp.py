@@ -21,7 +21,7 @@ def mcp(
     from turnkeep.mcp import serve_stdio
 
     settings = common.model_settings(locals())
-    store = common.open_sessions(data, url, user, account, create=True, summarise=True, patient=True, **settings)
+    store = common.open_sessions(data, url, user, account, create=True, summarise=True, lasting=True, **settings)
     asyncio.run(serve_stdio(AsyncSessions(store)))
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from turnkeep.cli import common, settling
-from turnkeep.core.errors import Conflict
+from turnkeep.core.errors import Conflict, InvalidArgument, NotFound
 
 if TYPE_CHECKING:
     from turnkeep.core.results import Appended, Page
@@ -21,13 +21,16 @@ _BATCH_BYTES = 8 * 2**20
 
 
 def import_(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="JSON or JSONL; - is standard input.")],
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="JSON or JSONL; - is standard input.")] = None,
     session_id: Annotated[
         str | None, typer.Option("--session", metavar="ID", help="The session to add to. Default: the file's name.")
     ] = None,
     format: Annotated[common.FormatName | None, typer.Option(help="Default: recognised from the file.")] = None,
     token_budget: Annotated[
         int | None, typer.Option(metavar="TOKENS", help="Save this budget with the session, and commit to keep to it.")
+    ] = None,
+    openviking: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Instead of a file: every user's sessions in this directory.")
     ] = None,
     wait: settling.Wait = True,
     timeout: settling.Patience = settling.PATIENCE_SECONDS,
@@ -51,6 +54,15 @@ def import_(
     from turnkeep.core.store.layout import SessionKey
     from turnkeep.transcripts import read_transcript
 
+    settings = common.model_settings(locals())
+    if openviking is not None:
+        if (file, session_id, format, token_budget, url, user, account) != (*[None] * 5, *[common.DEFAULT] * 2):
+            raise typer.BadParameter(
+                "--openviking keeps each session's own name, user and settings; pass only --data and the summariser's"
+            )
+        return _import_openviking(openviking, data, settings, timeout if wait else None, as_json)
+    if file is None:
+        raise typer.BadParameter("name a FILE, or pass --openviking DIR")
     if str(file) == "-":
         if session_id is None:
             raise typer.BadParameter("standard input has no name; pass --session ID")
@@ -59,7 +71,6 @@ def import_(
     transcript = read_transcript(file, format)
     session_id = SessionKey(account, user, file.stem if session_id is None else session_id).checked().id
     SessionConfig.of({"token_budget": token_budget})
-    settings = common.model_settings(locals())
     with common.open_sessions(data, url, user, account, create=True, **settings) as store:
         session = store.session(session_id, token_budget=token_budget)
         result = _append(session, transcript)
@@ -72,12 +83,34 @@ def import_(
         known = len(transcript.messages) - result.added
         rest = f"; {known:,} {'was' if known == 1 else 'were'} already there" if known else ""
         common.say(f"Added {common.counted(result.added, 'message')} to {session_id!r} ({transcript.kind}){rest}.")
-    # Background work starts only if this import needs it, for it would take up other sessions' archives too.
+    # Summarising starts only now, so that it cannot slow the messages on their way to the disk.
     if wait and info.uncovered_archives:
         with common.open_sessions(data, url, user, account, summarise=True, **settings) as store:
             settling.settle(store.session(session_id, create=False), timeout)
         if not as_json:
             common.say(f"Summarised {common.counted(info.uncovered_archives, 'archive')}.")
+    return None
+
+
+def _import_openviking(
+    source: Path, data: Path | None, settings: dict[str, Any], patience_seconds: float | None, as_json: bool
+) -> None:
+    from turnkeep.migrate import check_apart, import_openviking
+
+    if not source.expanduser().is_dir():
+        raise NotFound(f"{source}: no such directory")
+    check_apart(source, common.store_path(data))
+    with common.open_runtime(data, create=True, **settings) as runtime, common.progress("Importing") as advance:
+        report = import_openviking(runtime, source, advance)
+    common.print_report(report, as_json)
+    unsettled = [session for session in report.sessions if session.uncovered_archives]
+    if unsettled and patience_seconds is not None:
+        with common.open_runtime(data, summarise=True, adopt=False, **settings) as runtime:
+            for imported in unsettled:
+                session = runtime.session(imported.session_id, user=imported.user, account=imported.account)
+                settling.settle(session, patience_seconds)
+    if report.refused:
+        raise InvalidArgument(f"{common.counted(report.refused, 'session')} could not be imported")
 
 
 def _append(session: "Session", transcript: "Transcript") -> "Appended":

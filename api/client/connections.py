@@ -60,7 +60,7 @@ class Connections:
         connection = (None if fresh else self._take()) or self._open()
         try:
             # A daemon that refuses a body says why and hangs up, without reading the rest.
-            with suppress(BrokenPipeError, ConnectionResetError):
+            with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
                 connection.request(method, self._prefix + target, body, headers)
             reply = connection.getresponse()
             response = Response(reply.status, reply.getheader("Retry-After"), reply.read())

@@ -19,6 +19,7 @@ from turnkeep.core.requests import CommitRequest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = EXAMPLES / "transcript.json"
 MESSAGES = json.loads(SAMPLE.read_text())
+OPENVIKING = EXAMPLES.parents[1] / "shared" / "openviking" / "data"
 TURNKEEP = [sys.executable, "-m", "turnkeep"]
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \r\u202e \ud83d"
 
@@ -136,6 +137,24 @@ def test_import_reads_a_pipe_and_draws_progress_on_a_terminal(data):
     assert b"Importing" in drawn
 
 
+@pytest.mark.skipif(not OPENVIKING.is_dir(), reason="needs a data directory that OpenViking wrote")
+def test_an_openviking_directory_is_imported_once_and_summarised(cli):
+    imported = cli("import", "--openviking", OPENVIKING, "--json").json["sessions"]
+    assert any(session["uncovered_archives"] for session in imported)
+    for session in imported:
+        whose = [session["session_id"], "--user", session["user"], "--account", session["account"]]
+        assert len(lines(cli("export", *whose))) == session["messages"]
+        assert {archive["state"] for archive in cli("archives", *whose, "--json").json} <= {"completed"}
+    assert "Sessions imported: 0" in cli("import", "--openviking", OPENVIKING).out
+
+
+def test_import_takes_a_file_or_a_directory(cli, tmp_path, data):
+    assert cli("import").status == cli("import", SAMPLE, "--openviking", tmp_path).status == 2
+    assert "no such directory" in cli("import", "--openviking", tmp_path / "missing").error
+    assert "inside the directory" in cli("import", "--openviking", tmp_path).error
+    assert not data.exists()
+
+
 @pytest.mark.parametrize("how", [[], ["--json"], *(["--format", format] for format in FORMATS)])
 def test_an_export_imports_again(cli, sample, tmp_path, how):
     cli("commit", "s")
@@ -174,9 +193,10 @@ def test_commit_waits_for_the_overview(cli, sample):
     assert "pass only one" in cli("commit", "s", "--reset-context", "--keep-recent-count", 1).error
 
 
-def test_only_commands_that_write_do_phase_2(cli, sample):
+def test_only_a_commit_of_that_session_does_its_phase_2(cli, sample):
     cli("commit", "s", "--no-wait")
-    for command in (["context", "s"], ["export", "s"], ["sessions"], ["search", "invoice"]):
+    other = ["import", SAMPLE, "--session", "other", "--token-budget", 4000], ["commit", "other"]
+    for command in (["context", "s"], ["export", "s"], ["sessions"], ["search", "invoice"], *other):
         assert cli(*command).status == 0
     assert "pending" in cli("archives", "s").out
     cli("commit", "s")
@@ -256,6 +276,7 @@ def test_a_closed_pipe_is_quiet(sample):
     for command in (["export", "s"], ["sessions", "--json"]):
         assert subprocess.run([*TURNKEEP, *command], stdout=writer, stderr=subprocess.PIPE).stderr == b""
     os.close(writer)
+    assert subprocess.run(["sh", "-c", '"$@" >&-', "sh", *TURNKEEP, "sessions"], capture_output=True).stderr == b""
 
 
 def test_json_is_the_result_of_the_route_with_or_without_the_daemon(cli, data):

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -65,15 +68,22 @@ def daemon(tmp_path_factory):
         yield daemon
 
 
-@pytest.fixture
-def relay(daemon):
+@contextmanager
+def relaying(daemon, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
         server.daemon, server.script, server.seen, server.ending = daemon, [], [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/prefix/"
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/prefix/"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.ending.set()
         server.shutdown()
+
+
+@pytest.fixture
+def relay(daemon):
+    with relaying(daemon) as server:
+        yield server
 
 
 @pytest.fixture
@@ -213,6 +223,20 @@ def test_a_connection_is_kept_and_no_proxy_is_used(relay, nowhere, monkeypatch):
     with connect(relay.url, retry_seconds=0) as store:
         store.sessions(), store.sessions()
     assert len(relay.seen) == 2 and relay.seen[0] == relay.seen[1]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_checks_the_certificate(daemon, tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=relay -addext"
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with relaying(daemon, tls) as relay:
+        with pytest.raises(turnkeep.InvalidArgument, match="not trusted"):
+            connect(relay.url).sessions()
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        with connect(relay.url) as store:
+            assert store.session().append(user("a")).added == len(relay.seen) == 1
 
 
 def test_forked_children_take_connections_and_ids_of_their_own(daemon):

@@ -343,7 +343,7 @@ def test_bad_input_names_its_field_and_stores_nothing(store):
         "up_to_message_id": lambda: session.commit(up_to_message_id="nothing"),
         ids[2]: lambda: session.commit(up_to_message_id=ids[1]),
         "colour": lambda: session.configure(colour="red"),
-        "limit": lambda: session.page(limit=0),
+        "limit": lambda: store.sessions(limit=-1),
     }.items():
         with pytest.raises(turnkeep.InvalidArgument, match=field):
             operation()
