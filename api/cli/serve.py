@@ -19,6 +19,10 @@ ApiKey = Annotated[
 KeysFile = Annotated[
     Path | None, typer.Option(envvar="TURNKEEP_KEYS_FILE", metavar="FILE", help="JSON with a key for each user.")
 ]
+Shard = Annotated[
+    str | None,
+    typer.Option(envvar="TURNKEEP_SHARD", metavar="NAME", help="Serve only the users of this shard's slots."),
+]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     typer.Option(envvar="TURNKEEP_LOG_LEVEL", case_sensitive=False, help="debug logs every request."),
@@ -36,12 +40,13 @@ def serve(
     model_key: common.ModelKey = None,
     model_window: common.ModelWindow = None,
     extraction_token_budget: common.ExtractionTokenBudget = None,
+    shard: Shard = None,
     log_level: LogLevel = "info",
 ) -> None:
     """Run the daemon: the HTTP API, MCP and the inspector."""
     from turnkeep.server import daemon
 
-    daemon.serve(host, port, api_key, keys_file, log_level, data=data, **common.model_settings(locals()))
+    daemon.serve(host, port, api_key, keys_file, shard, log_level, data=data, **common.model_settings(locals()))
 
 
 commands = [serve]

@@ -1,5 +1,6 @@
 """Running the daemon: the socket, the server, and stopping."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -15,6 +16,7 @@ import uvloop
 
 from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
+from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.server.gate import Gate
 from turnkeep.server.identity import Keys
@@ -23,16 +25,25 @@ from turnkeep.server.protocol import Protocol
 
 _DRAIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
+_WARM_UP_SECONDS = 0.1
 _DESCRIPTORS = 8192
 
 
-def serve(host: str, port: int, api_key: str | None, keys_file: Path | None, log_level: str, **settings: Any) -> None:
+def serve(
+    host: str,
+    port: int,
+    api_key: str | None,
+    keys_file: Path | None,
+    shard: str | None,
+    log_level: str,
+    **settings: Any,
+) -> None:
     """Returns after SIGTERM or SIGINT. `settings` are those of `Runtime`."""
     keys = Keys.of(api_key, keys_file)
     with listen(host, port, keys) as listener:
         log_to_stderr(log_level)
         _raise_descriptor_limit()
-        uvloop.run(_run(listener, keys, AsyncRuntime(**settings)))
+        uvloop.run(_run(listener, keys, shard, AsyncRuntime(**settings)))
 
 
 def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
@@ -54,10 +65,10 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
 
 
-async def _run(listener: socket.socket, keys: Keys, runtime: AsyncRuntime) -> None:
+async def _run(listener: socket.socket, keys: Keys, shard: str | None, runtime: AsyncRuntime) -> None:
     async with runtime:
         config = uvicorn.Config(
-            Gate(runtime, keys),
+            Gate(runtime, keys, shard),
             http=Protocol,
             ws="none",
             lifespan="off",
@@ -85,7 +96,10 @@ async def _run(listener: socket.socket, keys: Keys, runtime: AsyncRuntime) -> No
             summariser=engine.supervisor.summariser.name,
         )
         gc.freeze()  # or each full collection walks all that was imported
+        # The vocabulary loads after the first health check, and mostly before the first append.
+        warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, runtime.workers.run, lambda: tokens.count(""))
         await server.serve([listener])
+        warm_up.cancel()
     log(logging.INFO, "stopped")
 
 

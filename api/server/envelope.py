@@ -62,6 +62,8 @@ def failure(error: TurnkeepError) -> Answer:
     headers: tuple[tuple[bytes, bytes], ...] = ()
     if error.status in (429, 503):
         headers = ((b"retry-after", b"1"),)
+        if moved_to := details.get("moved_to"):  # a proxy learns a slot's new shard from it
+            headers += ((b"x-turnkeep-moved-to", moved_to.encode()),)
     elif isinstance(error, Unauthenticated):
         headers = ((b"www-authenticate", b"Bearer"),)
     elif isinstance(error, WrongMethod):

@@ -19,7 +19,8 @@ from turnkeep.server.limits import Intake, Lanes
 from turnkeep.server.logs import log, logger
 from turnkeep.server.mounts import Mount, load_mcp, load_routers
 from turnkeep.server.routes import routes
-from turnkeep.server.routing import Call
+from turnkeep.server.routing import Call, Found
+from turnkeep.sharding.door import Door
 
 API_LEVEL = "0.5.2"  # clients compare it with OpenViking's version
 
@@ -51,8 +52,9 @@ class Exchange:
 
 
 class Gate:
-    def __init__(self, runtime: AsyncRuntime, keys: Keys) -> None:
+    def __init__(self, runtime: AsyncRuntime, keys: Keys, shard: str | None = None) -> None:
         self._engine, self._keys = runtime.sync.engine, keys
+        self._door = Door(self._engine, shard)
         self._intake, self._lanes = Intake(), Lanes(runtime.workers)
         self._metrics = metrics.Metrics(self._engine.supervisor, self._intake)
         self._mcp, self._routers = Mount(load_mcp, runtime), Mount(load_routers, runtime)
@@ -76,7 +78,6 @@ class Gate:
         caller = self._keys.caller(exchange.headers)
         if caller is None and not (exchange.method == "GET" and (path in OPEN_PATHS or path.startswith(OPEN_FOLDER))):
             raise Unauthenticated("this daemon needs a key: send it as X-API-Key, or as Authorization: Bearer")
-        # The caller is settled, and no body is read yet: the place to refuse users whom this daemon does not serve.
         return caller
 
     async def _serve(self, exchange: Exchange, receive: Receive) -> None:
@@ -87,14 +88,19 @@ class Gate:
         if caller is None:
             return await self._hand_over(exchange, _replay(b"", receive))
         scope[CALLER] = caller
-        found = routes.find(exchange.method, scope["raw_path"])
+        asked = exchange.method, scope["raw_path"]
+        found = routes.find(*asked) or self._door.routes.find(*asked)
         if found:
             exchange.route = found[0].handler.__name__
+        with self._door.serving(caller, found):
+            return await self._admit(exchange, caller, found, receive)
+
+    async def _admit(self, exchange: Exchange, caller: Caller, found: Found | None, receive: Receive) -> None:
         body = await self._intake.admit(exchange.headers, receive)
         try:
             if found:
                 route, path = found
-                work = partial(route.answer, Call(self._engine, caller, path), scope["query_string"], body)
+                work = partial(route.answer, Call(self._engine, caller, path), exchange.scope["query_string"], body)
                 answer = await self._lanes.run((caller.account, caller.user, path.get("session_id", route)), work)
                 await answer.send(exchange.send)
             else:

@@ -53,7 +53,7 @@ class Keys:
 
     def __init__(self, root_key: str | None = None, user_keys: Sequence[UserKey] = ()) -> None:
         self.mode: AuthMode = "api_key" if user_keys else "dev" if root_key is None else "trusted"
-        self._holders: dict[bytes, Caller | None] = {}  # None: root, who may act as anybody
+        self.holders: dict[bytes, Caller | None] = {}  # None: root, who may act as anybody
         if root_key is not None:
             self._add("TURNKEEP_API_KEY", root_key, None)
         for index, entry in enumerate(user_keys):
@@ -82,9 +82,9 @@ class Keys:
             refuse_web_pages(headers)
         elif not (key := key_in(headers)):
             return None
-        elif (digest := hashlib.sha256(key).digest()) not in self._holders:
+        elif (digest := hashlib.sha256(key).digest()) not in self.holders:
             raise Unauthenticated("this daemon does not know that key")
-        elif holder := self._holders[digest]:
+        elif holder := self.holders[digest]:
             account, user = _named(headers, b"account") or holder.account, _named(headers, b"user") or holder.user
             if (account, user) != (holder.account, holder.user):
                 raise PermissionDenied(f"this key belongs to user {holder.user!r}, and cannot act as another")
@@ -96,9 +96,9 @@ class Keys:
         if not (key and key.isascii() and key.isprintable()):
             raise InvalidArgument(f"{where}: a key is one or more printable ASCII characters")
         digest = hashlib.sha256(key.encode()).digest()
-        if digest in self._holders:
+        if digest in self.holders:
             raise InvalidArgument(f"{where}: this key is given twice; each needs one holder")
-        self._holders[digest] = holder
+        self.holders[digest] = holder
 
 
 def key_in(headers: Headers) -> bytes:

@@ -66,8 +66,8 @@ def create_session(call: Call, request: shapes.CreateSession) -> shapes.Created:
     return shapes.Created(**dict(info), ignored_fields=list(request.model_extra or ()))
 
 
-@routes.add("GET", API + "/sessions", takes=shapes.ListSessions, gives=list[results.SessionEntry])
-def list_sessions(call: Call, request: shapes.ListSessions) -> list[results.SessionEntry]:
+@routes.add("GET", API + "/sessions", takes=requests.ListSessions, gives=list[results.SessionEntry])
+def list_sessions(call: Call, request: requests.ListSessions) -> list[results.SessionEntry]:
     """List the caller's sessions, in the order of their ids."""
     return call.engine.sessions(call.caller.account, call.caller.user, request.after, request.limit)
 

@@ -38,7 +38,7 @@ class Call(NamedTuple):
         return self.engine.ask(self.key, message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     """`takes` is read from the query of a GET, and from the body of any other method."""
 
@@ -65,6 +65,9 @@ class Route:
         return success(self.handler(call, self.takes.of(fields)))
 
 
+Found = tuple[Route, dict[str, str]]  # with the parameters in its path
+
+
 class Routes(list[Route]):
     def add(
         self, method: str, path: str, *, takes: type[Request] | None = None, gives: Any
@@ -75,8 +78,7 @@ class Routes(list[Route]):
 
         return register
 
-    def find(self, method: str, raw_path: bytes) -> tuple[Route, dict[str, str]] | None:
-        """The route, and the parameters in its path."""
+    def find(self, method: str, raw_path: bytes) -> Found | None:
         for route in self:
             if route.method == method and (match := route.pattern.fullmatch(raw_path)):
                 return route, {name: _segment(name, value) for name, value in match.groupdict().items()}

@@ -23,6 +23,9 @@ class FromOpenViking(Request):
     extraction_metadata: Unused = None
 
 
+_UNUSED = frozenset(FromOpenViking.model_fields)
+
+
 class CreateSession(FromOpenViking, SessionConfig):
     model_config = ConfigDict(extra="allow")
 
@@ -37,11 +40,6 @@ class ChangePolicy(FromOpenViking):
 class OpenSession(Request):
     config: SessionConfig = Field(default_factory=SessionConfig)
     create: Literal["must", "may", "never"] = "may"
-
-
-class ListSessions(Request):
-    after: str | None = Field(default=None, description="Start after this session id.")
-    limit: Count | None = Field(default=None, description="Default: all.")
 
 
 class DescribeSession(Request):
@@ -66,8 +64,8 @@ class NewMessage(FromOpenViking):
     peer_id: SkipValidation[str | None] = None
 
     def message(self) -> Json:
-        given = self.model_fields_set - FromOpenViking.model_fields.keys()
-        return {name: value for name, value in self if name in given}
+        given, fields = self.model_fields_set - _UNUSED, vars(self) | (self.model_extra or {})
+        return {name: value for name, value in fields.items() if name in given}
 
 
 class NewMessages(FromOpenViking):
