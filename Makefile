@@ -27,6 +27,13 @@ lint: $(VENV)/dev-$(SOURCES)
 bench: $(VENV)/dev-$(SOURCES) $(OPENVIKING_SERVER)
 	OPENVIKING_SERVER=$(OPENVIKING_SERVER) $(BIN)/python tests/benchmarks/table.py $(ARGS)
 
+typescript: $(VENV)/server-$(SOURCES)
+	mkdir -p examples/typescript/build
+	$(BIN)/python -c "import json, turnkeep.server.app as app; print(json.dumps(app.create_app(None).openapi()))" \
+		> examples/typescript/build/openapi.json
+	cd examples/typescript && npm install --no-audit --no-fund --no-package-lock --ignore-scripts \
+		&& REDOCLY_TELEMETRY=off npm run build
+
 wheel: $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
