@@ -33,6 +33,8 @@ def append(files: SessionFiles, batches: Sequence[Sequence[Draft]], prefix: str 
         if (size := len(messages)) > 1:
             messages = [replace(m, batch=(index, size)).with_parts(m.parts) for index, m in enumerate(messages)]
         files.append(messages)
+    else:
+        files.confirm()
     return receipts
 
 
