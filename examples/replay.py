@@ -53,8 +53,10 @@ def print_rows(headings: list[str], rows: list[list[str]]) -> None:
 
 def show_archives(session: Session) -> None:
     archives = session.archives()
-    heading(f"{counted(len(archives), 'archive')}, made as the conversation grew")
-    if archives:
+    if not archives:
+        heading("No archive was needed at this budget")
+    else:
+        heading(f"{counted(len(archives), 'archive')}, made as the conversation grew")
         rows = [[a.archive_id, f"{a.first_seq}-{a.last_seq}", f"{a.tokens:,}", a.state] for a in archives]
         print_rows(["archive", "messages", "tokens", "state"], rows)
     for result in session.tool_results(limit=3):
