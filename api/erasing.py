@@ -111,7 +111,7 @@ def _remove_hint(store: Store, path: str, tag: str) -> None:
     hint = read_document(data, Hint)
     if hint is None:  # it may be anybody's, and is of use to nobody
         disk.remove(path)
-    elif _tag(*hint.key[:2]) == tag and not disk.stamp(meta := f"{session_dir(store.root, hint.key)}/{META}"):
-        disk.remove(path)
-        if disk.stamp(meta):  # the user has come back just now
-            store.leave_hint(hint)
+    elif _tag(*hint.key[:2]) == tag:
+        with suppress(FileNotFoundError), locks.guard(store.machine, path, wait=True, is_file=True) as mine:
+            if mine and not disk.stamp(f"{session_dir(store.root, hint.key)}/{META}"):  # or the user has come back
+                disk.remove(path)

@@ -141,7 +141,7 @@ def _write(disk: Disk, snapshot: _Snapshot, source: str, target: str) -> _Snapsh
         _copy_tree(disk, f"{source}/history/{archive_id(number)}", f"{target}/history/{archive_id(number)}", only)
     for path in (*(f"tool-results/{id}" for id in snapshot.results), "damaged"):
         _copy_tree(disk, f"{source}/{path}", f"{target}/{path}")
-    for name, data in snapshot.files.items():
+    for name, data in (*snapshot.files.items(), (LOCK, b"")):
         write_file(disk, f"{target}/{name}", data)
     for path in (f"{target}/history", f"{target}/tool-results", target):
         disk.sync_dir(path)

@@ -22,7 +22,7 @@ from turnkeep.maintenance.walk import engine_of
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
 
-MAX_TEXT_CHARS = 10_000
+MAX_TEXT_CHARS = 2000
 MAX_PLACES = 10
 
 _PAGE_MESSAGES = 500

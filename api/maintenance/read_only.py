@@ -1,4 +1,4 @@
-"""A disk that makes nothing. Opening a session makes whatever file it lacks, which would hide that from a doctor."""
+"""A disk that makes nothing. Opening a session would make its lock file and its history/ if they were missing."""
 
 from turnkeep.core.store.disk import File, LocalDisk
 
@@ -28,18 +28,8 @@ class _Absent:
 
 
 class LookingDisk(LocalDisk):
-    def __init__(self) -> None:
-        self._absent: set[str] = set()
-
     def open(self, path: str, *, create: bool = False) -> File:
-        try:
-            return super().open(path)
-        except FileNotFoundError:
-            self._absent.add(path)
-            return _Absent()
-
-    def read(self, path: str) -> bytes:
-        return b"" if path in self._absent else super().read(path)
+        return _Absent() if create and not self.stamp(path) else super().open(path)
 
     def make_dir(self, path: str) -> None:
         pass

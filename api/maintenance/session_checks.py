@@ -73,16 +73,17 @@ class SessionCheck:
                 "Write the default ones. Set the session's token budget and policies again.",
                 repair,
             )
-        if not files.disk.stamp(log):
-            self._lost = True
-            yield Trouble(log, "The live log is missing, and with it any message that was not yet archived.", RESTORE)
         for gap in files.gaps:
             fields = (gap.where, gap.cause, gap.first_seq, gap.last_seq)
-            if gap.where == LOG and gap.first_seq is not None:
+            if gap.where == LOG and "missing" in gap.cause:
                 yield self._gap(log, fields)
+            elif gap.where == LOG and fields in files.meta.gaps:
+                self._lost = True
+                yield note(log, "Unreadable bytes were once set aside, in damaged/. They may have been a message.")
             elif meta and fields in meta.gaps:
-                self._lost |= gap.where == LOG
                 yield note(f"{files.folder}/{gap.where}", f"Earlier damage is on record: {gap.cause}.")
+        if not files.disk.stamp(log):
+            return
         found = scan(read_optional(files.disk, log) or b"", may_be_torn=True) if files.needs_repair else Scan()
         if found.damage:
             self._lost = True

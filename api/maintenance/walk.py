@@ -59,7 +59,7 @@ def _key_of(store: Store, folder: str) -> SessionKey | None:
     *_, account, user, _, id = folder.split("/")
     names = [unescape(name) for name in (account, user, id)]
     if not all(names) and (meta := read_meta(store.disk, folder)):
-        written = (*(getattr(meta, "owner", None) or ("", "")), meta.session_id)
+        written = (*(meta.owner or ("", "")), meta.session_id)
         names = [name or other for name, other in zip(names, written, strict=True)]
     key = SessionKey(*(name or "" for name in names))
     return key if session_dir(store.root, key) == folder else None

@@ -164,6 +164,13 @@ def test_a_loss_is_never_called_mended_and_its_stored_output_is_kept(store):
     assert files_of(store / SESSION / "tool-results") == results
 
 
+def test_a_lost_live_log_is_still_reported_once_the_session_has_gone_on(store):
+    remove(LOG)(store)
+    with Runtime(store, summarise=False) as runtime:
+        runtime.session("s").append(user("later"))
+    assert "live log is missing" in problems(examine(store, fix=True))
+
+
 def test_a_store_in_use_raises_no_false_alarm(runtime, data):
     session, stop = fill(runtime.session("s")), threading.Event()
 

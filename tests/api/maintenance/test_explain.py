@@ -91,7 +91,7 @@ def test_only_the_newest_of_many_are_listed(runtime, session):
     assert (found.occurrences, [place.seq for place in found.places]) == (1200, list(range(1191, 1201)))
 
 
-@pytest.mark.parametrize("text", ["", " \n", "x" * 10_001, None])
+@pytest.mark.parametrize("text", ["", " \n", "x" * 2001, None])
 def test_there_must_be_something_to_look_for(runtime, session, text):
     with pytest.raises(InvalidArgument, match="text"):
         explain(runtime, session, text)
