@@ -94,10 +94,21 @@ class AsyncSession:
         format: FormatName | None = None,
         reasoning: bool = True,
     ) -> AsyncIterator[Json]:
-        pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
-        while page := await self.workers.run(lambda: next(pages, None)):
+        async for page in self.pages(last, after=after, format=format, reasoning=reasoning):
             for message in page.messages:
                 yield message
+
+    async def pages(
+        self,
+        last: int | None = None,
+        *,
+        after: str | None = None,
+        format: FormatName | None = None,
+        reasoning: bool = True,
+    ) -> AsyncIterator[results.Page]:
+        pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
+        while page := await self.workers.run(lambda: next(pages, None)):
+            yield page
             if not page.has_more:
                 return
 
