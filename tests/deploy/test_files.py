@@ -1,0 +1,87 @@
+"""The files in deploy/ that cannot be run here, checked by the tools that would read them."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from support.cluster import DEPLOY, OWNERS, SHIPPED
+from support.daemon import Daemon
+from turnkeep import __version__
+
+KUBERNETES = DEPLOY / "kubernetes"
+KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
+MANIFESTS = [one for name in KUSTOMIZATION["resources"] for one in yaml.safe_load_all((KUBERNETES / name).read_text())]
+
+
+def run(*command):
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_systemd_takes_the_unit_and_rates_it_hardened(program, tmp_path):
+    text = (DEPLOY / "systemd/turnkeep.service").read_text()
+    (unit := tmp_path / "turnkeep.service").write_text(text.replace("/opt/turnkeep/bin/turnkeep", sys.executable))
+    # A misspelt setting is only a warning, which names the unit.
+    assert "turnkeep.service" not in run(program("systemd-analyze"), "verify", unit)
+    run(program("systemd-analyze"), "security", "--offline=true", "--threshold=20", unit)
+
+
+def test_the_alerts_fire_when_they_should(program):
+    run(program("promtool"), "check", "rules", DEPLOY / "prometheus/alerts.yaml")
+    run(program("promtool"), "test", "rules", Path(__file__).with_name("alerts_test.yaml"))
+
+
+def test_the_alerts_use_only_metrics_that_the_daemon_has(data):
+    rules = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"][0]["rules"]
+    with Daemon(data) as daemon:
+        daemon.http.post("/api/v1/sessions/s/messages", json={"role": "user", "content": "hello"})
+        scraped = daemon.http.get("/metrics").text
+    for name, label in re.findall(r"(turnkeep_\w+)(?:\{(\w+))?", " ".join(rule["expr"] for rule in rules)):
+        assert re.search(rf"^{name}\b.*{label}", scraped, re.MULTILINE), (name, label)
+    assert 'route="append_message"' in scraped
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda one: f"{one['kind']} {one['metadata']['name']}")
+def test_a_manifest_fits_kubernetes_schema(manifest):
+    kubernetes_validate.validate(manifest, "1.34", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(manifest | {"metadata": {"nmae": "misspelt"}}, "1.34", strict=True)
+
+
+def test_haproxy_has_one_server_for_each_pod_and_every_file_that_it_reads():
+    [shards] = [one for one in MANIFESTS if one["kind"] == "StatefulSet"]
+    pods = [f"{shards['metadata']['name']}-{number}" for number in range(shards["spec"]["replicas"])]
+    domain = f"{shards['spec']['serviceName']}.{KUSTOMIZATION['namespace']}.svc.cluster.local:1933"
+    lines = re.findall(r"^backend (\S+)|^\s+server \S+ (\S+)", (SHIPPED / "shards.cfg").read_text(), re.MULTILINE)
+    assert lines == [line for pod in pods for line in ((pod, ""), ("", f"{pod}.{domain}"))]
+    assert set(OWNERS.values()) <= set(pods)
+    generated = KUSTOMIZATION["configMapGenerator"] + KUSTOMIZATION["secretGenerator"]
+    assert {KUBERNETES / name for one in generated for name in one["files"]} == set(SHIPPED.iterdir())
+
+
+def test_the_image_is_built_from_files_that_docker_is_given_and_does_not_run_as_root():
+    lines = [line.split() for line in (DEPLOY / "container/Dockerfile").read_text().splitlines() if line]
+    copied = {name for words in lines if words[0] == "COPY" and "--from=build" not in words for name in words[1:-1]}
+    assert copied == set(re.findall(r"^!(.+)", (DEPLOY.parent / ".dockerignore").read_text(), re.MULTILINE))
+    assert all((DEPLOY.parent / name).exists() for name in copied)
+    assert ["USER", "10001:10001"] in lines
+    service = yaml.safe_load((DEPLOY / "container/compose.yaml").read_text())["services"]["turnkeep"]
+    assert (DEPLOY / "container" / service["build"]["context"] / service["build"]["dockerfile"]).exists()
+    assert service["image"] == f"turnkeep:{__version__}" == f"turnkeep:{KUSTOMIZATION['images'][0]['newTag']}"
+
+
+def test_the_constraints_pin_every_dependency_of_the_daemon():
+    project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
+    lines = (DEPLOY / "constraints.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["server"]):
+        assert pins[canonicalize_name(needed.name)] in needed.specifier
