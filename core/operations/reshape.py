@@ -1,5 +1,6 @@
 """Operations that take something back or copy it: delete, rewind, fork and summarising again."""
 
+import errno
 import os
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from turnkeep.core.operations.commit import Archiver
 from turnkeep.core.operations.history import message_named
 from turnkeep.core.store import ids, locks
 from turnkeep.core.store.disk import Disk, write_file
-from turnkeep.core.store.layout import DONE, FAILED, LOG, MEMORIES, META, OVERVIEW, archive_id
+from turnkeep.core.store.layout import DONE, FAILED, LOCK, LOG, MEMORIES, OVERVIEW, archive_id
 from turnkeep.core.store.lines import documents
 from turnkeep.core.store.meta import SessionMeta, write_meta
 from turnkeep.core.store.root import Hint
@@ -29,14 +30,8 @@ def delete(files: SessionFiles) -> None:
 
 
 def clear_orphan_hints(files: SessionFiles) -> None:
-    """A missing session has no lock to clear them under, so look again afterwards, in case it has just been made."""
-    store, key = files.store, files.key
-    hints = [hint for kind in ("work", "idle") if (hint := store.read_hint(store.hint_name(key, kind)))]
-    for hint in hints:
-        store.clear_hint(key, hint.kind)
-    if hints and files.disk.stamp(f"{files.folder}/{META}"):
-        for hint in hints:
-            store.leave_hint(hint)
+    for kind in ("work", "idle"):
+        files.store.clear_hint(files.key, kind, if_orphaned=True)
 
 
 def rewind(files: SessionFiles, up_to_message_id: str | None, archiver: Archiver) -> None:
@@ -44,6 +39,7 @@ def rewind(files: SessionFiles, up_to_message_id: str | None, archiver: Archiver
     seq = message_named(files, up_to_message_id).seq if up_to_message_id is not None else 0
     files.repair()
     if seq == files.head:
+        files.results.remove_after(seq)  # this may be the retry of one that was cut short
         return
     kept, count = _archives_through(files, seq), files.coverage.count
     with locks.guard(files.store.machine, files.folder, wait=True):
@@ -80,18 +76,19 @@ def fork(files: SessionFiles, up_to_message_id: str | None, target: SessionFiles
             if at <= seq:
                 _copy_folder(disk, f"{files.results.folder}/{id}", f"{copy}/tool-results/{id}")
         write_file(disk, f"{copy}/{LOG}", documents(replace(m, batch=None) for m in _log_after(files, kept, seq)))
+        write_file(disk, f"{copy}/{LOCK}", b"")  # or it could not be deleted from a full disk
         for name in ("history", "tool-results"):
             disk.sync_dir(f"{copy}/{name}")
-        meta = SessionMeta(target.key.id, files.clock.nonce(), files.clock.now(), config=files.meta.config)
+        key = target.key
+        meta = SessionMeta(key.id, files.clock.nonce(), files.clock.now(), config=files.meta.config, owner=key[:2])
         write_meta(disk, copy, replace(meta, archives=kept, archived=files.archives.meta(kept).last_seq))
-        store.make_sessions_folder(target.key)
-        store.leave_hint(Hint(target.key, "work"))
-        try:
-            disk.rename(copy, target.folder)
-        except OSError:
-            if disk.stamp(target.folder):
-                raise taken from None
-            raise
+        with store.holding_hint(Hint(key, "work")):
+            try:
+                disk.rename(copy, target.folder)
+            except OSError as error:
+                if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise taken from None
+                raise
         disk.sync_dir(os.path.dirname(target.folder))
         disk.sync_dir(os.path.dirname(copy))
 

@@ -164,21 +164,20 @@ class Phase2:
         else:
             done = replace(done, overview_crc=crc32(overview), checkpoint=outcome.checkpoint)
         self._archives.publish(last.number, done, overview, outcome.memories)
-        self._clear(done)
+        for archive in archives:
+            self._archives.remove(archive.number, REASONING, FAILED)
 
     def _tidy(self) -> None:
         """Finishes what a crash may have left undone after the newest `.done`."""
-        coverage = self.coverage
-        if coverage.base:
-            self._clear(
-                replace(coverage.base.done, coverage=coverage.base.done.coverage or (coverage.base.number,) * 2)
-            )
-        if coverage.hidden:
-            self._archives.remove(coverage.hidden, FAILED)
+        base, hidden = self.coverage.base, self.coverage.hidden
+        if base:
+            self._clear(*base.done.coverage or (base.number, base.number))
+        if hidden:
+            self._clear(hidden, hidden)
 
-    def _clear(self, done: Done) -> None:
-        assert done.coverage
-        for number in range(done.coverage[0], done.coverage[1] + 1):
-            if any(self._store.disk.stamp(f"{self._archives.path(number)}/{name}") for name in (REASONING, FAILED)):
-                self._store.disk.sync_dir(self._archives.path(done.coverage[1]))  # `.done` first, whoever wrote it
-                self._archives.remove(number, REASONING, FAILED)
+    def _clear(self, first: int, last: int) -> None:
+        """Syncs even where nothing is left to do: whoever did it may have died first, and the hint is about to go."""
+        for number in range(last, first - 1, -1):  # `.done` first
+            with suppress(FileNotFoundError):
+                self._store.disk.sync_dir(self._archives.path(number))
+            self._archives.remove(number, REASONING, FAILED)

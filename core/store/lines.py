@@ -21,7 +21,9 @@ PADDING = b"\t"
 _SUFFIX = b',"crc":"%08x"}'
 _SUFFIX_BYTES = len(_SUFFIX % 0)
 _FRAGMENT = re.compile(rb"[^\t\r\0]+|\0+")
-_HOLE = re.compile(rb"[\t\0]")
+_ENDING = re.compile(rb',"crc":"[0-9a-f]{8}"}')
+# A sector that did not land leaves more than one byte, unless the write only began or ended in it.
+_HOLE = re.compile(rb"[\t\0]{2}")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -65,6 +67,7 @@ def _decoded(data: bytes, kind: type[T]) -> T | None:
 class Scan(Struct):
     messages: list[Message] = []
     end: int = 0  # just past the last of `messages`
+    last_batch: int = 0  # just past what comes before the last batch
     damage: list[tuple[int | None, int | None]] = []  # the seqs on each side of bytes that cannot be read
     unreadable: list[bytes] = []
     torn: bool = False  # an incomplete final batch was dropped
@@ -84,8 +87,24 @@ def _fragments(data: bytes) -> Iterator[tuple[Message | None, int, int]]:
         else:
             for match in _FRAGMENT.finditer(bare):
                 if not match[0].isspace():
-                    yield unsealed(match[0].strip(), Message), offset + match.start(), offset + match.end()
+                    yield from _salvaged(match[0], offset + match.start())
         offset += len(line) + 1
+
+
+def _salvaged(run: bytes, offset: int) -> Iterator[tuple[Message | None, int, int]]:
+    """A line is still whole if only the byte that ended it is damaged."""
+    start = checked = len(run) - len(run.lstrip())
+    checksum = 0
+    for ending in _ENDING.finditer(run):
+        checksum, checked = crc32(run[checked : ending.start()], checksum), ending.start()
+        if ending[0] == _SUFFIX % checksum:
+            yield unsealed(run[start : ending.end()], Message), offset + start, offset + ending.end()
+            if run[ending.end() : ending.end() + 1].strip():
+                yield None, offset + ending.end(), offset + ending.end() + 1
+            start = checked = ending.end() + 1
+            checksum = 0
+    if run[start:].strip():
+        yield None, offset + start, offset + len(run)
 
 
 def scan(data: bytes, *, may_be_torn: bool) -> Scan:
@@ -95,10 +114,11 @@ def scan(data: bytes, *, may_be_torn: bool) -> Scan:
     first_seq = have = 0
 
     def keep(count: int, following: int | None = None) -> None:
+        before = found.end
         for position, (message, start, end) in enumerate(pending[:count]):
             if message and (not found.messages or message.seq > found.messages[-1].seq):
                 found.messages.append(message)
-                found.end = end
+                found.last_batch, found.end = before, end
                 continue
             found.unreadable.append(data[start:end])
             if message or not position or pending[position - 1][0]:
@@ -133,7 +153,8 @@ def _looks_torn(data: bytes, tail: list[tuple[Message | None, int, int]]) -> boo
     """A torn write stops short or has holes. A tail that is all there, but wrong, was acknowledged and then damaged."""
     last, start, end = tail[-1]
     before = data[: tail[0][1]].rstrip(b"\t\r\n ")
-    if _HOLE.search(data, len(before), end):
+    edges = data[len(before) : len(before) + 1] + data[end - 1 : end]
+    if _HOLE.search(data, len(before), end) or PADDING in edges or b"\0" in edges:
         return True
     if last:
         return bool(last.batch and last.batch[0] + 1 < last.batch[1]) and all(message for message, _, _ in tail)

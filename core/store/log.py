@@ -23,11 +23,19 @@ class Log:
         self._file: File | None = None
         self._end = self._size = self._appended = 0
         self._tail = b""  # what follows the last message
+        self._unproven = 0  # how many bytes before `_end` are a last batch that another process wrote
 
-    def load(self) -> Scan:
+    def create(self) -> None:
+        self._disk.open(self._path, create=True).close()
+
+    def load(self) -> Scan | None:
+        """None if the file is missing."""
         self.close()
-        self._file = self._disk.open(self._path, create=True)
-        self._end = 0
+        try:
+            self._file = self._disk.open(self._path)
+        except FileNotFoundError:
+            return None
+        self._end = self._unproven = 0
         return self._take(self._disk.read(self._path))
 
     def news(self) -> Scan | None:
@@ -46,18 +54,33 @@ class Log:
         assert self._file
         lines = b"\n".join(map(sealed, messages))
         data = b"\n" + lines if self._end else lines
-        end = self._end + len(data)
+        start, end = self._end, self._end + len(data)
+        if self._unproven:
+            start -= self._unproven
+            data = self._file.read(start, self._unproven) + data
         if end + 2 <= self._size and self._tail == PADDING * 2:
-            self._file.write(self._end, data)
+            self._file.write(start, data)
             tail = PADDING * 2 if end + 2 < self._size else PADDING + b"\n"
         else:
             spare = max(min(self._appended * 4, _MAX_SPARE_BYTES), self._size - end - 1)
             filler = PADDING * spare + b"\n"
-            self._file.write(self._end, data + filler)
+            self._file.write(start, data + filler)
             self._size, tail = end + len(filler), filler[:2]
         self._file.sync()
-        self._end, self._tail = end, tail
-        self._appended += min(len(data), 4096)
+        self._end, self._tail, self._unproven = end, tail, 0
+        self._appended += min(len(lines), 4096)
+
+    def confirm(self) -> None:
+        """Writes another process's last batch again, as an append does.
+
+        If its fsync failed and it died before it could say so, the pages look clean and no later fsync writes them.
+        """
+        if self._unproven:
+            assert self._file
+            start = self._end - self._unproven
+            self._file.write(start, self._file.read(start, self._unproven))
+            self._file.sync()
+            self._unproven = 0
 
     def undo(self) -> None:
         """Takes back a failed append, as far as the disk allows."""
@@ -70,6 +93,7 @@ class Log:
         self.close()
         self._file = self._disk.open(self._path)
         self._end, self._size, self._tail = max(0, len(data) - 1), len(data), data[-1:]
+        self._unproven = 0
 
     @property
     def has_spare_room(self) -> bool:
@@ -96,6 +120,7 @@ class Log:
         found = scan(data, may_be_torn=True)
         if found.messages:
             self._file.sync()  # its writer may have died before its own
+            self._unproven = found.end - found.last_batch
         self._size = self._end + len(data)
         self._end += found.end
         self._tail = data[found.end : found.end + 2]

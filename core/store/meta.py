@@ -23,6 +23,7 @@ class SessionMeta(Struct, frozen=True, omit_defaults=True):
     last_commit_at: float = 0
     last_auto_commit_at: float = 0
     gaps: tuple[GapFields, ...] = ()  # found in the live log
+    owner: tuple[str, str] | None = None  # the account and user, whose folders may not spell them out
 
 
 def read_meta(disk: Disk, folder: str) -> SessionMeta | None:

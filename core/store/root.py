@@ -1,9 +1,10 @@
 """The store as a whole: its format version, its sessions, its hints and its trash."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal
 
 from msgspec import Struct
@@ -59,9 +60,16 @@ class Store:
         disk.sync_dir(self.root)
 
     def make_sessions_folder(self, key: SessionKey) -> None:
-        path = self.root
-        for name in os.path.dirname(session_dir(self.root, key)).removeprefix(f"{self.root}/").split("/"):
-            ensure_dir(self.disk, path := f"{path}/{name}")
+        """The caller must hold no session's lock: an erasure waits for those while it keeps this waiting."""
+        folder = user_dir(self.root, key.account, key.user)
+        account = os.path.dirname(folder)
+        for path in (os.path.dirname(account), account):
+            ensure_dir(self.disk, path)
+        if not self.disk.stamp(folder):
+            with locks.guard(self.machine, account, wait=True), suppress(FileExistsError):
+                self.disk.make_dir(folder)
+        self.disk.sync_dir(account)
+        ensure_dir(self.disk, f"{folder}/sessions")
 
     def users(self) -> list[tuple[str, str]]:
         """Each account and user, but for those whose names are too long to be spelled out on disk."""
@@ -91,16 +99,45 @@ class Store:
         return self.disk.stamp(f"{self.hints_folder}/{self.hint_name(key, kind)}") is not None
 
     def leave_hint(self, hint: Hint) -> None:
-        """Needs the session's lock, as does clearing one."""
-        name = self.hint_name(hint.key, hint.kind)
-        if self.read_hint(name):
-            self.disk.sync_dir(self.hints_folder)
-        else:
-            replace_file(self.disk, f"{self.hints_folder}/{name}", document(hint))
+        """Needs the session's lock."""
+        with self.holding_hint(hint):
+            pass
 
-    def clear_hint(self, key: SessionKey, kind: HintKind) -> None:
-        for suffix in ("", ".tmp"):
-            self.disk.remove(f"{self.hints_folder}/{self.hint_name(key, kind)}{suffix}")
+    @contextmanager
+    def holding_hint(self, hint: Hint) -> Iterator[None]:
+        """Leaves it, and keeps it from being cleared meanwhile, even if there is no such session yet."""
+        name = self.hint_name(hint.key, hint.kind)
+        path = f"{self.hints_folder}/{name}"
+        while True:
+            if self.read_hint(name):
+                self.disk.sync_dir(self.hints_folder)
+            else:
+                replace_file(self.disk, path, document(hint))
+            with ExitStack() as stack:
+                try:
+                    held = stack.enter_context(locks.guard(self.machine, path, wait=True, is_file=True))
+                except FileNotFoundError:  # it was cleared just now
+                    continue
+                if held:
+                    yield
+                    return
+
+    def clear_hint(self, key: SessionKey, kind: HintKind, *, if_orphaned: bool = False) -> None:
+        """Needs the session's lock, unless it is only to go `if_orphaned`."""
+        path = f"{self.hints_folder}/{self.hint_name(key, kind)}"
+        with suppress(FileNotFoundError), locks.guard(self.machine, path, wait=False, is_file=True) as mine:
+            if mine and not if_orphaned:
+                self.disk.remove(path)
+            elif mine and not self.disk.stamp(f"{session_dir(self.root, key)}/{META}"):
+                self.sync_absence(key)
+                self.disk.remove(path)
+        if not if_orphaned:
+            self.disk.remove(f"{path}.tmp")
+
+    def sync_absence(self, key: SessionKey) -> None:
+        """Whoever deleted the session may have died before syncing that."""
+        with suppress(FileNotFoundError):
+            self.disk.sync_dir(os.path.dirname(session_dir(self.root, key)))
 
     def hint_names(self) -> list[str]:
         return [name for name in names_in(self.disk, self.hints_folder) if name.endswith((".work", ".idle"))]
@@ -139,6 +176,7 @@ class Store:
             return
         with locks.guard(self.machine, self._trash, wait=False) as locked:
             names = names_in(self.disk, self._trash) if locked else []
+        self.disk.sync_dir(self._trash)  # or a power loss could bring a session back with half of its files
         for name in names:
             path = f"{self._trash}/{name}"
             with suppress(FileNotFoundError), locks.guard(self.machine, path, wait=False) as abandoned:
@@ -150,3 +188,9 @@ class Store:
         if not self.disk.stamp(path):
             self._make_dirs(os.path.dirname(path))
             ensure_dir(self.disk, path)
+        else:  # whoever made it may have died before syncing it. If it is not ours, its parent may refuse.
+            try:
+                self.disk.sync_dir(os.path.dirname(path))
+            except OSError as error:
+                if error.errno == errno.EIO:
+                    raise

@@ -1,5 +1,6 @@
 """One session's files, and what is remembered of them between two holds of its lock."""
 
+import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from turnkeep.core.store.ids import IdIndex
 from turnkeep.core.store.layout import LOCK, LOG, META, SessionKey, session_dir
 from turnkeep.core.store.lines import Scan, gaps_in
 from turnkeep.core.store.log import Log
+from turnkeep.core.store.lookup import Lookup
 from turnkeep.core.store.meta import SessionMeta, read_meta, write_meta
 from turnkeep.core.store.root import Store
 from turnkeep.core.store.tool_results import ToolResults
@@ -48,10 +50,7 @@ class SessionFiles:
     _unreadable: list[bytes]
     _new_gaps: list[GapFields]  # in the log, and not yet saved
     _seen_gaps: dict[GapFields, None]  # in archives and stored results
-    _last_opened: tuple[Hashable, Contents] | None
-    _opened_ids: tuple[Contents, dict[str, Message]] | None
-    _index: IdIndex | None
-    _live_ids: dict[str, Message]
+    _lookup: Lookup
 
     def __init__(self, store: Store, key: SessionKey) -> None:
         self.store, self.disk, self.clock, self.key = store, store.disk, store.clock, key
@@ -68,8 +67,7 @@ class SessionFiles:
         """Takes the lock and refreshes. Makes a missing session if `create` is given, and returns whether it did."""
         while True:
             file = self._lock or self._open_lock(create is not None)
-            locks.acquire(file, self.clock)
-            signals, stamp = file.read(0, locks.SIGNAL_BYTES), self.disk.stamp(self.folder)
+            signals, stamp = locks.take_turn(file, self.clock), self.disk.stamp(self.folder)
             if signals == self._signals and stamp == self._stamp:
                 self._catch_up()
                 return False
@@ -78,7 +76,7 @@ class SessionFiles:
             self.forget()  # the session was deleted, and this lock with it
         known, self._signals = self._signals, None
         created = False
-        if known is not None and stamp == self._stamp and _only_phase_2(known, signals):
+        if known is not None and stamp == self._stamp and locks.only_phase_2_differs(known, signals):
             self._signals = signals
             self._catch_up()
             self.look_at_archives()
@@ -103,7 +101,9 @@ class SessionFiles:
         """Gives back the log's spare room, if that takes no waiting."""
         with suppress(OSError):
             lock = self._lock
-            if lock and self._signals is not None and self.log.has_spare_room and lock.try_lock():
+            whole = self._signals is not None and not self.needs_repair  # others count on a repair being announced
+            if lock and whole and self.log.has_spare_room and lock.try_lock():
+                assert self._signals is not None
                 same = lock.read(0, locks.SIGNAL_BYTES)[locks.FILES] == self._signals[locks.FILES]
                 if same and self.log.news() is None:
                     self.log.trim()
@@ -128,13 +128,19 @@ class SessionFiles:
             raise
         self._extend(messages)
 
+    def confirm(self) -> None:
+        """Comes before acknowledging messages that were found to be there already."""
+        try:
+            self.log.confirm()
+        except OSError:
+            self._distrust()
+            raise
+
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.announce()
         self.log.rewrite([replace(message, batch=None) if message.batch else message for message in messages])
         self._signal(locks.SUSPECT, b" ")
         self.live, self.needs_repair = Timeline(messages), False
-        self._live_ids = {}
-        self._ids_through = 0
         self.changes += 1
 
     def repair(self) -> None:
@@ -142,7 +148,7 @@ class SessionFiles:
         if not self.needs_repair:
             return
         self.announce()
-        if self._unreadable:
+        if any(self._unreadable):
             ensure_dir(self.disk, folder := f"{self.folder}/damaged")
             write_file(self.disk, f"{folder}/{self.clock.nonce()}", b"\n".join(self._unreadable))
             self.disk.sync_dir(folder)
@@ -175,32 +181,14 @@ class SessionFiles:
         return self.archives.meta(self.coverage.count)
 
     def contents(self, number: int, *, reasoning: bool = False) -> Contents:
-        wanted = (number, reasoning, self.changes if reasoning else 0)
-        if self._last_opened is None or self._last_opened[0] != wanted:
-            self._last_opened = (wanted, self.archives.contents(number, reasoning=reasoning))
-            self.report(*self._last_opened[1].gaps)
-        return self._last_opened[1]
+        return self._lookup.contents(number, reasoning=reasoning, as_of=self.changes)
 
     def find(self, id: str) -> Message | None:
-        messages = self.live.messages
-        if self._ids_through < len(messages):
-            self._live_ids.update((message.id, message) for message in messages[self._ids_through :])
-            self._ids_through = len(messages)
-        if id in self._live_ids or not self.coverage.count:
-            return self._live_ids.get(id)
-        for number in self.index.candidates(id):
-            contents = self.contents(number)
-            if self._opened_ids is None or self._opened_ids[0] is not contents:
-                self._opened_ids = (contents, {message.id: message for message in contents.messages})
-            if id in self._opened_ids[1]:
-                return self._opened_ids[1][id]
-        return None
+        return self._lookup.find(id, self.live, self.coverage.count)
 
     @property
     def index(self) -> IdIndex:
-        if self._index is None:
-            self._index = IdIndex(self.disk, self.folder, self.coverage.count, lambda n: self.contents(n).messages)
-        return self._index
+        return self._lookup.index(self.coverage.count)
 
     def report(self, *gaps: GapFields) -> None:
         self._seen_gaps.update(dict.fromkeys(gaps))
@@ -216,9 +204,11 @@ class SessionFiles:
                 self._lock = self.disk.open(f"{self.folder}/{LOCK}", create=True)
             except FileNotFoundError:
                 if not create:
+                    self.store.sync_absence(self.key)
                     raise self._not_found() from None
-                self.store.make_sessions_folder(self.key)
-                with suppress(FileExistsError):
+                with suppress(FileExistsError, FileNotFoundError):
+                    if not self.disk.stamp(os.path.dirname(self.folder)):
+                        self.store.make_sessions_folder(self.key)
                     self.disk.make_dir(self.folder)
         return self._lock
 
@@ -270,10 +260,7 @@ class SessionFiles:
         self.archives, self.results = Archives(disk, self.folder), ToolResults(disk, self.folder)
         self._new_gaps = []
         self._seen_gaps = {}
-        self._last_opened = None
-        self._opened_ids = None
-        self._index = None
-        self._live_ids, self._ids_through = {}, 0
+        self._lookup = Lookup(disk, self.folder, self.archives, self.report)
         meta, created = read_meta(disk, self.folder), False
         if meta:
             count = self.archives.count(meta.archives)
@@ -286,11 +273,16 @@ class SessionFiles:
         except OSError:
             self._distrust()
             raise
-        if disk.stamp(self.archives.folder):  # whoever made the names in these may have died before syncing them
-            disk.sync_dir(self.archives.folder)
-        else:
-            disk.make_dir(self.archives.folder)
-        disk.sync_dir(self.folder)
+        if found is None:
+            found = Scan(unreadable=[b""])
+            self._new_gaps.append((LOG, "the live log is missing", None, None))
+        if not created:  # whoever made the names in these may have died before syncing them
+            if disk.stamp(self.archives.folder):
+                disk.sync_dir(self.archives.folder)
+            else:
+                disk.make_dir(self.archives.folder)
+            disk.sync_dir(self.folder)
+            disk.sync_dir(os.path.dirname(self.folder))
         self.coverage = survey(self.archives, count)
         self._take(found, suspect=signals[locks.SUSPECT] == b"!")
         self.idle_hinted, self.id_prefix = False, f"msg_{self.clock.nonce()[:10]}"
@@ -303,13 +295,19 @@ class SessionFiles:
         disk = self.disk
         if count or read_optional(disk, f"{self.folder}/{LOG}") or disk.stamp(f"{self.folder}/{META}"):
             self._new_gaps.append((META, "the session's policies are missing or unreadable", None, None))
-            return SessionMeta(self.key.id, "lost", 0), False
+            return SessionMeta(self.key.id, "lost", 0, owner=self.key[:2]), False
         if create is None:
+            self.store.sync_absence(self.key)
             raise self._not_found()
-        self.store.make_sessions_folder(self.key)
-        disk.sync_dir(self.folder.rpartition("/")[0])
+        self.log.create()
+        with suppress(FileExistsError):
+            disk.make_dir(self.archives.folder)
+        path = self.folder
+        disk.sync_dir(path)
+        while len(path) > len(self.store.root):
+            disk.sync_dir(path := os.path.dirname(path))
         config = create.model_dump(exclude_unset=True)
-        meta = SessionMeta(self.key.id, self.clock.nonce(), self.clock.now(), config=config)
+        meta = SessionMeta(self.key.id, self.clock.nonce(), self.clock.now(), config=config, owner=self.key[:2])
         write_meta(disk, self.folder, meta)
         return meta, True
 
@@ -329,8 +327,3 @@ class SessionFiles:
         self.head = max(self.head, archived)
         duplicates = len(messages) < len(found.messages)
         self.needs_repair = suspect or duplicates or not trimmed or not found.clean or bool(self._new_gaps)
-
-
-def _only_phase_2(known: bytes, signals: bytes) -> bool:
-    known, signals = known.ljust(locks.SIGNAL_BYTES, b"\0"), signals.ljust(locks.SIGNAL_BYTES, b"\0")
-    return known[locks.FILES] == signals[locks.FILES] and known[locks.SUSPECT] == signals[locks.SUSPECT]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.store.disk import Disk, ensure_dir, names_in, read_optional, write_file
 from turnkeep.core.store.lines import document, read_document
-from turnkeep.core.tool_outputs import RESULT_ID, Aside
+from turnkeep.core.tool_outputs import RESULT_ID, Aside, result_tag
 
 
 class ResultMeta(Struct, frozen=True):
@@ -49,6 +49,9 @@ class ToolResults:
         return sorted((int(match[1]), match[0]) for match in matches if match)
 
     def meta(self, id: str) -> ResultMeta:
+        if not RESULT_ID.fullmatch(id):  # it may be the id that an imported one had before
+            tag = result_tag(id)
+            id = next((now for _, now in self.ids() if now.endswith(tag)), id)
         if not RESULT_ID.fullmatch(id) or not self._disk.stamp(f"{self.folder}/{id}"):
             raise NotFound(f"this session has no stored result {id!r:.80}", resource=id[:80], type="tool_result")
         meta = read_document(read_optional(self._disk, f"{self.folder}/{id}/metadata.json") or b"", ResultMeta)
