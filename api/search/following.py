@@ -32,7 +32,8 @@ R = TypeVar("R")
 QUIET_SECONDS = 2.5  # a file changed twice within one tick of its clock keeps its stamp; the coarsest tick is 2 s
 
 _PAGE_MESSAGES = 2000
-_PAGE_CHARS = 1 << 20
+_CHARS_PER_MESSAGE = 500  # a page of longer ones has fewer
+_BACKGROUND_CHARS = 1 << 18  # a longer message waits for a search
 _MAX_RACES = 1000
 
 
@@ -57,8 +58,9 @@ class Change(Struct, frozen=True):
 
 
 class Follower:
-    def __init__(self, supervisor: Supervisor, account: str, user: str) -> None:
+    def __init__(self, supervisor: Supervisor, account: str, user: str, *, in_background: bool = False) -> None:
         self._supervisor, self._store, self._owner = supervisor, supervisor.store, (account, user)
+        self._in_background = in_background
         self._races: Counter[str] = Counter()
         self.file = IndexFile(self._store.machine, user_dir(self._store.root, account, user))
 
@@ -131,13 +133,12 @@ class Follower:
         return self._change(id, cursor, page)
 
     def _look(self, cursor: Cursor | None, size: int, files: SessionFiles) -> Page:
-        cursor = cursor or Cursor(0, escape(files.key.id))
+        cursor = cursor or Cursor(0, files.key.id, escape(files.key.id))
         unchanged = cursor.incarnation == files.meta.incarnation and cursor.seq <= files.head
         kept = cursor.seq if unchanged or not cursor.seq else self._shared(cursor, files)
-        if size and kept < files.archived:  # one archive at a time keeps the lock brief
-            holding = files.archives.meta(files.archives.holding(kept + 1, files.coverage.count))
-            size = max(1, min(size, holding.last_seq - kept))
-        messages = _first(messages_after(files, kept, size, reasoning=False, whole=False)) if size else []
+        messages = _page(files, kept, size) if size else []
+        if self._in_background and messages and _chars(messages[0]) > _BACKGROUND_CHARS:
+            messages, size = [], 0
         has_more = (messages[-1].seq if messages else kept) < files.head and bool(messages or not size)
         coverage = files.coverage
         settled = coverage.unsettled[0].number - 1 if coverage.unsettled else coverage.count
@@ -227,7 +228,7 @@ class Follower:
         index.add(False, number, change.messages)
         index.add(True, number, change.memories)
         messages, memories = messages + len(change.messages), memories + len(change.memories)
-        index.save(id, replace(after, number=number, messages=messages, memories=memories))
+        index.save(replace(after, number=number, messages=messages, memories=memories))
         return True
 
     def _is_current(self, cursor: Cursor) -> bool:
@@ -254,10 +255,19 @@ class Follower:
         return f"{self.file.sessions_folder}/{name}"
 
 
-def _first(messages: list[Message]) -> list[Message]:
-    chars = 0
-    for count, message in enumerate(messages, 1):
-        chars += 4 * message.tokens + sum(stored.chars for stored in message.stored)
-        if chars > _PAGE_CHARS:
+def _page(files: SessionFiles, after: int, size: int) -> list[Message]:
+    """It opens one archive at most, which keeps the lock brief."""
+    room = size * _CHARS_PER_MESSAGE
+    if after < files.archived:
+        holding = files.archives.meta(files.archives.holding(after + 1, files.coverage.count))
+        size = max(1, min(size, holding.last_seq - after))
+    messages = messages_after(files, after, size, reasoning=False, whole=False)
+    for count, message in enumerate(messages):
+        room -= _chars(message)
+        if count and room < 0:
             return messages[:count]
     return messages
+
+
+def _chars(message: Message) -> int:
+    return 4 * message.tokens + sum(stored.chars for stored in message.stored)

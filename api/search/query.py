@@ -7,9 +7,11 @@ from turnkeep.core.summary.masking import MASK, mask
 from turnkeep.core.values import clean
 from turnkeep.search import dates
 from turnkeep.search.terms import pairs, split, stem, words_in
-from turnkeep.search.vocabulary import FILLER_CHARACTERS, FILLERS
+from turnkeep.search.vocabulary import EVERYDAY, FILLER_CHARACTERS, FILLERS
 
 _MAX_TERMS = 2000
+_EVERYDAY = frozenset(map(stem, EVERYDAY))
+_EVERYDAY_WEIGHT = 0.4
 
 
 class Term(NamedTuple):
@@ -20,10 +22,11 @@ class Term(NamedTuple):
 
 class Query(NamedTuple):
     terms: list[Term]  # in the order of the text
-    is_vague: bool  # it has nothing but fillers, which otherwise do not count
+    is_vague: bool  # it has nothing but fillers
 
 
 def parse(text: str) -> Query:
+    """Fillers count only in a query that has nothing else."""
     text = mask(clean(text)).replace(MASK, " ")
     words = list(dict.fromkeys(words_in(text)))
     telling = _terms(words, FILLERS, FILLER_CHARACTERS)
@@ -46,7 +49,9 @@ def _of_word(word: str, fillers: frozenset[str]) -> Iterator[Term]:
     parts, wholes = split(word)
     parts = [part for part in parts if part.lower() not in fillers or (len(part) > 1 and part.isupper())]
     weight = 1 / max(1, len(parts)) ** 0.5 if wholes else 1
-    yield from (Term(stem(part), weight, weight) for part in parts)
+    for term in map(stem, parts):
+        share = weight * (_EVERYDAY_WEIGHT if term in _EVERYDAY else 1)
+        yield Term(term, share, share)
     yield from (Term(stem(whole), 1, 0.5) for whole in wholes)
 
 
@@ -59,5 +64,5 @@ def _of_run(run: str, fillers: frozenset[str]) -> Iterator[Term]:
         elif not fillers.issuperset(pair):
             yield Term(pair, 0.2, 0) if is_sentence else Term(pair, 0.8, 0.8)
     if is_sentence or len(run) == 1:
-        weight = 0.3 if is_sentence else 1
-        yield from (Term(character, weight, weight) for character in run if character not in fillers)
+        weight, missed = (0.3, 0.2) if is_sentence else (1, 1)
+        yield from (Term(character, weight, missed) for character in run if character not in fillers)

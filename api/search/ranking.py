@@ -23,6 +23,8 @@ _QUESTION = 0.85  # a question seldom holds the answer
 _SPEAKER = 1.4  # the query names the message's author
 _MEMORY = 1.25  # a memory comes before the message that it was drawn from
 _VAGUE = 0.3  # the best score for a query like "thanks, that is all"
+_DEMAND = 0.7  # how the evidence needed grows with the length of the query
+_MAX_DEMAND = 8
 _PHRASE = 0.25  # two terms stand together as in the query
 _SATURATION = 0.8  # BM25's k1
 _LENGTH = 0.1  # far gentler than BM25's, so that one identifier in a page of output is still a good match
@@ -61,7 +63,7 @@ def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
     weights = {
         term.text: term.weight * _rarity(counts[term.text], scope) for term in query.terms if term.text in counts
     }
-    missed = sum(term.missed for term in query.terms if term.text not in counts) * 0.7
+    missed = sum(term.missed for term in query.terms if term.text not in counts)
     asked = missed + sum(weight for term, weight in weights.items() if term[0] != "_") or 1
     candidates = _candidates(index, counts, scope, _CANDIDATES + limit)
     is_memory = unpack(scope.span.first)[0]
@@ -74,7 +76,7 @@ def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
             around = {step: other for step in neighbours if (other := readings.get(_beside(id, step)))}
             scored, whole = (_evidence(reading, around, weights), id), id if is_memory else _beside(id, 0)
             best[whole] = max(scored, best.get(whole, scored))
-    enough = min(asked, math.sqrt(asked))  # no message has all of a long prompt's words
+    enough = min(asked, asked**_DEMAND, _MAX_DEMAND)  # no message has all of a long prompt's words
     enough /= _MEMORY if is_memory else 1
     ranked = sorted(best.values(), reverse=True)[:limit]
     ceiling = _VAGUE if query.is_vague else 1

@@ -16,7 +16,7 @@ from turnkeep.search.following import Follower
 _SLICE_MESSAGES = 100
 _REST = 9  # times as long as the work, since it takes the GIL from appends
 _MAX_REST_SECONDS = 1
-_REMOVALS_PER_REBUILD = 10  # each rewrites the full-text index, at about a tenth of the cost of building it
+_REMOVALS_PER_REBUILD = 4  # each rewrites the full-text index, at about a quarter of the cost of building it
 _CLOSE_SECONDS = 10
 
 
@@ -63,7 +63,7 @@ class Upkeep:
     def _sweep(self) -> None:
         if self._pid != os.getpid():
             self._start()
-        followers = (Follower(self._supervisor, *owner) for owner in self._supervisor.store.users())
+        followers = (Follower(self._supervisor, *owner, in_background=True) for owner in self._supervisor.store.users())
         if indexed := [follower for follower in followers if follower.file.exists]:
             self._pool.submit(lambda: self._work(indexed))
 

@@ -1,14 +1,26 @@
 """Words that say little about a subject, and English forms that no stemmer can relate."""
 
 _FILLERS = """
-a about above after again all also am an and any anything are as at be because been before being between both but by
-ca can could did do does doing done down during each either ever few for from had has have having he her here hers
-herself him himself his how i if in into is it its itself just kind let me might more most much must my myself no nor
-not of off ok okay on once only or other our ours out over own please shall she should so some something such than
-thank thanks that the their theirs them themselves then there these they this those through to too under until up upon
-us very was we were what when where whether which while who whom whose why will with wo would yes you your yours
+a about above actually after again ahead all alright also am an and any anything anyway are as at be because been before
+being between both but by ca can continue could did do does doing done down during each either ever few for from great
+had has have having he hello her here hers herself hey hi him himself his how i if in into is it its itself just kind
+let me might more most much must my myself no nor not of off ok okay on once only or other our ours out over own please
+proceed really shall she should so some something sorry such sure than thank thanks that the their theirs them
+themselves then there these they this those through to too under until up upon us very was we were what when where
+whether which while who whom whose why will with wo would yeah yes you your yours
 """
 FILLERS = frozenset(_FILLERS.split())
+
+# These turn up in talk of any subject. A short history cannot show that, as it has each of them only once or twice.
+_EVERYDAY = """
+able add already always another appreciate around ask available away back bad best better big bit call case change check
+come course currently day different else end enough even every everything feel find fine first get give glad go good
+guess happen help hope however instead issue keep know last later like likely little long look lot make many may maybe
+mean mention need never new next nice nothing now one option part perfect possible pretty problem put quick quite rather
+real remember right same say see seem set since sound start still stop stuff take talk tell thing think though time
+today try type understand use user want way well within without wonder work yet
+"""
+EVERYDAY = frozenset(_EVERYDAY.split())
 
 # Pronouns, particles and question words of Chinese, Japanese and Korean.
 FILLER_CHARACTERS = frozenset(

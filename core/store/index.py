@@ -10,6 +10,7 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import NamedTuple, Self
 from urllib.parse import quote
 
@@ -18,20 +19,22 @@ from msgspec import Struct
 
 from turnkeep.core.errors import Damaged
 from turnkeep.core.store import locks
-from turnkeep.core.store.disk import Machine
+from turnkeep.core.store.disk import File, Machine
 
 FILE = "index.sqlite"
 MAX_PIECES = 1 << 16  # of one message, or memories of one archive
 
-_VERSION = 1  # of the tables, and of how text becomes terms
+_VERSION = 2  # of the tables, and of how text becomes terms
 _MAX_OPEN = 8
+_ROWS_PER_INSERT = 200
+_WITHIN = "FROM passages WHERE id BETWEEN ? AND ?"
 _MAX_SESSIONS = 1 << 20
 _LAST_PLACE = (1 << 26) - 1
 _ERRNO = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO, sqlite3.SQLITE_CANTOPEN: errno.EIO}
 
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE cursors (number INTEGER PRIMARY KEY, session_id TEXT NOT NULL UNIQUE, cursor BLOB NOT NULL);
+CREATE TABLE cursors (number INTEGER PRIMARY KEY, session_id TEXT NOT NULL UNIQUE, cursor TEXT NOT NULL);
 CREATE TABLE passages (id INTEGER PRIMARY KEY, terms TEXT NOT NULL, source BLOB NOT NULL, text TEXT NOT NULL);
 CREATE VIRTUAL TABLE words USING fts5(terms, content=passages, content_rowid=id, tokenize="ascii tokenchars '_'");
 PRAGMA user_version = {_VERSION};
@@ -64,6 +67,7 @@ class Cursor(Struct, frozen=True, array_like=True, gc=False):
     """How far a session has been read."""
 
     number: int
+    session_id: str
     name: str  # of the session's folder
     stamp: int = 0  # while its files still have this one, it has nothing new
     incarnation: str = ""
@@ -98,16 +102,17 @@ def unpack(id: int) -> tuple[bool, int, int, int]:
 
 
 _encode = msgspec.msgpack.encode
-_cursor = msgspec.msgpack.Decoder(Cursor).decode
+_cursors = msgspec.json.Decoder(list[Cursor]).decode
+_terms = msgspec.json.Decoder(dict[int, str]).decode
 _source = msgspec.msgpack.Decoder(Source).decode
 
 
 class Index:
-    """One transaction."""
+    """One transaction. Rows travel many to a statement, since sqlite3 has to win the GIL back after each step."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._removed = False
+        self.has_removed = False
 
     @property
     def identity(self) -> int:
@@ -115,13 +120,12 @@ class Index:
         return int(self._one("PRAGMA application_id")[0])
 
     def cursors(self, only: str | None = None) -> dict[str, Cursor]:
-        if only is not None:
-            return {only: cursor} if (cursor := self.cursor(only)) else {}
-        return {id: _cursor(data) for id, data in self._db.execute("SELECT session_id, cursor FROM cursors")}
+        query = "SELECT group_concat(cursor) FROM cursors"
+        row = self._one(query) if only is None else self._one(f"{query} WHERE session_id = ?", only)
+        return {cursor.session_id: cursor for cursor in _cursors(f"[{row[0] or ''}]")}
 
     def cursor(self, session_id: str) -> Cursor | None:
-        row = self._db.execute("SELECT cursor FROM cursors WHERE session_id = ?", (session_id,)).fetchone()
-        return _cursor(row[0]) if row else None
+        return self.cursors(session_id).get(session_id)
 
     def session_id(self, id: int) -> str:
         """Of the session that a passage belongs to."""
@@ -133,8 +137,9 @@ class Index:
             raise sqlite3.DatabaseError(f"an index holds {_MAX_SESSIONS - 1:,} sessions")  # a new one starts from 1
         return number
 
-    def save(self, session_id: str, cursor: Cursor) -> None:
-        self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", (cursor.number, session_id, _encode(cursor)))
+    def save(self, cursor: Cursor) -> None:
+        row = (cursor.number, cursor.session_id, msgspec.json.encode(cursor).decode())
+        self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", row)
 
     def drop(self, session_id: str) -> None:
         if cursor := self.cursor(session_id):
@@ -143,15 +148,17 @@ class Index:
             self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
+        """They come in order, after all that the session has."""
         rows = [(passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in passages]
-        self._db.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", rows)
-        self._db.executemany("INSERT INTO words (rowid, terms) VALUES (?, ?)", [row[:2] for row in rows])
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            some = rows[start : start + _ROWS_PER_INSERT]
+            self._db.execute(f"INSERT INTO passages VALUES {','.join(['(?,?,?,?)'] * len(some))}", [*chain(*some)])
+        if rows and not self.has_removed:
+            self._db.execute(f"INSERT INTO words (rowid, terms) SELECT id, terms {_WITHIN}", (rows[0][0], rows[-1][0]))
 
     def remove(self, span: Span) -> int:
-        within = "FROM passages WHERE id BETWEEN ? AND ?"
-        self._db.execute(f"INSERT INTO words (words, rowid, terms) SELECT 'delete', id, terms {within}", span)
-        count = self._db.execute(f"DELETE {within}", span).rowcount
-        self._removed |= count > 0
+        count = self._db.execute(f"DELETE {_WITHIN}", span).rowcount
+        self.has_removed |= count > 0
         return count
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
@@ -170,29 +177,36 @@ class Index:
         )
         ranked = f"SELECT id, min(cost) FROM ({matches}) GROUP BY id >> ? ORDER BY 2, 1 DESC LIMIT ?"
         shift = 0 if unpack(span.first)[0] else 16
-        return [row[0] for row in self._db.execute(ranked, (query, *span, *left_out, among, shift, limit))]
+        ids = self._one(f"SELECT json_group_array(id) FROM ({ranked})", query, *span, *left_out, among, shift, limit)
+        return msgspec.json.decode(ids[0], type=list[int])
 
     def terms(self, ids: Iterable[int]) -> dict[int, str]:
         """Of those that exist."""
-        query = "SELECT id, terms FROM passages WHERE id IN (SELECT value FROM json_each(?))"
-        return dict(self._db.execute(query, (str(list(ids)),)))
+        query = (
+            "SELECT json_group_object(CAST(id AS TEXT), terms) FROM passages "
+            "WHERE id IN (SELECT value FROM json_each(?))"
+        )
+        return _terms(self._one(query, str(list(ids)))[0])
 
     def passage(self, id: int) -> tuple[Source, str]:
         source, text = self._one("SELECT source, text FROM passages WHERE id = ?", id)
         return _source(source), text
 
     def passages(self, span: Span) -> list[tuple[int, Source, str]]:
-        rows = self._db.execute("SELECT id, source, text FROM passages WHERE id BETWEEN ? AND ?", span)
+        rows = self._db.execute(f"SELECT id, source, text {_WITHIN}", span)
         return [(id, _source(source), text) for id, source, text in rows]
 
     def last(self, span: Span) -> int | None:
-        row = self._db.execute("SELECT max(id) FROM passages WHERE id BETWEEN ? AND ?", span).fetchone()
-        return row[0]  # type: ignore[no-any-return]
+        id: int | None = self._one(f"SELECT max(id) {_WITHIN}", *span)[0]
+        return id
 
     def commit(self) -> None:
-        if self._removed:  # FTS5 only notes a removal. Merging its segments is what drops the words.
-            self._db.execute("INSERT INTO words (words) VALUES ('optimize')")
+        if self.has_removed:  # FTS5's 'delete' would only note the removal, and keep the words
+            self._db.execute("INSERT INTO words (words) VALUES ('rebuild')")
         self._db.execute("COMMIT")
+
+    def copy_to(self, path: str) -> None:
+        self._db.execute("VACUUM INTO ?", (path,))
 
     def _one(self, query: str, *values: object) -> sqlite3.Row:
         row: sqlite3.Row | None = self._db.execute(query, values).fetchone()
@@ -217,9 +231,11 @@ class IndexFile:
             if not present:
                 raise FileNotFoundError(errno.ENOENT, "the user has been erased")
             try:
-                with self._sealed(), closing(self._connect()) as db:
+                with self._sealed() as file, closing(self._connect()) as db:
                     yield (index := Index(db))
                     index.commit()
+                    if index.has_removed:
+                        self._replace_with_copy(index, file)
             except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
                 if number := _ERRNO.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
                     os.stat(self.sessions_folder)
@@ -233,19 +249,36 @@ class IndexFile:
             self._remove()
 
     def _remove(self) -> None:
-        for suffix in ("-journal", ""):
+        for suffix in (".tmp-journal", ".tmp", "-journal", ""):
             self._machine.disk.remove(self.path + suffix)
         self._machine.disk.sync_dir(os.path.dirname(self.path))
 
+    def _replace_with_copy(self, index: Index, original: File) -> None:
+        """A page that has been split keeps old rows in its unused room, even under `secure_delete`."""
+        disk, draft = self._machine.disk, f"{self.path}.tmp"
+        try:
+            disk.remove(draft)
+            with closing(disk.open(draft, create=True)) as file:
+                index.copy_to(draft)
+                file.sync()
+            if not original.is_at(self.path):
+                raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+            disk.rename(draft, self.path)
+            disk.sync_dir(os.path.dirname(self.path))
+        except BaseException:
+            self._remove()
+            raise
+
     @contextmanager
-    def _sealed(self) -> Iterator[None]:
+    def _sealed(self) -> Iterator[File]:
         """SQLite has no checksums. So the file is left with a round mtime, which a stray write or a crash spoils."""
         if (stamp := self._machine.disk.stamp(self.path)) and stamp[1] % 1:
             self._remove()
-        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))  # the journal takes the same mode
+        file = self._machine.disk.open(self.path, create=True)  # private, and the journal takes the same mode
         try:
-            yield
+            yield file
         finally:
+            file.close()
             if (changed_at := os.stat(self.path).st_mtime) % 1:
                 os.utime(self.path, (int(changed_at),) * 2)
 

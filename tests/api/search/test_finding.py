@@ -16,6 +16,7 @@ GOOD = 0.35
 SAID = {
     "flight": "我想把航班改签到下周五，座位要靠窗的。",
     "cat": "我养了一只猫，叫咪咪。",
+    "oolong": "我最喜欢乌龙茶。",
     "tokyo": "来週、東京でラーメンを食べる予定です。",
     "seoul": "저는 서울에서 개발자로 일합니다.",
     "thai": "ฉันชอบกินข้าวผัดมาก",
@@ -27,6 +28,7 @@ SAID = {
     "mixed": "请检查load_config函数和订单ZX81QK的状态",
     "accent": "We met at the café in Zürich and bought ＡＢＣ shares.",
     "fillers": "To be or not to be",
+    "tea": "My favourite tea is oolong.",
     "dog": "My dog is called Biscuit.",
 }
 
@@ -47,6 +49,7 @@ def said(tmp_path_factory):
         ("我的航班改到哪天了？", "flight"),
         ("猫", "cat"),
         ("我的猫叫什么名字？", "cat"),
+        ("用户喜欢喝什么茶？", "oolong"),
         ("東京", "tokyo"),
         ("ラーメン", "tokyo"),
         ("서울", "seoul"),
@@ -72,6 +75,7 @@ def said(tmp_path_factory):
         ("cafe zurich", "accent"),
         ("buying abc", "accent"),
         ("What is my dog's name?", "dog"),
+        ("what tea does the user like to drink?", "tea"),
     ],
 )
 def test_a_good_match_comes_first_and_clears_the_hooks_threshold(said, query, id):
@@ -87,6 +91,7 @@ def test_a_good_match_comes_first_and_clears_the_hooks_threshold(said, query, id
         "What is the capital of France?",
         "今天上班的路上堵车了吗？",
         "thanks, that is all",
+        "Sorry, I would like to check the first option again before we set a refund in motion.",
     ],
 )
 def test_noise_stays_below_the_threshold(said, query):
@@ -112,7 +117,8 @@ def test_a_query_of_fillers_alone_still_finds_them(said):
 
 def test_a_long_prompt_finds_what_its_end_asks_for(said):
     prompt = " ".join(f"unheard{n}" for n in range(8000)) + " Where is MAX_RETRY_COUNT set?"
-    assert said.search(prompt)[0].message_id == "snake"
+    best = said.search(prompt + " Is it invoice_writer.py?")[0]
+    assert (best.message_id, best.score > GOOD) == ("snake", True)
 
 
 def test_a_whole_identifier_beats_its_scattered_parts(runtime):

@@ -12,7 +12,7 @@ import pytest
 
 from support.chat import call, reply, result, turns, user
 from turnkeep import Runtime
-from turnkeep.search import following, passages
+from turnkeep.search import following, passages, upkeep
 
 SECRET = "zq7xkw9vjp"
 
@@ -66,6 +66,18 @@ def test_each_message_is_findable_at_once_and_indexed_once(runtime, indexed):
         assert len(session.search(f"walrus{n}")) == 1
     assert session.info().commit_count > 1
     assert indexed == list(range(1, 61))
+
+
+def test_a_sweep_reads_ahead_but_leaves_a_huge_output_to_the_search(runtime, indexed):
+    session = runtime.session("s")
+    session.append(user())
+    assert session.search("question")
+    session.append([*turns(150), call("c"), result("c", "row " * 100_000 + "walrus")])
+    follower = following.Follower(runtime.engine.supervisor, "default", "default", in_background=True)
+    assert len(list(upkeep._slices([follower]))) > 3
+    assert indexed == list(range(1, 303))
+    assert len(session.search("walrus")) == 1
+    assert indexed == list(range(1, 304))
 
 
 def test_quiet_sessions_are_not_opened_yet_their_next_message_is_seen(data, monkeypatch):
@@ -192,7 +204,7 @@ def test_a_delete_takes_its_text_out_of_the_file(runtime, index):
     runtime.session("other").append(user("puffin"))
     assert runtime.search("puffin")
     session.delete()
-    assert index.exists()
+    assert [path.stat().st_mode & 0o777 for path in index.parent.glob("index*")] == [0o600]
     assert not holds(index)
     runtime.session("s").append(user("puffin again"))
     assert found(runtime, f"puffin {SECRET}") == ["puffin", "puffin again"]
@@ -293,3 +305,21 @@ def test_search_agrees_with_the_history_whatever_is_done(data, seed):
                 case 3 | 4:
                     said = [m["content"] for entry in one.sessions() for m in one.session(entry.session_id).history()]
                     assert found(one, "walrus") == sorted(said)
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_removed_words_leave_the_file_however_its_segments_lie(runtime, index, seed):
+    chance, said = random.Random(seed), {"a": [], "b": [], "c": []}
+    for _ in range(150):
+        id = chance.choice("abc")
+        session, words = runtime.session(id), said[id]
+        new = [f"zq7{chance.getrandbits(64):x}0" for _ in range(chance.choice([1, 1, 1, 3, 200]))]
+        session.append([user(word) for word in new], ids=[f"m{len(words) + n}" for n in range(len(new))])
+        words += new
+        assert runtime.search(new[0])
+        if chance.random() < 0.4:
+            kept = chance.randrange(len(words))
+            session.rewind(f"m{kept - 1}") if kept else session.delete()
+            content = index.read_bytes()
+            assert not [word for word in words[kept:][-20:] if word[7:].encode() in content]
+            del words[kept:]
