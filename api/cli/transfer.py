@@ -1,7 +1,7 @@
 """`turnkeep import` and `turnkeep export`."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -9,15 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from turnkeep.cli import common, settling
-from turnkeep.core.errors import Conflict, InvalidArgument, NotFound
+from turnkeep.core.errors import InvalidArgument, NotFound
 
 if TYPE_CHECKING:
-    from turnkeep.core.results import Appended, Page
+    from turnkeep.core.results import Page
     from turnkeep.session import Session
-    from turnkeep.transcripts import Transcript
-
-_BATCH_MESSAGES = 1000
-_BATCH_BYTES = 8 * 2**20
 
 
 def import_(
@@ -52,7 +48,7 @@ def import_(
     """
     from turnkeep.core.requests import SessionConfig
     from turnkeep.core.store.layout import SessionKey
-    from turnkeep.transcripts import read_transcript
+    from turnkeep.transcripts import import_transcript, read_transcript
 
     settings = common.model_settings(locals())
     if openviking is not None:
@@ -73,7 +69,8 @@ def import_(
     SessionConfig.of({"token_budget": token_budget})
     with common.open_sessions(data, url, user, account, create=True, **settings) as store:
         session = store.session(session_id, token_budget=token_budget)
-        result = _append(session, transcript)
+        with common.progress("Importing", len(transcript.ids)) as advance:
+            result = import_transcript(session, transcript, advance)
         info = session.info()
     for note in transcript.notes:
         common.warn(common.one_line(note))
@@ -100,6 +97,8 @@ def _import_openviking(
     if not source.expanduser().is_dir():
         raise NotFound(f"{source}: no such directory")
     check_apart(source, common.store_path(data))
+    if not any(any(source.expanduser().glob(f"{top}*/user/*/sessions/*/")) for top in ("viking/", "")):
+        raise InvalidArgument(f"{source}: expected OpenViking's data directory, with viking/ACCOUNT/user/USER/sessions")
     with common.open_runtime(data, create=True, **settings) as runtime, common.progress("Importing") as advance:
         report = import_openviking(runtime, source, advance)
     common.print_report(report, as_json)
@@ -111,45 +110,6 @@ def _import_openviking(
                 settling.settle(session, patience_seconds)
     if report.refused:
         raise InvalidArgument(f"{common.counted(report.refused, 'session')} could not be imported")
-
-
-def _append(session: "Session", transcript: "Transcript") -> "Appended":
-    order = list(range(len(transcript.ids)))
-    if transcript.format == "native":
-        # Only these ids are the file's own, and so can clash. Those that are taken go first, while nothing is stored.
-        taken = {id for page in session.pages(format="native") for id in page.message_ids}
-        order.sort(key=lambda index: transcript.ids[index] not in taken)
-    added = done = 0
-    with common.progress("Importing", len(order)) as advance:
-        for batch in _batches(order, transcript.messages):
-            try:
-                result = session.append(
-                    [transcript.messages[index] for index in batch],
-                    ids=[transcript.ids[index] for index in batch],
-                    created_at=[transcript.created_at[index] for index in batch],
-                    format=cast(common.FormatName, transcript.format),
-                )
-            except Conflict as error:
-                problem = error.message.partition(": ")[2]
-                raise Conflict(f"in the session {session.id!r}, {problem}; import into another session") from None
-            added, done = added + result.added, done + len(batch)
-            advance(done, len(order))
-    return result.model_copy(update={"added": added, "message_ids": transcript.ids})
-
-
-def _batches(order: Iterable[int], messages: Sequence[Any]) -> Iterator[list[int]]:
-    from turnkeep.core.values import encode
-
-    batch: list[int] = []
-    size = 0
-    for index in order:
-        more = len(encode(messages[index]))
-        if batch and (len(batch) == _BATCH_MESSAGES or size + more > _BATCH_BYTES):
-            yield batch
-            batch, size = [], 0
-        batch.append(index)
-        size += more
-    yield batch
 
 
 def export(

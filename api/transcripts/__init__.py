@@ -1,41 +1,28 @@
 """Reads conversations from files: provider messages and requests, exports, and the logs of Claude Code and Codex."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from turnkeep.core.errors import InvalidArgument, NotFound, TooLarge
 from turnkeep.core.formats import format_named
-from turnkeep.core.values import Json
 from turnkeep.transcripts import claude_code, codex, plain
-from turnkeep.transcripts.entries import checked, identified
+from turnkeep.transcripts.entries import Transcript, checked, identified
+from turnkeep.transcripts.importing import import_transcript
 from turnkeep.transcripts.lines import read_values
 
-__all__ = ["MAX_FILE_BYTES", "Transcript", "parse_transcript", "read_transcript"]
+__all__ = ["MAX_FILE_BYTES", "Transcript", "import_transcript", "parse_transcript", "read_transcript"]
 
 MAX_FILE_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class Transcript:
-    """Checked, and ready for `session.append(messages, ids=ids, created_at=created_at, format=format)`."""
-
-    format: str
-    messages: list[Json]
-    ids: list[str]
-    created_at: list[str | None]
-    kind: str  # what the file is, for people
-    notes: list[str]  # what was skipped
-
-
 def read_transcript(path: str | os.PathLike[str], format: str | None = None) -> Transcript:
-    """Reading the file again gives the same ids, even if it has grown."""
+    """Reading the file again gives the same ids, even if it has moved or grown."""
     file = Path(path)
     try:
         with file.open("rb") as stream:
             _check_size(os.fstat(stream.fileno()).st_size)
             data = stream.read(MAX_FILE_BYTES + 1) if not file.is_file() else stream.read()
-        return parse_transcript(data, format, origin=str(file.resolve()) if file.is_file() else "")
+        return parse_transcript(data, format)
     except FileNotFoundError:
         raise NotFound(f"{file}: no such file") from None
     except OSError as error:
@@ -44,8 +31,7 @@ def read_transcript(path: str | os.PathLike[str], format: str | None = None) -> 
         raise type(error)(f"{file}: {error.message}", **error.details) from None
 
 
-def parse_transcript(data: bytes, format: str | None = None, *, origin: str = "") -> Transcript:
-    """`origin` names the conversation where the data does not, so that two which begin alike get different ids."""
+def parse_transcript(data: bytes, format: str | None = None) -> Transcript:
     if format is not None:
         format_named(format)
     _check_size(len(data))
@@ -56,7 +42,7 @@ def parse_transcript(data: bytes, format: str | None = None, *, origin: str = ""
     if format and found.kind and format not in found.formats:
         raise InvalidArgument(f'format: this is a {found.kind}, whose format is "{found.formats[0]}", not "{format}"')
     format = checked(found.entries, (format,) if format else found.formats)
-    entries = identified(found.entries, format, found.origin or origin)
+    entries = identified(found.entries, format, found.origin)
     return Transcript(
         format,
         [entry.body for entry in entries.values()],

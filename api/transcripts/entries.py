@@ -3,11 +3,12 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from turnkeep.core.drafts import drafts_of
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.values import encode
+from turnkeep.core.values import Json, encode
 
 
 class Entry(NamedTuple):
@@ -23,6 +24,18 @@ class Found(NamedTuple):
     kind: str  # empty unless the file says what it is
     notes: list[str]
     origin: str = ""  # the conversation's own id
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Checked, and ready for `import_transcript`."""
+
+    format: str
+    messages: list[Json]
+    ids: list[str]
+    created_at: list[str | None]
+    kind: str  # what the file is, for people
+    notes: list[str]  # what was skipped
 
 
 def text_or_none(value: Any) -> str | None:
@@ -51,17 +64,29 @@ def checked(entries: list[Entry], formats: Sequence[str]) -> str:
 
 
 def identified(entries: list[Entry], format: str, origin: str) -> dict[str, Entry]:
-    """Without a key, an id depends on the origin and on every message so far, and on nothing that comes later."""
+    """With no id or key of its own, a message is known by its position, a dot, and a digest of all so far."""
     by_id: dict[str, Entry] = {}
-    chain = origin
-    for entry in entries:
+    chain, opening = origin, _digest(origin, entries[0].body)[:8]
+    for index, entry in enumerate(entries):
         chain = _digest(chain, entry.body)
-        given = entry.body.get("id") if format == "native" else None
-        id = given or f"import_{_digest(entry.key, entry.body) if entry.key else chain}"
+        made = _digest(entry.key, entry.body) if entry.key else f"{opening}_{index}.{chain[:12]}"
+        id = own_id(entry.body, format) or f"import_{made}"
         first = by_id.setdefault(id, entry)
         if first.body != entry.body:
             raise InvalidArgument(f"{entry.place}: id: {first.place} has the same id, with other content")
     return by_id
+
+
+def own_id(message: Json, format: str) -> str | None:
+    return message.get("id") if format == "native" else None
+
+
+def position_of(id: str) -> str:
+    return id.partition(".")[0]
+
+
+def in_variant(id: str, variant: int) -> str:
+    return id.replace(".", f"_v{variant}.") if variant else id
 
 
 def _digest(before: str, body: Any) -> str:

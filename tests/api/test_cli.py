@@ -100,6 +100,19 @@ def test_importing_again_adds_only_what_is_new(cli, saved):
     assert lines(cli("export", "chat")) == MESSAGES
 
 
+def test_a_copy_of_a_file_adds_only_what_is_new(cli, saved):
+    copies = [saved(MESSAGES[:14], "first.jsonl"), saved(MESSAGES[:14], "moved.jsonl"), saved(MESSAGES, "grown.jsonl")]
+    added = [cli("import", copy, "--session", "s", "--json").json["added"] for copy in copies]
+    assert added == [14, 0, len(MESSAGES) - 14]
+    assert lines(cli("export", "s")) == MESSAGES
+
+
+def test_a_folder_that_is_not_openvikings_makes_no_store(cli, tmp_path, data):
+    (tmp_path / "other" / "notes").mkdir(parents=True)
+    assert "expected OpenViking's data directory" in cli("import", "--openviking", tmp_path / "other").error
+    assert not data.exists()
+
+
 def test_a_bad_file_makes_not_even_a_store(cli, saved, data):
     assert "chat.jsonl: line 2: role" in cli("import", saved([user("a"), {"role": "narrator", "content": ""}])).error
     assert "no such file" in cli("import", "missing.json").error

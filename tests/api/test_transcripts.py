@@ -6,7 +6,7 @@ import pytest
 from support.conversations import WRITERS, untidy
 from turnkeep import transcripts
 from turnkeep.core.errors import InvalidArgument, NotFound, TooLarge
-from turnkeep.transcripts import parse_transcript, read_transcript
+from turnkeep.transcripts import import_transcript, parse_transcript, read_transcript
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -138,20 +138,28 @@ def test_a_file_cut_at_any_byte_gives_a_prefix_of_the_whole(records):
         assert any("half written" in note for note in part.notes) == (b"\n" not in data[size - 1 : size + 1])
 
 
-def test_two_files_that_begin_alike_share_no_id(tmp_path):
-    for name in ("a", "b"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "chat.jsonl").write_bytes(jsonl(CHAT))
-    (tmp_path / "link").symlink_to("a")
-    a, b, linked = (read_transcript(tmp_path / name / "chat.jsonl").ids for name in ("a", "b", "link"))
-    assert not set(a) & set(b)
-    assert linked == a
+def test_two_codex_sessions_that_say_the_same_share_no_id():
     assert not set(parse_transcript(jsonl(codex("one"))).ids) & set(parse_transcript(jsonl(codex("two"))).ids)
 
 
-@pytest.mark.parametrize("records", [CLAUDE, codex()], ids=["claude code", "codex"])
-def test_a_log_keeps_its_ids_when_it_is_moved(records):
-    assert parse_transcript(jsonl(records), origin="here").ids == parse_transcript(jsonl(records), origin="there").ids
+@pytest.mark.parametrize("format", ["openai", "native"])
+def test_conversations_that_begin_alike_arrive_whole_and_once(runtime, format):
+    def imported(texts):
+        messages = [{"role": "user", "content": text} for text in texts]
+        return import_transcript(session, parse_transcript(jsonl(messages), format)).added
+
+    session = runtime.session("s")
+    assert [imported(texts) for texts in ("abc", "axc", "aby", "abc", "axc", "aby", "ax")] == [3, 3, 3, 0, 0, 0, 0]
+    session.commit()
+    assert [imported(texts) for texts in ("axcd", "abce", "axcd")] == [1, 1, 0]
+    assert "".join(message["content"] for message in session.history()) == "abcaxcabyde"
+
+
+def test_a_file_whose_format_shows_only_once_it_has_grown_adds_its_new_part(runtime):
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "ls", "input": {}}]}
+    early, grown = parse_transcript(HELLO), parse_transcript(HELLO + jsonl([call]))
+    assert (early.format, grown.format) == ("openai", "anthropic")
+    assert [import_transcript(runtime.session("s"), transcript).added for transcript in (early, grown)] == [1, 1]
 
 
 @pytest.mark.parametrize("records", [CLAUDE, codex()], ids=["claude code", "codex"])
