@@ -3,10 +3,11 @@
 import asyncio
 from array import array
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from itertools import accumulate
 from typing import TypeVar
 
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from turnkeep.core.errors import InvalidArgument, Overloaded, TooLarge
 from turnkeep.server.identity import Headers
@@ -72,13 +73,13 @@ class Intake:
         self.held_bytes -= len(body)
 
     async def _read(self, receive: Receive) -> bytes:
-        event = await receive()
+        event = await _next_event(receive)
         body: bytes = event.get("body", b"")
         if body and not event.get("more_body") and body.count(b"{") + body.count(b"[") <= MAX_BODY_DEPTH:
             return body
         chunks, size, shape = list[bytes](), 0, Shape()
         try:
-            while event["type"] == "http.request":
+            while True:
                 chunk = event.get("body", b"")
                 self._check_room(size + len(chunk), len(chunk))
                 shape.feed(chunk)
@@ -87,12 +88,9 @@ class Intake:
                 self.held_bytes += len(chunk)
                 if not event.get("more_body"):
                     return b"".join(chunks)
-                event = await asyncio.wait_for(receive(), _STALL_SECONDS)
-        except TimeoutError:
-            pass
+                event = await _next_event(receive)
         finally:
             self.held_bytes -= size
-        raise InvalidArgument("the body stopped before its end, and nothing was done; send it again")
 
     def _check_room(self, body_bytes: int, more_bytes: int) -> None:
         if body_bytes > MAX_BODY_BYTES:
@@ -101,6 +99,14 @@ class Intake:
             raise Overloaded(f"{MAX_REQUESTS:,} requests are in progress; try again shortly")
         if body_bytes > _SMALL_BODY_BYTES and self.held_bytes + more_bytes > MAX_HELD_BYTES:
             raise Overloaded("too many large requests are in progress; try again shortly")
+
+
+async def _next_event(receive: Receive) -> Message:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_STALL_SECONDS):
+            if (event := await receive())["type"] == "http.request":
+                return event
+    raise InvalidArgument("the body stopped before its end, and nothing was done; send it again")
 
 
 class Lanes:

@@ -143,3 +143,15 @@ def test_a_stuck_session_sheds_load_and_holds_up_no_other(daemon, http, path, se
             assert f"turnkeep_requests_in_progress {room}.0" in http.get("/metrics").text
         assert {connection.getresponse().status for connection in waiting} == {200}
     assert result(http.get(path))["message_count"] == 1 + room
+
+
+@pytest.mark.parametrize("chunks", [[], [b'{"role":']], ids=["before its first byte", "inside"])
+def test_a_body_that_stalls_is_refused(monkeypatch, chunks):
+    async def receive():
+        return unsent.pop() if unsent else await asyncio.Future()
+
+    monkeypatch.setattr(limits, "_STALL_SECONDS", 0.01)
+    intake, unsent = limits.Intake(), [{"type": "http.request", "body": chunk, "more_body": True} for chunk in chunks]
+    with pytest.raises(InvalidArgument, match="stopped before its end"):
+        asyncio.run(asyncio.wait_for(intake.admit({b"content-length": b"50"}, receive), 10))
+    assert (intake.requests, intake.held_bytes) == (0, 0)
