@@ -162,10 +162,15 @@ def fork(call: Call, request: shapes.ForkSession) -> results.SessionInfo:
     return call.engine.ask(copy, m.Describe())
 
 
-@routes.add("GET", API + "/tasks", takes=requests.TaskFilter, gives=list[results.Task])
-def list_tasks(call: Call, request: requests.TaskFilter) -> list[results.Task]:
+@routes.add("GET", API + "/tasks", takes=shapes.ListTasks, gives=list[results.Task] | shapes.TaskPage)
+def list_tasks(call: Call, request: shapes.ListTasks) -> list[results.Task] | shapes.TaskPage:
     """List the caller's tasks, newest first."""
-    return call.engine.tasks(call.caller.account, call.caller.user, request)
+    end = request.cursor + request.limit
+    tasks = call.engine.tasks(call.caller.account, call.caller.user, request.model_copy(update={"limit": end + 1}))
+    items, has_more = tasks[request.cursor : end], len(tasks) > end
+    if request.pagination != "cursor":
+        return items
+    return shapes.TaskPage(items=items, has_more=has_more, next_cursor=str(end) if has_more else None)
 
 
 @routes.add("GET", API + "/tasks/{task_id}", gives=results.Task)

@@ -114,6 +114,17 @@ class ForkSession(Request):
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
 
 
+class ListTasks(requests.TaskFilter):
+    pagination: str | None = Field(default=None, description='"cursor" gives a page instead of a list.')
+    cursor: Count = Field(default=0, description="The `next_cursor` of the page before.")
+
+
+class TaskPage(Reply):
+    items: list[results.Task]
+    has_more: bool
+    next_cursor: str | None
+
+
 class Created(results.SessionInfo):
     ignored_fields: list[str] = Field(description="Fields of the request that turnkeep does not know.")
 

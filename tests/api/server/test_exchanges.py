@@ -128,7 +128,7 @@ def test_statuses_and_codes_are_openvikings_but_for_the_listed_differences(repla
 def test_replies_hold_the_keys_that_clients_read(replayed):
     missing = {}
     for exchange, response in replayed:
-        if exchange["status"] == response.status_code == 200 and exchange["case"] != "tasks cursor":
+        if exchange["status"] == response.status_code == 200:
             theirs, ours = (body.get("result", body) for body in (exchange["response"], response.json()))
             if isinstance(theirs, list) and theirs and ours:
                 theirs, ours = theirs[0], ours[0]

@@ -213,3 +213,16 @@ def test_reads_that_race_appends_and_commits_are_never_short(daemon, http, path)
         writer = pool.submit(write)
         for job in [writer, pool.submit(read, writer), pool.submit(read, writer)]:
             job.result()
+
+
+def test_tasks_come_in_pages_for_a_client_that_asks_for_a_cursor(http, path, session_id):
+    for _ in range(3):
+        result(http.post(f"{path}/messages", json={"role": "user", "content": "hello"}))
+        result(http.post(f"{path}/commit"))
+    query = {"resource_id": session_id, "pagination": "cursor", "limit": 2}
+    first = result(http.get("/api/v1/tasks", params=query))
+    last = result(http.get("/api/v1/tasks", params=query | {"cursor": first["next_cursor"]}))
+    assert (first["has_more"], last["has_more"], last["next_cursor"]) == (True, False, None)
+    listed = result(http.get("/api/v1/tasks", params={"resource_id": session_id}))
+    assert [task["task_id"] for task in first["items"] + last["items"]] == [task["task_id"] for task in listed]
+    assert len(listed) == 3
