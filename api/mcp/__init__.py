@@ -65,8 +65,10 @@ def _server(store: AsyncSessions, owner_of: Callable[[Any], Owner]) -> Server[An
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name!r:.60}; there are {', '.join(TOOLS)}")
         account, user = owner_of(context.request)
         view = Sessions(store.sync.backend, account=account, user=user)
+        # A model in strict mode sends null for every argument that it leaves out.
+        given = {name: value for name, value in (call.arguments or {}).items() if value is not None}
         try:
-            return await store.workers.run(lambda: _answer(TOOLS[call.name].of(call.arguments or {}).run(view)))
+            return await store.workers.run(lambda: _answer(TOOLS[call.name].of(given).run(view)))
         except TurnkeepError as error:
             return types.CallToolResult(
                 content=[types.TextContent(text=clean(f"{error.code}: {error.message}"))], is_error=True

@@ -186,3 +186,12 @@ def test_stdio_serves_only_the_user_it_was_started_for(runtime, data):
 def test_the_endpoint_needs_a_key(daemon, headers):
     request = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
     assert daemon.http.post("/mcp", json=request, headers=headers).status_code == 401
+
+
+def test_a_null_argument_counts_as_left_out(daemon):
+    with peer_of(over_http(daemon, "key-one")) as peer:
+        peer.call("append", session_id="nulls", messages=MESSAGES[:1], format=None, pinned=None)
+        assert peer.call("commit", session_id="nulls", keep_recent_count=None, reset_context=None)["archived"]
+        peer.call("history", session_id="nulls", limit=None)
+    with connect(daemon.url, "key-one") as store:
+        store.session("nulls").delete()
