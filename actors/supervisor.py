@@ -7,11 +7,11 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import pykka
+from pydantic import PositiveFloat
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.archive import ArchiveActor
@@ -21,7 +21,7 @@ from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core.errors import Closed, Overloaded, Timeout
-from turnkeep.core.requests import MAX_EXTRACTION_TOKENS
+from turnkeep.core.requests import MAX_EXTRACTION_TOKENS, Positive, Request
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.store.root import Store
 from turnkeep.core.store.session import SessionFiles
@@ -33,17 +33,16 @@ _CLOSE_SECONDS = 10
 _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Request):
     summarise: bool = True  # False: do no background work, and leave it all to another runtime
     adopt: bool = True  # False: work only on the sessions that this runtime is asked about
     extraction_token_budget: int | None = None
-    sweep_seconds: float | None = 30
+    sweep_seconds: PositiveFloat | None = 30
     watch: bool = True
-    max_resident: int = 128
+    max_resident: Positive = 128
     retire_after_seconds: float = 300
-    mailbox_limit: int = 256
-    ask_timeout_seconds: float = 60
+    mailbox_limit: Positive = 256
+    ask_timeout_seconds: PositiveFloat = 60
 
 
 class Supervisor:

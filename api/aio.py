@@ -3,6 +3,8 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
+from inspect import iscoroutinefunction
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from pydantic import PrivateAttr
@@ -19,6 +21,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
+_CALLBACK_SECONDS = 60  # how long one holds up the next
+
 
 def _twin(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
     return _wrapping(method, lambda _, result: result)
@@ -29,7 +33,8 @@ def _wrapping(
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return wrap(self, await self.workers.run(functools.partial(method, self.sync, *args, **kwargs)))
+        line = None if method in (Session.search, Session.run_tool) else self.line  # these two can be slow
+        return wrap(self, await self.workers.run(functools.partial(method, self.sync, *args, **kwargs), line))
 
     return twin
 
@@ -57,8 +62,10 @@ class AsyncCommit(results.Committed):
 
 
 class AsyncSession:
+    """Calls on one session take effect in the order in which they were started."""
+
     def __init__(self, sync: Session, workers: Workers) -> None:
-        self.sync, self.workers = sync, workers
+        self.sync, self.workers, self.line = sync, workers, sync.key
         self.id, self.key, self.format, self.tools = sync.id, sync.key, sync.format, sync.tools
 
     @property
@@ -83,7 +90,7 @@ class AsyncSession:
     delete = _twin(Session.delete)
 
     async def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "AsyncSession":
-        copy = await self.workers.run(lambda: self.sync.fork(session_id, up_to_message_id=up_to_message_id))
+        copy = await self.workers.run(lambda: self.sync.fork(session_id, up_to_message_id=up_to_message_id), self.line)
         return AsyncSession(copy, self.workers)
 
     async def history(
@@ -107,7 +114,7 @@ class AsyncSession:
         reasoning: bool = True,
     ) -> AsyncIterator[results.Page]:
         pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
-        while page := await self.workers.run(lambda: next(pages, None)):
+        while page := await self.workers.run(lambda: next(pages, None), self.line):
             yield page
             if not page.has_more:
                 return
@@ -129,6 +136,8 @@ def _session_twin(method: Callable[Concatenate[Any, P], Session]) -> Callable[Co
 
 
 class AsyncSessions:
+    line = None
+
     def __init__(self, sync: Sessions) -> None:
         self.sync, self.workers = sync, Workers()
 
@@ -151,9 +160,21 @@ class AsyncSessions:
 
 
 class AsyncRuntime(AsyncSessions):
-    """Takes what `Runtime` takes."""
+    """Takes what `Runtime` takes. Its callbacks may be async, and then run on the host's loop."""
 
     sync: Runtime
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(Runtime(*args, **kwargs))
+        self.workers = Workers()
+        for name in ("on_committed", "on_summarised"):
+            if iscoroutinefunction(kwargs.get(name)):
+                kwargs[name] = functools.partial(self._call_back, kwargs[name])
+        with suppress(RuntimeError):
+            self.workers.loop = asyncio.get_running_loop()
+        self.sync = Runtime(*args, **kwargs)
+
+    def _call_back(self, callback: Callable[[Any], Coroutine[Any, Any, object]], event: object) -> None:
+        if (loop := self.workers.loop) and loop.is_running():
+            asyncio.run_coroutine_threadsafe(callback(event), loop).result(_CALLBACK_SECONDS)
+        else:
+            asyncio.run(callback(event))

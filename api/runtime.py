@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable
+from inspect import iscoroutinefunction
 from typing import Any, Literal, Self
 
 from turnkeep.actors import messages as m
+from turnkeep.actors.deadline import with_deadline
 from turnkeep.actors.supervisor import Options
 from turnkeep.backend import Backend
 from turnkeep.core import requests, results
@@ -135,19 +137,27 @@ class Runtime(Sessions):
         self.engine = Engine(
             settings.data,
             _summariser(settings, summariser),
-            Options(extraction_token_budget=settings.extraction_token_budget, **options),
-            listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback],
+            Options.of(options | {"extraction_token_budget": settings.extraction_token_budget}),
+            listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback is not None],
         )
         super().__init__(self.engine)
 
 
 def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[m.SessionEvent], object]:
+    _plain(f"on_{kind}", callback)
     return lambda event: event.kind == kind and callback(event)
 
 
+def _plain(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if not callable(function) or iscoroutinefunction(function):
+        raise InvalidArgument(f"{name}: it runs on a thread of its own, so give a function that is not async")
+    return function
+
+
 def _summariser(settings: Settings, own: Callable[[Any], Any] | None) -> Summariser:
-    if own:
-        return CustomSummariser(own, window=settings.model_window, instructions=settings.instructions)
+    if own is not None:
+        limited = with_deadline(_plain("summariser", own), settings.model_timeout_seconds)
+        return CustomSummariser(limited, window=settings.model_window, instructions=settings.instructions)
     if not settings.model:
         return BuiltinSummariser()
     from turnkeep.core.summary.llm import ModelSummariser

@@ -21,6 +21,7 @@ _CEILINGS = {
     "message_count_threshold": 1000,
     "idle_timeout_seconds": 604_800,
     "min_commit_interval_seconds": 604_800,
+    "keep_recent_count": 2**40,
 }
 
 # What clients call the kinds of memory. Those about an agent or its tools are kept as facts.
@@ -92,6 +93,7 @@ class CommitRequest(Retention):
 class AutoCommitPolicy(Retention):
     """When a session commits on its own. 0 turns a trigger off, and values are clamped to their ceilings."""
 
+    keep_recent_count: int = 0
     pending_token_threshold: int = 150_000
     message_count_threshold: int = 100
     idle_timeout_seconds: int | float = Field(default=86_400, allow_inf_nan=False)

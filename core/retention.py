@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from msgspec import Struct
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.parts import Call, Result
 from turnkeep.core.requests import Retention
 from turnkeep.core.turns import Timeline
 
@@ -35,6 +36,17 @@ def plan_retention(live: Timeline, retention: Retention) -> Plan:
     if keep := retention.keep_recent_count:
         return Plan(live.unit_of(max(0, len(live.messages) - keep)))
     return Plan(_closed_units(live))
+
+
+def sparing_the_turn(live: Timeline, plan: Plan) -> Plan:
+    """The model is about to be called if the log ends on a query or a tool. It then needs both that and the query."""
+    last = len(live.units) - 1
+    unit = live.units[last]
+    if not unit.is_anchor and not any(type(part) in (Call, Result) for part in unit.messages[-1].parts[-1:]):
+        return plan
+    boundary = min(plan.boundary, last)
+    anchor = live.anchors[-1] if live.anchors and live.anchors[-1] < boundary else None
+    return Plan(boundary, anchor, plan.budget_exceeded)
 
 
 def plan_prefix(live: Timeline, stop: int) -> Plan:
