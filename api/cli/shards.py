@@ -55,10 +55,14 @@ def shards_move(
     target, moved = cluster.Remote(target_url), 0
     with common.progress("Slots", len(chosen)) as advance:
         for done, slot in enumerate(chosen, 1):
-            if cancel:
-                cluster.discard(slot, source, target)
-            else:
-                moved += cluster.move(slot, source, target)
+            try:
+                if cancel:
+                    cluster.discard(slot, source, target)
+                else:
+                    moved += cluster.move(slot, source, target)
+            except BaseException:
+                common.warn(f"Stopped at slot {slot}. Its users may be refused until you run this again, or --cancel.")
+                raise
             advance(done, len(chosen))
     if not cancel:
         say(f"Moved {counted(moved, 'slot')} to {target.name}. Now renew HAProxy's map with `turnkeep shards-map`.")

@@ -92,13 +92,11 @@ def import_(
 def _import_openviking(
     source: Path, data: Path | None, settings: dict[str, Any], patience_seconds: float | None, as_json: bool
 ) -> None:
-    from turnkeep.migrate import check_apart, import_openviking
+    from turnkeep.migrate import check_source, import_openviking
 
     if not source.expanduser().is_dir():
         raise NotFound(f"{source}: no such directory")
-    check_apart(source, common.store_path(data))
-    if not any(any(source.expanduser().glob(f"{top}*/user/*/sessions/*/")) for top in ("viking/", "")):
-        raise InvalidArgument(f"{source}: expected OpenViking's data directory, with viking/ACCOUNT/user/USER/sessions")
+    check_source(source, common.store_path(data))
     with common.open_runtime(data, create=True, **settings) as runtime, common.progress("Importing") as advance:
         report = import_openviking(runtime, source, advance)
     common.print_report(report, as_json)

@@ -17,7 +17,7 @@ from turnkeep.migrate.source import Folder, LeftBehind
 from turnkeep.runtime import Sessions
 from turnkeep.sharding.shard import is_shard
 
-__all__ = ["Import", "check_apart", "import_openviking"]
+__all__ = ["Import", "check_source", "import_openviking"]
 
 _NO_SESSION = "turnkeep imports only sessions"
 
@@ -62,13 +62,11 @@ def import_openviking(
     What OpenViking left unsummarised stays in context, until a runtime that does background work covers it.
     """
     engine = engine_of(runtime)
-    check_apart(path, engine.store.root)
+    check_source(path, engine.store.root)
     if is_shard(engine):
         raise InvalidArgument("a shard takes only its own users; import into a plain store, and make that a shard")
     report = Import(sessions=[], left_behind=[])
     found = list(_sessions(os.path.expanduser(path), report.left_behind))
-    if not found:
-        raise InvalidArgument(f"{path}: expected OpenViking's data directory, with viking/ACCOUNT/user/USER/sessions")
     for done, (parent, key) in enumerate(found, 1):
         left: list[LeftBehind] = []
         try:
@@ -83,10 +81,13 @@ def import_openviking(
     return report
 
 
-def check_apart(source: str | os.PathLike[str], data: str | os.PathLike[str]) -> None:
+def check_source(source: str | os.PathLike[str], data: str | os.PathLike[str]) -> None:
+    """Needs no store, so that none is made for an import that cannot start."""
     outer, inner = (os.path.realpath(os.path.expanduser(path)) for path in (source, data))
     if os.path.commonpath([outer, inner]) == outer:
         raise InvalidArgument(f"data: {inner} is inside the directory to import; name a folder outside it")
+    if not any(_sessions(outer, [])):
+        raise InvalidArgument(f"{source}: expected OpenViking's data directory, with viking/ACCOUNT/user/USER/sessions")
 
 
 def _sessions(path: str, left: list[LeftBehind]) -> Iterator[tuple[Folder, SessionKey]]:

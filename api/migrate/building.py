@@ -161,6 +161,7 @@ class Builder:
             said = hash(tuple(part.text for part in message.parts if isinstance(part, Text | Result)))
             if self._seen.get(id, said) != said:
                 message = replace(message, id=f"{id:.200}_{seq}")
+                self._source.leave(LOG, f"the id {id!r} of a second message, which is now {message.id!r}")
             elif id in self._seen:
                 continue
             self._seen[message.id], self.head, self._at = said, seq, max(at, self._at)

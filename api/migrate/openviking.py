@@ -21,7 +21,7 @@ DERIVED = (".abstract.md", OVERVIEW)  # OpenViking describes every folder with t
 UNKNOWN = "not part of a session's history"
 
 _ARCHIVE = re.compile(r"archive_([0-9]{1,12})")
-_FRONT_MATTER = re.compile(r"---\ndirectory: .*?\n---(\n|$)", re.DOTALL)
+_FRONT_MATTER = re.compile(r"--- *\ndirectory: .*?\n--- *(\n|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def drafts_in(folder: Folder) -> Iterator[Draft]:
         try:
             if value is None:
                 raise InvalidArgument("not valid JSON")
-            yield from drafts_of([value], "native")
+            yield from drafts_of([_mended(value)], "native")
         except InvalidArgument as error:
             folder.left.append(LeftBehind(path=where, reason=error.message.removeprefix("messages[0]: ")))
 
@@ -112,6 +112,16 @@ def field(value: Any, kind: type[T], *path: str) -> T:
     return value if isinstance(value, kind) else kind()
 
 
+def _mended(message: Any) -> Any:
+    """Faults that would cost a whole message, and whose mending costs none of its words."""
+    for part in field(message, list, "parts"):
+        if field(part, str, "type") == "text" and part.get("text") is None:
+            part["text"] = ""
+    if field(message, str, "message_kind") == "user_query" and message.get("role") != "user":
+        del message["message_kind"]
+    return message
+
+
 def _number(name: object) -> int | None:
     match = _ARCHIVE.fullmatch(name) if isinstance(name, str) else None
     return int(match[1]) if match else None
@@ -124,7 +134,7 @@ def _archive(folder: Folder, number: int) -> Archive:
     queued = phase1.get("queue_message") if phase1.get("status") == "ready" else None
     asked = field(queued, dict, "memory_policy", "working_memory").get("enabled")
     flags = (marker.get("enable_working_memory"), marker.get("working_memory_enabled"), asked)
-    text = (folder.read(OVERVIEW) or b"").decode("utf-8-sig", "replace").replace("\r\n", "\n").strip("\0 \n")
+    text = b"\n".join((folder.read(OVERVIEW) or b"").splitlines()).decode("utf-8-sig", "replace").strip("\0 \n")
     front = _FRONT_MATTER.match(text)
     return Archive(
         folder=folder,

@@ -69,7 +69,11 @@ def move(slot: int, source: Remote, target: Remote) -> bool:
     started = source.ask("leave", slot=slot, target=target.name)
     here, there = (partial(shard.ask, slot=slot, id=started["id"]) for shard in (source, target))
     if started["stage"] == "leaving":
-        there("expect", source=source.name)
+        try:
+            there("expect", source=source.name)
+        except Conflict:  # running it again would not help, so the users need not wait for that
+            here("open")
+            raise
         start: Any = {}
         while start is not None:
             parcel = here("pack", start=start)

@@ -258,7 +258,7 @@ def test_one_id_with_two_contents_is_two_messages(quiet, source, old):
     old.archive([said("q", "one thing")])
     old.live([said("q", "another")])
 
-    import_openviking(quiet, source)
+    assert "now 'q_2'" in left(import_openviking(quiet, source))["s/messages.jsonl"]
 
     assert [m["parts"][0]["text"] for m in opened(quiet).history()] == ["one thing", "another"]
 
@@ -271,6 +271,14 @@ def test_bad_lines_are_listed_and_those_around_them_kept(quiet, source, old):
 
     assert ids(opened(quiet).history()) == ["a", "c", "d"]
     assert list(left(report)) == [f"s/messages.jsonl:{line}" for line in (3, 4, 5, 7)]
+
+
+def test_a_null_text_or_a_wrong_kind_costs_no_message(quiet, source, old):
+    old.live([said("a") | {"parts": [{"type": "text", "text": None}]}, step("b") | {"message_kind": "user_query"}])
+
+    assert not import_openviking(quiet, source).left_behind
+
+    assert ids(opened(quiet).history()) == ["a", "b"]
 
 
 def test_all_that_is_no_session_is_listed(quiet, source, old):

@@ -194,7 +194,6 @@ def test_a_cancelled_move_gives_the_slot_back_and_its_copy_is_never_served(a, st
     cut_short(a, b, b, "expect")
     with pytest.raises(Conflict, match="from an earlier move"):
         cluster.move(SLOT, a, b)
-    assert cluster.cancel(SLOT, a)
     cluster.discard(SLOT, a, b)
 
     assert not b.holds('one"')
@@ -244,6 +243,7 @@ def test_a_users_stale_history_on_the_target_stops_a_move(a, start):
         cluster.move(SLOT, a, b)
     with pytest.raises(Conflict, match="users/default/ada"):
         b.ask("assign", slots=[SLOT + 1])
+    assert a.serves()
 
 
 def test_a_volume_has_one_name_and_one_daemon_and_stays_a_shard(a, start, tmp_path):

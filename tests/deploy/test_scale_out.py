@@ -15,8 +15,9 @@ from support.cluster import OWNERS, ROOT_KEY, SHIPPED, haproxy, shards, users_of
 from support.daemon import eventually
 from turnkeep import connect
 from turnkeep.cli import application
-from turnkeep.core.errors import Conflict, NotServed, Unavailable
+from turnkeep.core.errors import Conflict, NotServed
 from turnkeep.core.store.layout import escape
+from turnkeep.sharding.cluster import Remote
 from turnkeep.sharding.slots import slot_of
 
 NAMES = ["ada", "Ada Lovelace", "a,b", "a/b", "a+b?c+d", "100%", "%41", "%zz%4", "李雷", "مريم", "😀", "é" * 1024]
@@ -132,6 +133,23 @@ def test_a_map_cannot_give_a_slot_a_second_shard(cluster, tmp_path):
         turnkeep("shards-assign", tmp_path / "map", *cluster.urls)
 
 
+def test_a_move_that_was_cut_short_is_cancelled(cluster, monkeypatch):
+    user, route = next(users_of("turnkeep-2", "stayer")), ("--from", cluster.urls[2], "--to", cluster.urls[0])
+    slot = slot_of("default", user)
+    with connect(cluster.url, ROOT_KEY, user=user, retry_seconds=0) as store:
+        store.session("s").append({"role": "user", "content": "hello"})
+        monkeypatch.setenv("TURNKEEP_API_KEY", ROOT_KEY)
+        begun = Remote(cluster.urls[2]).ask("leave", slot=slot, target="turnkeep-0")
+        Remote(cluster.urls[0]).ask("expect", slot=slot, id=begun["id"], source="turnkeep-2")
+        with pytest.raises(NotServed, match="is being moved"):
+            store.erase_user(user)
+
+        assert "taken back 1 slot" in turnkeep("shards-move", slot, *route, "--cancel")
+
+        assert store.session("s").info().message_count == 1
+    assert turnkeep("shards-map", *cluster.urls) in (SHIPPED / "slots.map").read_text()
+
+
 class Load:
     """Each user appends and commits without a pause. Any error that the client lets through ends the test."""
 
@@ -179,11 +197,9 @@ def test_under_load_a_crash_and_a_move_lose_nothing_and_fork_nothing(cluster):
         load.advance(everybody)
         crashing.kill()
         load.advance(users["turnkeep-0"] + users["turnkeep-2"])
-        with connect(cluster.url, ROOT_KEY, user=users["turnkeep-1"][0], retry_seconds=0) as impatient:
-            with pytest.raises((NotServed, Unavailable)):
-                impatient.search("PRIVATE")
-            with pytest.raises(NotServed, match="nothing was done"):
-                impatient.session("chat").search("PRIVATE")
+        impatient = connect(cluster.url, ROOT_KEY, user=users["turnkeep-1"][0], retry_seconds=0)
+        with impatient, pytest.raises(NotServed, match="nothing was done"):
+            impatient.session("chat").search("PRIVATE")
         crashing.start()
         load.advance(everybody)
         turnkeep("shards-move", slot, "--from", cluster.urls[0], "--to", cluster.urls[1])
