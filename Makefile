@@ -45,7 +45,7 @@ clean:
 	.venv-openviking/bin/python -m pip install --quiet --disable-pip-version-check openviking==0.5.2
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/base-$(SOURCES): pyproject.toml | $(BIN)/python
 	@echo "Installing turnkeep into $(VENV) ..."
