@@ -23,7 +23,10 @@ _WORD = regex.compile(rf"(?V1)(?P<unspaced>{_UNSPACED}+)|{_LETTERS}(?:[_./\\:@'�
 _CLITIC = regex.compile(r"(?i)(?:n['’]t|['’](?:s|re|ve|ll|d|m))$")
 _BETWEEN_NAMES = regex.compile(r"[./\\:@'’]+")
 _BETWEEN_PARTS = regex.compile(r"[_-]+|(?<=\p{Ll})(?=\p{Lu})|(?<=[\p{Lu}\d])(?=\p{Lu}\p{Ll}{2})")
-_ACCENT = regex.compile(r"[\u0300-\u036f\ufe00-\ufe0f]")
+_NUMBERED = regex.compile(r"(\p{L}*+)(\d++)(\p{L}*+)")
+# Hebrew and Arabic are mostly written without their vowel marks.
+_ACCENT = regex.compile(r"(?V1)[\p{Mn}&&[\u0300-\u036f\u0591-\u05c7\u064b-\u0670\ufe00-\ufe0f]]")
+_SOFT_HYPHEN = "\u00ad"
 
 
 def terms_of(text: str) -> str:
@@ -34,7 +37,7 @@ def terms_of(text: str) -> str:
 
 def words_in(text: str) -> Iterator[tuple[str, bool]]:
     """Each word or identifier, or run of a script that leaves no spaces, and whether it is the latter."""
-    for match in _WORD.finditer(unicodedata.normalize("NFKC", text)):
+    for match in _WORD.finditer(unicodedata.normalize("NFKC", text.replace(_SOFT_HYPHEN, ""))):
         yield match[0], match["unspaced"] is not None
 
 
@@ -74,7 +77,15 @@ def _word_terms(word: str, unspaced: bool) -> str:
     if unspaced:
         return " ".join([*pairs(word), *word])
     parts, wholes = split(word)
-    return " ".join(map(stem, parts + wholes))
+    return " ".join(map(stem, [*parts, *wholes, *(piece for part in parts for piece in _around_number(part))]))
+
+
+def _around_number(part: str) -> list[str]:
+    """`sha256sum` has `sha`, `256`, `sum` and `sha256`. A query is not cut so, or an id would match by its digits."""
+    if not (match := _NUMBERED.fullmatch(part)):
+        return []
+    head, number, tail = match.groups()
+    return [piece for piece in dict.fromkeys((head, number, tail, head + number)) if 2 < len(piece) < len(part)]
 
 
 _cached = lru_cache(1 << 15)(_token_terms)

@@ -57,6 +57,8 @@ class Tree:
     def spelled_out(self, uri: str) -> str:
         if within(uri, f"{ROOT}~"):
             uri = self.home + uri.removeprefix(f"{ROOT}~")
+        elif within(uri, f"{ROOT}user/memories") and not within(uri, self.home):  # older clients leave out the user
+            uri = self.home + uri.removeprefix(f"{ROOT}user")
         return ROOT + uri.removeprefix(ROOT).strip("/")
 
     def at(self, uri: str, type: str) -> Node:

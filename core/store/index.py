@@ -24,7 +24,7 @@ from turnkeep.core.store.disk import File, Machine
 FILE = "index.sqlite"
 MAX_PIECES = 1 << 16  # of one message, or memories of one archive
 
-_VERSION = 2  # of the tables, and of how text becomes terms
+_VERSION = 3  # of the tables, and of how text becomes terms
 _MAX_OPEN = 8
 _ROWS_PER_INSERT = 200
 _WITHIN = "FROM passages WHERE id BETWEEN ? AND ?"
@@ -232,7 +232,10 @@ class IndexFile:
                 raise FileNotFoundError(errno.ENOENT, "the user has been erased")
             try:
                 with self._sealed() as file, closing(self._connect()) as db:
+                    stamp = self._machine.disk.stamp(self.path)
                     yield (index := Index(db))
+                    if not db.total_changes and self._machine.disk.stamp(self.path) not in (stamp, None):
+                        raise sqlite3.DatabaseError("another program wrote to it while it was read")
                     index.commit()
                     if index.has_removed:
                         self._replace_with_copy(index, file)

@@ -27,6 +27,8 @@ SAID = {
     "dotted": "Call os.path.realpath first, then mail ada@example.org about v2.14.1",
     "mixed": "请检查load_config函数和订单ZX81QK的状态",
     "accent": "We met at the café in Zürich and bought ＡＢＣ shares.",
+    "glued": "在Python3里跑sha256sum，工单号是T90417",
+    "vowelled": "مَرْحَبًا שָׁלוֹם Donau\u00addampfer",
     "fillers": "To be or not to be",
     "tea": "My favourite tea is oolong.",
     "dog": "My dog is called Biscuit.",
@@ -72,6 +74,12 @@ def said(tmp_path_factory):
         ("load_config", "mixed"),
         ("zx81qk", "mixed"),
         ("订单", "mixed"),
+        ("python", "glued"),
+        ("sha256", "glued"),
+        ("90417", "glued"),
+        ("مرحبا", "vowelled"),
+        ("שלום", "vowelled"),
+        ("Donaudampfer", "vowelled"),
         ("cafe zurich", "accent"),
         ("buying abc", "accent"),
         ("What is my dog's name?", "dog"),
@@ -119,6 +127,12 @@ def test_a_long_prompt_finds_what_its_end_asks_for(said):
     prompt = " ".join(f"unheard{n}" for n in range(8000)) + " Where is MAX_RETRY_COUNT set?"
     best = said.search(prompt + " Is it invoice_writer.py?")[0]
     assert (best.message_id, best.score > GOOD) == ("snake", True)
+
+
+def test_terminal_colours_hide_no_word_from_a_query_and_no_key_from_the_mask(runtime):
+    session, key = runtime.session("s"), "ghp_" + "Zq7xK2mP9" * 4
+    session.append([call("c"), result("c", f"\x1b[1;31mtimeout\x1b[0m with \x1b[32m{key}\x1b[0m\x1b[K")])
+    assert [hit.snippet for hit in session.search("timeout")] == ["timeout with [masked]"]
 
 
 def test_a_whole_identifier_beats_its_scattered_parts(runtime):

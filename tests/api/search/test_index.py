@@ -12,7 +12,7 @@ import pytest
 
 from support.chat import call, reply, result, turns, user
 from turnkeep import Runtime
-from turnkeep.search import following, passages, upkeep
+from turnkeep.search import following, passages, ranking, upkeep
 
 SECRET = "zq7xkw9vjp"
 
@@ -176,6 +176,21 @@ def test_a_deleted_or_damaged_index_is_rebuilt(runtime, index, harm):
     before = session.search("reply 17", 500)
     assert len(before) == 300
     harm(index)
+    assert session.search("reply 17", 500) == before
+
+
+def test_an_index_that_is_overwritten_during_a_search_is_not_believed(runtime, index, monkeypatch):
+    session, rank = runtime.session("s"), ranking.rank
+    session.append(turns(300))
+    before = session.search("reply 17", 500)
+
+    def overwrite_first(*arguments):
+        monkeypatch.undo()
+        index.write_bytes(index.read_bytes().replace(b"Reply", b"Wrong"))
+        return rank(*arguments)
+
+    monkeypatch.setattr(ranking, "rank", overwrite_first)
+    assert session.search("reply 17", 500) == before
     assert session.search("reply 17", 500) == before
 
 

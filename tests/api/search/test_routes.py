@@ -105,6 +105,19 @@ def test_with_the_built_in_summariser_recall_answers_from_history(sdk):
     assert sdk.search_context("boat", options={"exclude_uris": [found["uri"]]})["rendered"] == ""
 
 
+def test_an_excluded_folder_takes_all_that_is_under_it(sdk):
+    options = {"exclude_uris": ["viking://~/sessions/long"]}
+    context = sdk.search_context("walrus walrus 7 puffin", limit=1, options=options)
+    assert [entry["text"] for entry in context["entries"]] == ["second FACT-b puffin"]
+    assert sdk.search_context("walrus", options=options)["entries"] == []
+
+
+def test_a_memories_uri_without_the_user_means_the_callers(sdk):
+    folder = "viking://user/memories/preferences"
+    assert abstracts(sdk.find("tea", folder)) == ["The user likes tea."]
+    assert sdk.ls(folder) == sdk.ls(f"{HOME}/memories/preferences")
+
+
 def test_with_a_model_the_memories_folder_holds_only_memories(data, model):
     with Daemon(data, env={"TURNKEEP_MODEL": model.name, "TURNKEEP_MODEL_URL": model.url}) as daemon:
         answer = daemon.http.post("/api/v1/search/find", json={"query": "tea", "target_uri": "viking://~/memories"})
