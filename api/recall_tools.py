@@ -101,7 +101,9 @@ class _ReadHistory(_Tool):
         if sum(map(bool, (self.message_id, self.before, self.after))) > 1:
             raise InvalidArgument("pass only one of message_id, before and after")
         if self.message_id:
-            return _one_message(_through(session, self.message_id, 1)[-1], self.offset, room)
+            if not (found := _through(session, self.message_id, 1)):
+                raise Damaged(f"message {self.message_id!r:.100} can no longer be read")
+            return _one_message(found[0], self.offset, room)
         if self.before:
             messages = _through(session, self.before, _MESSAGES + 1)[-2::-1]
             more = bool(messages) and messages[-1]["seq"] > 1
@@ -112,14 +114,16 @@ class _ReadHistory(_Tool):
             return "[There are no such messages.]"
         texts = [f"{_heading(message)}\n{_words(message)[: _MOST_CHARS + 1]}" for message in messages]
 
-        def write(count: int) -> str:
-            onward = (
-                f'[For more, call again with {"before" if self.before else "after"}="{messages[count - 1]["id"]}".]'
-            )
-            shown = texts[count - 1 :: -1] if self.before else texts[:count]
-            return "\n\n".join([*shown, onward if more or count < len(texts) else "[There are no more.]"])
+        def onward(count: int) -> str:
+            way, id = "before" if self.before else "after", messages[count - 1]["id"]
+            return f'[For more, call again with {way}="{id}".]' if more or count < len(texts) else "[That is all.]"
 
-        return _longest(write, len(texts), room) if _fits(write(1), room) else _one_message(messages[0], 0, room)
+        def write(count: int) -> str:
+            return "\n\n".join([*(texts[count - 1 :: -1] if self.before else texts[:count]), onward(count)])
+
+        if _fits(write(1), room):
+            return _longest(write, len(texts), room)
+        return _one_message(messages[0], 0, room, f"\n{onward(1)}")
 
 
 _TOOLS = {tool.name: tool for tool in (_ReadToolResult, _SearchToolResult, _ReadHistory, _SearchHistory)}
@@ -213,13 +217,13 @@ def _through(session: "Session", message_id: str, count: int) -> list[Json]:
     return session.page(count, through=message_id, format="native", reasoning=False).messages
 
 
-def _one_message(message: Json, offset: int, room: int) -> str:
+def _one_message(message: Json, offset: int, room: int, advice: str = "") -> str:
     words, id = _words(message), message["id"]
 
     def write(chars: int) -> str:
         end = offset + chars
         onward = f'\n[For the rest, call again with message_id="{id}", offset={end}.]' if end < len(words) else ""
-        return f"{_heading(message)}\n{words[offset:end]}{onward}"
+        return f"{_heading(message)}\n{words[offset:end]}{onward}{advice}"
 
     return _longest(write, max(0, min(len(words) - offset, _MOST_CHARS)), room)
 

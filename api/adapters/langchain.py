@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
@@ -81,14 +81,15 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         return self._mirrors.of(runtime, _thread_id)
 
     def _fitted(self, mirror: Mirror[AnyMessage], request: ModelRequest[Any]) -> ModelRequest[Any]:
-        model, messages = request.model, request.messages
+        model = request.model
         mirror.link.prepare(getattr(model, "model_name", None) or getattr(model, "model", None))
-        passing = list(takewhile(_is_passing, reversed(messages)))[::-1] if request.state.get("messages") else []
-        system = _record(mirror, messages[: -len(passing)] if passing else messages)
-        said = [message.content for message in (request.system_message, *system, *passing) if message]
+        opening, messages, closing = _apart(request.messages, request.state.get("messages", ()))
+        opening += _record(mirror, messages)
+        said = [message.text for message in (*opening, *closing)]
+        said += [request.system_message.text] if request.system_message else []
         answer = request.response_format
         schemas = map(self._schema, [*request.tools, *filter(None, [getattr(answer, "schema", answer)])])
-        return request.override(messages=[*system, *mirror.context([*schemas, *said]), *passing])
+        return request.override(messages=[*opening, *mirror.context([*schemas, *said]), *closing])
 
     def _schema(self, tool: Any) -> Json:
         if isinstance(tool, dict):
@@ -126,9 +127,19 @@ def _thread_id() -> str:
     return str(thread_id)
 
 
-def _is_passing(message: AnyMessage) -> bool:
-    """Whether an outer middleware added it for this call alone. All that is in the state has an id."""
-    return message.id is None and not isinstance(message, ToolMessage)
+def _apart(
+    messages: list[AnyMessage], state: Sequence[AnyMessage]
+) -> tuple[list[AnyMessage], list[AnyMessage], list[AnyMessage]]:
+    """The conversation, between the messages that an outer middleware has added for this call alone."""
+    if len(messages) == len(state) and all(a is b for a, b in zip(messages[-1:], state[-1:], strict=True)):
+        return [], messages, []
+    ids = {message.id for message in state}
+    lasting = [message.id in ids or isinstance(message, ToolMessage) for message in messages]
+    if not any(message.id in ids for message in messages):
+        return [], messages, []
+    first = lasting.index(True)
+    closing = [message for message, lasts in zip(messages[first:], lasting[first:], strict=True) if not lasts]
+    return messages[:first], list(compress(messages, lasting)), closing
 
 
 def _record(mirror: Mirror[AnyMessage], messages: Sequence[AnyMessage]) -> list[AnyMessage]:

@@ -7,21 +7,23 @@ from typing import Any
 from turnkeep.adapters.link import Link, budget_of
 from turnkeep.adapters.mirror import Dialect, Mirror
 from turnkeep.aio import AsyncSession
-from turnkeep.core.auto_commit import FIRE_SHARE, KEEP_SHARE
+from turnkeep.core.auto_commit import FIRE_SHARE, KEEP_SHARE, trigger_of
 from turnkeep.core.drafts import drafts_of
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS
-from turnkeep.core.requests import Retention
+from turnkeep.core.requests import AutoCommitPolicy, Retention, SessionConfig
 from turnkeep.core.values import Json
 from turnkeep.session import Commit, Session
 
-_TURNS = {
-    "retention_mode": "turn_budget",
-    "keep_recent_turn_count": 3,
-    "retained_message_token_budget": 6000,
-    "min_raw_tail_steps": 1,
-}
-_PENDING_TOKENS = 6000
+_TURNS = AutoCommitPolicy(
+    retention_mode="turn_budget",
+    keep_recent_turn_count=3,
+    retained_message_token_budget=6000,
+    min_raw_tail_steps=1,
+    pending_token_threshold=6000,
+    message_count_threshold=0,
+    idle_timeout_seconds=0,
+)
 _INTERNAL_STEP_MESSAGES = 64  # how long an internal Step stays in view
 
 
@@ -96,18 +98,25 @@ class Recorder:
         if self._retention is None:
             session = self.session
             info = session.configure(token_budget=self._token_budget) if self._token_budget else session.info()
-            self._token_budget, policy = info.token_budget, info.auto_commit_policy
-            retention: Json = _TURNS if policy is None else policy.retention().model_dump()
-            if self._count is not None:
-                retention = {"retention_mode": None, "keep_recent_count": self._count}
-            turned_off = policy is None and "auto_commit_policy" in session._config.model_fields_set
-            if not turned_off and (policy is None or self._count is not None):
-                pending = int(info.token_budget * (FIRE_SHARE - KEEP_SHARE)) if info.token_budget else _PENDING_TOKENS
-                triggers = {"pending_token_threshold": pending, "message_count_threshold": 0, "idle_timeout_seconds": 0}
-                own = "auto_commit_policy" in session._config.model_fields_set
-                session.configure(auto_commit_policy=retention | ({} if own else triggers))
-            self._retention = retention
+            self._token_budget = info.token_budget
+            wanted = self._policy(info.auto_commit_policy)
+            # A host that turned auto commit off, or chose its triggers, keeps its choice.
+            chosen = "auto_commit_policy" in session._config.model_fields_set
+            if wanted != info.auto_commit_policy and (info.auto_commit_policy or not chosen):
+                session.configure(auto_commit_policy=(wanted.retention() if chosen else wanted).model_dump())
+            self._retention = wanted.retention().model_dump()
         return self._retention
+
+    def _policy(self, current: AutoCommitPolicy | None) -> AutoCommitPolicy:
+        budget = self._token_budget
+        if self._count is None and current and current.model_dump() != _TURNS.model_dump():
+            return current
+        pending = int(budget * (FIRE_SHARE - KEEP_SHARE)) if budget else _TURNS.pending_token_threshold
+        triggers = {"pending_token_threshold": pending, "message_count_threshold": 0, "idle_timeout_seconds": 0}
+        if self._count is not None:
+            return AutoCommitPolicy.of(triggers | {"keep_recent_count": self._count})
+        trigger = trigger_of(SessionConfig(token_budget=budget))
+        return AutoCommitPolicy.of(trigger.policy.model_dump() | triggers) if trigger else _TURNS
 
 
 class _Chat(Dialect[Any]):

@@ -67,7 +67,7 @@ class Mirror(Generic[M]):
         with self._lock:
             at = next((at for at, seen in enumerate(self._seen) if _goes_on(messages, *seen)), None)
             new = None if at is None else self._entries(messages, self._seen[at][0])
-            if new is None or not (new or self._dialect.is_reply(messages[-1])):
+            if new is None or (not new and _ends_with_query(self._entries(messages, len(messages) - 1))):
                 new = self._unknown(messages, start)
             self._append(new)
             if at is not None:
@@ -142,6 +142,10 @@ def _goes_on(messages: Sequence[Any], length: int, last: Any) -> bool:
     return length <= len(messages) and messages[length - 1] is last
 
 
+def _ends_with_query(entries: Sequence[_Entry]) -> bool:
+    return bool(entries) and entries[-1].body["role"] == "user"
+
+
 def _likenesses(entries: Sequence[_Entry]) -> list[Hashable]:
     return [likeness(entry.body) for entry in entries]
 
@@ -192,7 +196,8 @@ class Mirrors(Generic[M]):
         link = Link(session, self._token_budget)
         key = (id(link.session.backend), link.session.key, None if session is source else session.token_budget)
         with self._lock:
-            mirror = self._mirrors[key] = self._mirrors.pop(key, None) or Mirror(link, self._dialect)
+            mirror = self._mirrors.pop(key) if key in self._mirrors else Mirror(link, self._dialect)
+            self._mirrors[key] = mirror
             if len(self._mirrors) > _MAX_MIRRORS:
                 del self._mirrors[next(iter(self._mirrors))]
         return mirror

@@ -10,6 +10,7 @@ from typing import Any
 
 from agents import Agent, AgentOutputSchema, AgentOutputSchemaBase, FunctionTool, Handoff, RunConfig, RunContextWrapper
 from agents.memory import SessionABC
+from agents.models import get_default_model
 from agents.run import CallModelData, ModelInputData
 
 from turnkeep.adapters.link import RECALL_FUNCTIONS, Link, function_schema
@@ -50,7 +51,7 @@ class TurnkeepSession(SessionABC):
     def arguments(self, agent: Agent[Any], run_config: RunConfig | None = None) -> Json:
         """For `Runner.run`, `run_sync` or `run_streamed`. A filter that `run_config` has runs after turnkeep's."""
         config = run_config or RunConfig()
-        model, theirs = config.model or agent.model, config.call_model_input_filter
+        model, theirs = config.model or agent.model or get_default_model(), config.call_model_input_filter
         self._model = model if isinstance(model, str) else getattr(model, "model", None)
 
         async def both(data: CallModelData[Any]) -> Any:
@@ -110,7 +111,7 @@ class TurnkeepSession(SessionABC):
         if run.agent is not data.agent:
             run.agent, run.schemas = data.agent, await _schemas(data)
         beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *run.inserted, *unsaved]
-        shown = await self._link.off_loop(lambda: self._context(beside))
+        shown: list[Any] = await self._link.off_loop(lambda: self._context(beside))
         if run.hidden:
             shown = [item for item in shown if _likeness(item) not in run.hidden]
         return ModelInputData([*run.inserted, *shown, *unsaved], instructions)

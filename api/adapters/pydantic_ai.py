@@ -1,5 +1,6 @@
 """A capability for pydantic-ai."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,10 @@ class Turnkeep(AbstractCapability[Any]):
     def __init__(self, session: Source, *, token_budget: int | None = None, recall_tools: bool = True) -> None:
         self._mirrors = Mirrors(session, token_budget, _Messages())
         self._toolset = FunctionToolset[Any]([self._tool(f) for f in RECALL_FUNCTIONS]) if recall_tools else None
+        self._history: list[p.ModelMessage] = []  # the run's own list, which `on_run_error` is not given
+
+    async def for_run(self, ctx: RunContext[Any]) -> "Turnkeep":
+        return copy.copy(self)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -42,12 +47,13 @@ class Turnkeep(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        mirror = self._mirror(ctx)
+        mirror, self._history = self._mirror(ctx), ctx.messages
         return replace(request_context, messages=await mirror.link.off_loop(lambda: _fitted(mirror, request_context)))
 
     # A reply is stored when it is acted on. Until then another capability may retry it.
 
     async def before_tool_execute(self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any) -> Any:
+        self._history = ctx.messages
         await self._record(ctx, ctx.messages)
         return args
 
@@ -56,7 +62,7 @@ class Turnkeep(AbstractCapability[Any]):
         return result
 
     async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> AgentRunResult[Any]:
-        await self._record(ctx, ctx.messages)
+        await self._record(ctx, self._history)
         raise error
 
     async def _record(self, ctx: RunContext[Any], messages: list[p.ModelMessage]) -> None:
@@ -149,8 +155,8 @@ def _stored(part: Any) -> Json:
     if isinstance(part, p.SystemPromptPart):
         return {"role": "system", "content": part.content}
     if isinstance(part, p.ToolReturnPart):
-        text, files = part.model_response_str_and_user_content()
-        blocks = [_block(item) for item in (text, *(file for file in files if not isinstance(file, str)))]
+        items = part.content_items(mode="str") if part.files else [part.model_response_str()]
+        blocks = [_block(item) for item in items]
         body = {"role": "tool", "tool_call_id": part.tool_call_id, "content": chat.content_of(blocks)}
         return body | {_HOST: _dumped_part(part)} if part.outcome != "success" or part.tool_kind else body
     if part.part_kind == "retry-prompt" and part.tool_name:

@@ -21,6 +21,8 @@ os.environ.update(
 )
 
 SYSTEM = "You audit shelves. " + "Count with care, and report what you saw. " * 30
+MODELS = {"openai": "gpt-4.1", "responses": "gpt-6.1-sol"}
+THINKING = {"thinking": {"type": "adaptive"}, "max_tokens": 2048}
 QUERY = "Audit every shelf in warehouse W-77."
 DONE = "Every shelf is audited."
 
@@ -67,15 +69,19 @@ def agents_model(provider, api="responses"):
     from agents import OpenAIChatCompletionsModel, OpenAIResponsesModel
     from openai import AsyncOpenAI
 
+    if api == "anthropic":
+        from agents.extensions.models.litellm_model import LitellmModel
+
+        return LitellmModel("anthropic/claude-sonnet-4-6", base_url=provider.root, api_key="none")
     kind = OpenAIResponsesModel if api == "responses" else OpenAIChatCompletionsModel
-    return kind("gpt-5", AsyncOpenAI(base_url=provider.url, api_key="none"))
+    return kind(MODELS[api], AsyncOpenAI(base_url=provider.url, api_key="none"))
 
 
 def agents_agent(provider, api="responses", **fields):
     from agents import Agent, ModelSettings, function_tool, set_tracing_disabled
 
     set_tracing_disabled(True)
-    settings = ModelSettings(reasoning={"summary": "auto"} if api == "responses" else None)
+    settings = ModelSettings(reasoning={"responses": {"summary": "auto"}, "anthropic": {"effort": "low"}}.get(api))
     usual = {"name": "auditor", "instructions": SYSTEM, "tools": [function_tool(inspect_shelf)]}
     return Agent(model=agents_model(provider, api), model_settings=settings, **usual | fields)
 
@@ -104,7 +110,12 @@ def langchain_agent(session, provider, api="openai", before=(), after=(), **opti
     from turnkeep.adapters.langchain import TurnkeepMiddleware
 
     reasoning = {"use_responses_api": True, "reasoning": {"summary": "auto"}} if api == "responses" else {}
-    model = ChatOpenAI(model="gpt-5", base_url=provider.url, api_key="none", **reasoning)
+    if api == "anthropic":
+        from langchain_anthropic import ChatAnthropic
+
+        model = ChatAnthropic(model="claude-sonnet-4-6", base_url=provider.root, api_key="none", **THINKING)
+    else:
+        model = ChatOpenAI(model=MODELS[api], base_url=provider.url, api_key="none", **reasoning)
     middleware = [*before, TurnkeepMiddleware(session), *after]
     return create_agent(model, [inspect_shelf], system_prompt=SYSTEM, middleware=middleware, **options)
 
@@ -134,7 +145,7 @@ def pydantic_agent(session, provider, api="openai", others=(), **options):
         settings = {"anthropic_thinking": {"type": "enabled", "budget_tokens": 1024}, "max_tokens": 2048}
     else:
         kind = OpenAIResponsesModel if api == "responses" else OpenAIChatModel
-        model = kind("gpt-5", provider=OpenAIProvider(base_url=provider.url, api_key="none"))
+        model = kind(MODELS[api], provider=OpenAIProvider(base_url=provider.url, api_key="none"))
         settings = {"openai_reasoning_summary": "auto"} if api == "responses" else {}
     usual = {"instructions": SYSTEM, "tools": [inspect_shelf], "model_settings": settings}
     return Agent(model, capabilities=[*others, Turnkeep(session)], **usual | options)
@@ -162,7 +173,7 @@ def litellm_loop(session, provider, said, *, api="openai", stream=False):
     recorder = Recorder(session)
     tools = [{"type": "function", "function": {"name": "inspect_shelf", "parameters": PARAMETERS}}]
     messages = [{"role": "system", "content": SYSTEM}, *([{"role": "user", "content": said}] if said else [])]
-    where = {"model": "openai/gpt-5", "api_base": provider.url, "api_key": "none"}
+    where = {"model": "openai/gpt-4.1", "api_base": provider.url, "api_key": "none"}
     if api == "anthropic":
         where |= {"model": "anthropic/claude-sonnet-4-6", "api_base": provider.root}
         where |= {"thinking": {"type": "enabled", "budget_tokens": 1024}}

@@ -41,7 +41,9 @@ def test_300_steps_fit_16000_tokens_across_a_restart(host, data):
     ("host", "api"),
     [
         (hosts.openai_agents, "openai"),
+        (hosts.openai_agents, "anthropic"),
         (hosts.langchain, "responses"),
+        (hosts.langchain, "anthropic"),
         (hosts.pydantic_ai, "responses"),
         (hosts.pydantic_ai, "anthropic"),
         (hosts.litellm_loop, "anthropic"),
