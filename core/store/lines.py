@@ -151,10 +151,14 @@ def scan(data: bytes, *, may_be_torn: bool) -> Scan:
 
 def _looks_torn(data: bytes, tail: list[tuple[Message | None, int, int]]) -> bool:
     """A torn write stops short or has holes. A tail that is all there, but wrong, was acknowledged and then damaged."""
+    tail = tail.copy()
+    while tail and not data[tail[-1][1]]:  # spare room that never landed says nothing of what came before it
+        tail.pop()
+    if not tail:
+        return True
     last, start, end = tail[-1]
-    before = data[: tail[0][1]].rstrip(b"\t\r\n ")
-    edges = data[len(before) : len(before) + 1] + data[end - 1 : end]
-    if _HOLE.search(data, len(before), end) or PADDING in edges or b"\0" in edges:
+    began = len(data[: tail[0][1]].rstrip(b"\t\r\n "))
+    if _HOLE.search(data, began, end) or data[began] in b"\t\0":
         return True
     if last:
         return bool(last.batch and last.batch[0] + 1 < last.batch[1]) and all(message for message, _, _ in tail)

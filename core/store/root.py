@@ -72,10 +72,20 @@ class Store:
         ensure_dir(self.disk, f"{folder}/sessions")
 
     def users(self) -> list[tuple[str, str]]:
-        """Each account and user, but for those whose names are too long to be spelled out on disk."""
+        """Each account and user. One whose name is too long to be spelled out is known by its sessions alone."""
         folder = f"{self.root}/users"
         pairs = ((a, u) for a in names_in(self.disk, folder) for u in names_in(self.disk, f"{folder}/{a}"))
-        return [(account, user) for a, u in pairs if (account := unescape(a)) and (user := unescape(u))]
+        return [owner for account, user in pairs if (owner := self._owner(account, user))]
+
+    def _owner(self, account_folder: str, user_folder: str) -> tuple[str, str] | None:
+        if (account := unescape(account_folder)) and (user := unescape(user_folder)):
+            return account, user
+        sessions = f"{self.root}/users/{account_folder}/{user_folder}/sessions"
+        for name in names_in(self.disk, sessions) if "~" in account_folder + user_folder else ():
+            with suppress(NotADirectoryError):
+                if (meta := read_meta(self.disk, f"{sessions}/{name}")) and meta.owner:
+                    return meta.owner
+        return None
 
     def sessions(self, account: str, user: str, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
         """Ids in order, each with the time of its last change."""

@@ -1,0 +1,149 @@
+"""Holds a real run's stores and backups against its journal."""
+
+import re
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+
+from turnkeep.actors.supervisor import Options
+from turnkeep.chaos.real.victims import GC_STORE, STORE
+from turnkeep.chaos.real.writers import SHARED_USER, ids_in, message
+from turnkeep.chaos.report import Broken, Report
+from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.summary.builtin import BuiltinSummariser
+from turnkeep.core.values import Json
+from turnkeep.engine import Engine
+from turnkeep.runtime import Sessions
+from turnkeep.session import Session
+
+SETTLE_SECONDS = 120
+
+_USER = re.compile(rb"embedded\d+-\d+-\d+-\d+")
+
+
+def _opened(folder: Path, *, summarise: bool) -> Sessions:
+    return Sessions(Engine(folder, BuiltinSummariser(), Options(summarise=summarise)))
+
+
+class Audit:
+    def __init__(self, scratch: Path, report: Report) -> None:
+        self._scratch, self._report = scratch, report
+        self._tried: set[str] = set()
+        self._acknowledged: defaultdict[str, list[str]] = defaultdict(list)
+        self._may_hold: dict[str, list[Json]] = {}
+        self._erased: set[str] = set()
+        self._collectable: dict[str, list[str]] = {}
+        self._collected: set[str] = set()
+        self._backups: dict[str, dict[str, int]] = {}  # how much of each session was acknowledged when one began
+        self.finished_backups: list[str] = []
+
+    def take(self, entry: Json) -> None:
+        report = self._report
+        match entry["event"]:
+            case "broken":
+                raise Broken(entry["promise"], entry["detail"])
+            case "try":
+                self._tried.add(entry["session"])
+            case "ack":
+                self._acknowledged[entry["session"]] += entry["ids"]
+                report.acknowledged += len(entry["ids"])
+                report.operations["append"] += 1
+            case "may_hold":
+                self._may_hold[entry["user"]] = entry["states"]
+                report.operations.update(filter(None, [entry.get("done")]))
+            case "erased":
+                self._erased.add(entry["user"])
+            case "collectable":
+                self._collectable[entry["session"]] = entry["ids"]
+            case "collected":
+                self._collected.add(entry["session"])
+                report.operations["gc"] += 1
+            case "backup_begun":
+                self._backups[entry["name"]] = {name: len(ids) for name, ids in self._acknowledged.items()}
+            case "backup_done":
+                self.finished_backups.append(entry["name"])
+                report.operations["backup"] += 1
+
+    def check_backups(self) -> None:
+        """Each holds all that was acknowledged before it began."""
+        while self.finished_backups:
+            name = self.finished_backups.pop()
+            with _opened(self._scratch / name, summarise=False) as runtime:
+                for session, count in self._backups.pop(name).items():
+                    self._check_shared(runtime, session, self._acknowledged[session][:count], f" in {name}")
+            shutil.rmtree(self._scratch / name)
+
+    def drop_backups_of(self, life: str) -> None:
+        """Those that a kill cut short."""
+        for name in [name for name in self._backups if name.startswith(f"backup-{life}-")]:
+            if name not in self.finished_backups:
+                del self._backups[name]
+                shutil.rmtree(self._scratch / name, ignore_errors=True)
+
+    def check_stores(self) -> None:
+        """Once every writer is dead."""
+        for store, check in ((STORE, self._check_main), (GC_STORE, self._check_collected)):
+            self._settled(self._scratch / store, check)
+
+    def _settled(self, folder: Path, check: Callable[[Sessions], None]) -> None:
+        def leftovers() -> list[Path]:
+            return [path for pattern in ("unsettled/*.work", "trash/*", "erasing.*") for path in folder.glob(pattern)]
+
+        with _opened(folder, summarise=True):
+            deadline = time.monotonic() + SETTLE_SECONDS
+            while left := leftovers():
+                if time.monotonic() > deadline:
+                    raise Broken("Self-healing", f"{left[0]} is still there after {SETTLE_SECONDS} s")
+                time.sleep(0.05)
+        with _opened(folder, summarise=False) as runtime:
+            check(runtime)
+
+    def _check_main(self, runtime: Sessions) -> None:
+        for name in sorted(self._tried):
+            self._check_shared(runtime, name, self._acknowledged[name])
+            _held(runtime.session(name, user=SHARED_USER, create=False), at_rest=True)
+        for user, states in self._may_hold.items():
+            held = {name: _held(runtime.session(name, user=user, create=False), at_rest=True) for name in states[0]}
+            if held not in states:
+                raise Broken("Lossless", f"{user} holds {held}, and should hold one of {states}")
+        for path in (self._scratch / STORE).rglob("*"):
+            found = _USER.findall(bytes(path) + b"\n" + (path.read_bytes() if path.is_file() else b""))
+            if left := self._erased.intersection(name.decode() for name in found):
+                raise Broken("Private", f"{min(left)} was erased, and is still in {path}")
+
+    def _check_collected(self, runtime: Sessions) -> None:
+        for name, ids in self._collectable.items():
+            held = _held(runtime.session(name, create=False), at_rest=True)
+            if held and (held != ids or name in self._collected):
+                raise Broken("Lossless", f"gc left {held} of {name}")
+
+    def _check_shared(self, runtime: Sessions, name: str, acknowledged: list[str], where: str = "") -> None:
+        held = _held(runtime.session(name, user=SHARED_USER, create=False), at_rest=False)
+        counts, name = Counter(held), name + where
+        if lost := [id for id in acknowledged if id not in counts]:
+            raise Broken("Lossless", f"{name} has lost {len(lost)} acknowledged messages, first {lost[0]}")
+        if doubled := [id for id, count in counts.items() if count > 1]:
+            raise Broken("Lossless", f"{name} has {doubled[0]} twice")
+        newest: dict[str, int] = {}
+        for (writer, batch), run in groupby((id.split(".") for id in held), key=lambda fields: fields[:2]):
+            members = list(run)
+            if [int(index) for _, _, index, _ in members] != list(range(int(members[0][3]))):
+                raise Broken("Durable", f"{name} has only part of batch {batch} of {writer}")
+            if int(batch) <= newest.get(writer, -1):
+                raise Broken("Lossless", f"{name} has batch {batch} of {writer} out of order")
+            newest[writer] = int(batch)
+
+
+def _held(session: Session, *, at_rest: bool) -> list[str]:
+    try:
+        ids, info = ids_in(session), session.info()
+    except SessionNotFound:
+        return []
+    if info.gaps or list(session.history()) != list(map(message, ids)):
+        raise Broken("Lossless", f"{session!r} is damaged: {info.gaps or 'a message came back changed'}")
+    if at_rest and info.uncovered_archives:
+        raise Broken("Self-healing", f"{session!r} has {info.uncovered_archives} uncovered archives, and no hint")
+    return ids

@@ -1,0 +1,109 @@
+"""`turnkeep chaos`."""
+
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from turnkeep.cli import common
+
+if TYPE_CHECKING:
+    from turnkeep.chaos.report import Report
+
+_DEFAULT_SECONDS = 10
+_PROGRESS_EVERY_SECONDS = 2
+
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed. The next ones follow it.")]
+Seconds = Annotated[
+    float | None, typer.Option(min=0, metavar="S", help=f"How long to go on. Default: {_DEFAULT_SECONDS}.")
+]
+Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many seeds, or real kills.")]
+Real = Annotated[bool, typer.Option("--real", help="Kill and stop real processes, in a temporary folder.")]
+Daemons = Annotated[int, typer.Option(min=0, max=16, metavar="N", help="How many daemons a real run has.")]
+Exhaustive = Annotated[bool, typer.Option("--exhaustive", help="Crash at every disk operation, and again in recovery.")]
+Scenario = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of the exhaustive scenarios.")]
+Unused = Annotated[str | None, typer.Option("--data", metavar="DIR", help="Ignored: no store of yours is touched.")]
+
+
+def chaos(
+    seed: Seed = 0,
+    seconds: Seconds = None,
+    runs: Runs = None,
+    real: Real = False,
+    daemons: Daemons = 2,
+    exhaustive: Exhaustive = False,
+    scenario: Scenario = None,
+    data: Unused = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Inject faults, and check that every promise holds. It exits with 1 if one is broken."""
+    from turnkeep.chaos.report import Report
+
+    if real and (exhaustive or scenario):
+        raise typer.BadParameter("--real and --exhaustive are two modes; pass only one")
+    report = Report()
+    if exhaustive or scenario:
+        _exhaustive(report, scenario, _pacer(report, float("inf"), None))
+    else:
+        going = _pacer(report, seconds if seconds is not None else float("inf") if runs else _DEFAULT_SECONDS, runs)
+        if real:
+            _real(report, seed, going, daemons)
+        else:
+            _seeded(report, seed, going)
+    if as_json:
+        common.print_json(report)
+    else:
+        common.say("\n".join(report.lines("kill" if real else "run" if exhaustive or scenario else "seed")))
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _pacer(report: "Report", seconds: float, runs: int | None) -> Callable[[], bool]:
+    """What it returns shows progress now and then, and says whether to go on. Time starts at its first call."""
+    times: dict[str, float] = {}
+
+    def going() -> bool:
+        now = time.monotonic()
+        elapsed = now - times.setdefault("start", now)
+        if now - times.setdefault("shown", now) >= max(_PROGRESS_EVERY_SECONDS, elapsed / 10):
+            times["shown"] = now
+            common.warn(f"{elapsed:.0f} s: {report.counts()}")
+        return not report.failures and (not report.runs or elapsed < seconds) and report.runs != runs
+
+    return going
+
+
+def _seeded(report: "Report", first: int, going: Callable[[], bool]) -> None:
+    from turnkeep.chaos.seeded import run_seed
+
+    seeds = count(first)
+    while going():
+        run_seed(next(seeds), report)
+
+
+def _exhaustive(report: "Report", only: str | None, going: Callable[[], bool]) -> None:
+    from turnkeep.chaos.exhaustive import run_crashes, run_errors
+    from turnkeep.chaos.flatness import run_flatness
+    from turnkeep.chaos.scenarios import SCENARIOS
+
+    if only and only not in SCENARIOS:
+        raise typer.BadParameter(f"--scenario: expected one of {', '.join(SCENARIOS)}")
+    for scenario in [only] if only else SCENARIOS:
+        for run in (run_crashes, run_errors):
+            if going():
+                run(scenario, report)
+    if not only:
+        run_flatness(report)
+
+
+def _real(report: "Report", seed: int, going: Callable[[], bool], daemons: int) -> None:
+    from turnkeep.chaos.real import run_real
+
+    if daemons:
+        import turnkeep.server.daemon  # noqa: F401  (says which extra is missing, if one is)
+    run_real(seed, report, going, daemons)
+
+
+commands = [chaos]

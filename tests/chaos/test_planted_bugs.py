@@ -1,0 +1,167 @@
+"""The kit can fail: each of these bugs, planted alone in the production code, is caught."""
+
+import pytest
+from msgspec.structs import replace
+
+from turnkeep.chaos.disk import SimulatedDisk, SimulatedFile
+from turnkeep.chaos.exhaustive import run_crashes, run_errors
+from turnkeep.chaos.flatness import run_flatness
+from turnkeep.chaos.report import Report
+from turnkeep.chaos.seeded import run_seed
+from turnkeep.core import context, coverage
+from turnkeep.core.operations import append, commit
+from turnkeep.core.store import archives, lines, log
+from turnkeep.core.store.disk import replace_file
+from turnkeep.core.store.layout import DONE, LOG, OVERVIEW
+from turnkeep.core.store.root import Store
+from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.summary import summariser
+from turnkeep.core.summary.contract import SummaryFailed
+from turnkeep.core.summary.proposal import Proposal
+
+
+def seeds(report):
+    for seed in range(200):
+        run_seed(seed, report)
+        if report.failures:
+            return
+
+
+def crashes(scenario):
+    return lambda report: run_crashes(scenario, report)
+
+
+def no_file_fsync(patch):
+    sync = SimulatedFile.sync
+    patch.setattr(SimulatedFile, "sync", lambda self: self._path.endswith(LOG) or sync(self))
+
+
+def no_directory_fsync(patch):
+    patch.setattr(SimulatedDisk, "sync_dir", lambda self, path: None)
+
+
+def trimming_before_the_archive_is_durable(patch):
+    seal = commit._seal
+
+    def trim_first(files, chunks, *rest):
+        files.log.rewrite([m for m in files.live.messages if not any(m in chunk.messages for chunk in chunks)])
+        seal(files, chunks, *rest)
+
+    patch.setattr(commit, "_seal", trim_first)
+
+
+def done_before_the_overview(patch):
+    """And so trusted without it: with the overview's checksum in `.done`, the order alone does no harm."""
+    overview = archives.Archives.overview
+
+    def publish(self, number, done, text, memories):
+        replace_file(self._disk, f"{self.path(number)}/{DONE}", lines.document(done))
+        replace_file(self._disk, f"{self.path(number)}/{OVERVIEW}", text)
+
+    patch.setattr(archives.Archives, "publish", publish)
+    patch.setattr(archives.Archives, "overview", lambda *given: overview(*given) or "(empty)")
+
+
+def no_lock(patch):
+    patch.setattr(SimulatedFile, "try_lock", lambda self: True)
+
+
+def no_refresh(patch):
+    patch.setattr(log.Log, "news", lambda self: None)
+
+
+def hiding_a_failed_archive(patch):
+    visible = coverage.Coverage.visible
+
+    def without_failed(self):
+        return replace(visible(self), raw=tuple(archive for archive in visible(self).raw if not archive.failure))
+
+    patch.setattr(coverage.Coverage, "visible", without_failed)
+
+
+def trimming_a_carried_anchor(patch):
+    chunks_of = commit.chunks_of
+
+    def without_anchor(*given):
+        return [replace(c, carry=tuple(seq for seq in c.carry if seq != c.anchor)) for c in chunks_of(*given)]
+
+    patch.setattr(commit, "chunks_of", without_anchor)
+
+
+def no_hint(patch):
+    patch.setattr(Store, "leave_hint", lambda self, hint: None)
+
+
+def forgetting_ids(patch):
+    patch.setattr(append._Writer, "_stored_digest", lambda self, id: None)
+
+
+def keeping_half_a_batch(patch):
+    patch.setattr(lines, "_looks_torn", lambda data, tail: False)
+
+
+def trusting_the_page_cache(patch):
+    patch.setattr(SessionFiles, "confirm", lambda self: None)
+
+
+def accepting_any_answer(patch):
+    parsed = summariser.parsed
+
+    def lenient(answer, limit):
+        try:
+            return parsed(answer, limit)
+        except SummaryFailed:
+            return Proposal(facts=[answer[:60]], checkpoint="So far")
+
+    patch.setattr(summariser, "parsed", lenient)
+
+
+def one_epoch_for_ever(patch):
+    patch.setattr(context, "_hash", lambda *values: "0")
+
+
+def ignoring_the_budget(patch):
+    start = context.Window.__init__
+    patch.setattr(context.Window, "__init__", lambda self, *given: start(self, *given[:-2], 10**6, given[-1]))
+
+
+def probing_every_archive(patch):
+    count = archives.Archives.count
+    patch.setattr(archives.Archives, "count", lambda self, at_least: count(self, 0))
+
+
+BUGS = [
+    (no_file_fsync, seeds, {"Durable", "Lossless", "Visible"}),
+    (no_file_fsync, crashes("append"), {"Durable"}),
+    (no_directory_fsync, seeds, {"Durable", "Lossless", "Visible"}),
+    (trimming_before_the_archive_is_durable, crashes("chunked_commit"), {"Lossless"}),
+    (done_before_the_overview, crashes("phase_2"), {"Visible"}),
+    (no_lock, seeds, {"Lossless", "Durable", "Visible", "Self-healing"}),
+    (no_refresh, seeds, {"Lossless", "Durable", "Visible"}),
+    (hiding_a_failed_archive, seeds, {"Visible"}),
+    (trimming_a_carried_anchor, crashes("chunked_commit"), {"Whole"}),
+    (no_hint, crashes("chunked_commit"), {"Self-healing"}),
+    (forgetting_ids, seeds, {"Lossless", "Durable", "Visible"}),
+    (keeping_half_a_batch, crashes("append"), {"Lossless", "Durable"}),
+    (trusting_the_page_cache, lambda report: run_errors("append", report), {"Durable"}),
+    (accepting_any_answer, seeds, {"Visible"}),
+    (one_epoch_for_ever, seeds, {"Stable"}),
+    (ignoring_the_budget, seeds, {"Bounded"}),
+    (probing_every_archive, run_flatness, {"Flat"}),
+]
+
+
+@pytest.mark.parametrize(("plant", "search", "promises"), BUGS, ids=[bug[0].__name__ for bug in BUGS])
+def test_a_planted_bug_is_caught(plant, search, promises, monkeypatch):
+    plant(monkeypatch)
+    search(report := Report())
+    assert report.failures and report.failures[0].promise in promises
+
+
+def test_a_seed_replays_its_failure_and_shows_the_steps(monkeypatch):
+    no_refresh(monkeypatch)
+    seeds(first := Report())
+    [failure] = first.failures
+    run_seed(first.runs - 1, again := Report())
+    assert again.failures == [failure]
+    assert f"--seed {first.runs - 1} " in failure.replay and any("append" in step for step in failure.steps)
