@@ -27,7 +27,7 @@ def recalled(
     """The best hits that lie under any of `targets`. Of those that say the same, one is kept."""
     tree = Tree(engine, account, user)
     excluded = set(map(tree.spelled_out, left_out))
-    spare = max(_FILTERED_HITS, len(excluded)) if excluded else 0
+    spare = sum(1 if "/messages/" in uri or uri.endswith(".md") else _FILTERED_HITS for uri in excluded)
     request = request.model_copy(update={"limit": min(_MAX_HITS, 2 * request.limit + spare)})
     found: list[Hit] = []
     for target in dict.fromkeys(map(tree.spelled_out, targets or [ROOT])):

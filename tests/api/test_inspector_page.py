@@ -36,6 +36,7 @@ def daemon(tmp_path_factory):
         long.commit(keep_recent_count=100).wait()
         long.append(user("A long one. " * 300))
         runtime.session("empty").info()
+        runtime.session("W" * 200, user="wordy").info()
     with Daemon(data, env={"TURNKEEP_API_KEY": "the-key"}) as daemon:
         yield daemon
 
@@ -88,6 +89,12 @@ def test_text_is_never_markup(visit):
     page.locator(".hit").first.click()
     expect(page.locator("#detail .message").first).to_contain_text(MARKUP)
     assert page.locator("img, u").count() == 0 and page.title() == "turnkeep inspector"
+
+
+def test_a_long_id_leaves_room_for_the_session(visit):
+    title = visit(user="wordy").locator("#title")
+    expect(title).to_have_text("W" * 200)
+    assert title.bounding_box()["height"] < 60
 
 
 def test_the_slider_shows_what_the_model_would_get(visit, daemon):

@@ -3,7 +3,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -11,6 +11,8 @@ from support.daemon import eventually
 from support.stores import Crash, cli, fill, on_hooked_disk, traces
 from support.summaries import user
 from turnkeep import Runtime, TurnkeepError, erasing
+from turnkeep.actors.messages import Inspect
+from turnkeep.core.errors import SessionNotFound
 
 IDLE = {"idle_timeout_seconds": 3600}
 
@@ -149,6 +151,26 @@ def test_an_operation_in_flight_writes_nothing_into_the_users_next_folder(data, 
             doomed.result()
         assert list(third.session("s", user="zelda").history()) == user("new")
     assert traces(data, "secret") == []
+
+
+@pytest.mark.parametrize("goes_on_writing", [False, True])
+def test_a_session_caught_by_an_erasure_is_gone_and_starts_afresh(data, goes_on_writing):
+    with Runtime(data, summarise=False) as host, Runtime(data, summarise=False) as other, ThreadPoolExecutor() as pool:
+        session, erasures = host.session("s", user="zelda"), []
+        session.append(user("secret"))
+
+        def operation(files):
+            files.save_meta(files.meta)
+            erasures.append(pool.submit(other.erase_user, "zelda"))
+            eventually(lambda: not os.path.exists(files.folder))
+            if goes_on_writing:
+                files.save_meta(files.meta)
+
+        with pytest.raises(SessionNotFound) if goes_on_writing else nullcontext():
+            host.engine.ask(session.key, Inspect(operation))
+        erasures[0].result()
+        session.append(user("new"))
+        assert list(session.history()) == list(other.session("s", user="zelda").history()) == user("new")
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
