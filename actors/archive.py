@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import Actor, logger, typed
+from turnkeep.actors.base import ActorOfSession, logger, typed
 from turnkeep.core.operations.summarise import Answer, Busy, Order, Phase2
 from turnkeep.core.store.archives import Archives
-from turnkeep.core.store.layout import SessionKey, archive_id, session_dir
+from turnkeep.core.store.layout import SessionKey, archive_id
 from turnkeep.core.summary.contract import SummaryFailed
 
 if TYPE_CHECKING:
@@ -18,12 +18,11 @@ if TYPE_CHECKING:
 _RETRY_SECONDS = 1
 
 
-class ArchiveActor(Actor):
+class ArchiveActor(ActorOfSession):
     def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
-        super().__init__()
-        self.supervisor, self.key = supervisor, key
+        super().__init__(supervisor, key)
         store = supervisor.store
-        self._archives = Archives(store.disk, session_dir(store.root, key))
+        self._archives = Archives(store.disk, self.folder)
         self._phase2 = Phase2(store, key, supervisor.summariser)
         self._calling = False
         self._unpublished: Answer | None = None  # paid for, so it is kept until the disk takes it

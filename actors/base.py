@@ -4,7 +4,8 @@ import errno
 import logging
 import threading
 import traceback
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import pykka
 
@@ -16,10 +17,15 @@ from turnkeep.core.errors import (
     DiskFull,
     InvalidArgument,
     NotFound,
+    SessionNotFound,
     StorageError,
     TurnkeepError,
     Unavailable,
 )
+from turnkeep.core.store.layout import SessionKey, session_dir
+
+if TYPE_CHECKING:
+    from turnkeep.actors.supervisor import Supervisor
 
 logger = logging.getLogger("turnkeep")
 logger.addHandler(logging.NullHandler())
@@ -60,6 +66,9 @@ class Actor(pykka.ThreadingActor):
     def close(self) -> None:
         """Lets go of files and locks."""
 
+    def explained(self, error: BaseException) -> TurnkeepError:
+        return typed(error)
+
     def try_turn(self) -> bool:
         return not self.actor_inbox.pending and self.turn.acquire(blocking=False)
 
@@ -73,7 +82,7 @@ class Actor(pykka.ThreadingActor):
             self.recover()
             if isinstance(error, TurnkeepError) or not isinstance(error, Exception):
                 raise
-            raise typed(error) from error
+            raise self.explained(error) from error
 
     def on_receive(self, message: Any) -> Any:
         envelope = None
@@ -91,6 +100,20 @@ class Actor(pykka.ThreadingActor):
     def on_stop(self) -> None:
         with self.turn:
             self.close()
+
+
+class ActorOfSession(Actor):
+    def __init__(self, supervisor: "Supervisor", key: SessionKey) -> None:
+        super().__init__()
+        self.supervisor, self.key = supervisor, key
+        self.folder = session_dir(supervisor.store.root, key)
+
+    def explained(self, error: BaseException) -> TurnkeepError:
+        with suppress(OSError):
+            if isinstance(error, FileNotFoundError) and not self.supervisor.store.disk.stamp(self.folder):
+                id = self.key.id
+                return SessionNotFound(f"session {id!r:.200} was removed meanwhile", resource=id, type="session")
+        return typed(error)
 
 
 def typed(error: BaseException) -> TurnkeepError:

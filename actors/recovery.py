@@ -21,6 +21,7 @@ _BURST = 8
 _BURST_PAUSE_SECONDS = 0.02
 _RETIRE_EVERY_SECONDS = 5
 _RETRY_SECONDS = 1
+_SAME_TIME_SECONDS = 0.001
 
 
 class RecoveryActor(Actor):
@@ -92,13 +93,14 @@ class RecoveryActor(Actor):
     def _take_hint(self, name: str) -> None:
         if hint := self._hints.get(name) or self._store.read_hint(name):
             self._hints[name] = hint
-            if (hint.key, hint.kind) not in self._due:
-                self._set((hint.key, hint.kind), max(0.0, hint.due - self._clock.now()))
+            # Each sweep works the wait out again, in case the clock has been put right.
+            if (wait := hint.due - self._clock.now()) > 0 or (hint.key, hint.kind) not in self._due:
+                self._set((hint.key, hint.kind), max(0.0, wait))
 
     def _set(self, timer: _Timer, seconds: float) -> None:
         """The earlier time wins: looking too soon costs only a look."""
         due = self._clock.monotonic() + seconds
-        if self._options.summarise and due < self._due.get(timer, float("inf")):
+        if self._options.summarise and due < self._due.get(timer, float("inf")) - _SAME_TIME_SECONDS:
             self._due[timer] = due
             heapq.heappush(self._heap, (due, timer))
         if len(self._heap) > 2 * len(self._due) + 64:

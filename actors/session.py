@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import Actor, logger, typed
+from turnkeep.actors.base import ActorOfSession, logger, typed
 from turnkeep.core.auto_commit import merged
 from turnkeep.core.coverage import ArchiveMeta
 from turnkeep.core.errors import AlreadyExists, Conflict, SessionNotFound
 from turnkeep.core.messages import Message
 from turnkeep.core.operations import describe, history, reshape, settle, tasks
 from turnkeep.core.operations.append import append
-from turnkeep.core.operations.commit import commit
+from turnkeep.core.operations.commit import Cause, commit
 from turnkeep.core.operations.context import ContextReader
 from turnkeep.core.requests import CommitRequest, SessionConfig
 from turnkeep.core.results import Appended, Committed, SessionInfo
 from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.store.root import Hint
 from turnkeep.core.store.session import SessionFiles
 
 if TYPE_CHECKING:
@@ -28,10 +29,9 @@ if TYPE_CHECKING:
 _RETRY_SECONDS = 1
 
 
-class SessionActor(Actor):
+class SessionActor(ActorOfSession):
     def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
-        super().__init__()
-        self.supervisor, self.key = supervisor, key
+        super().__init__(supervisor, key)
         self.actor_inbox.limit = supervisor.options.mailbox_limit
         self.used_at: float | None = None  # None: only recovery has wanted it
         self._files = SessionFiles(supervisor.store, key)
@@ -122,9 +122,12 @@ class SessionActor(Actor):
         if not created:
             if message.create == "must":
                 raise AlreadyExists(f"session {self.key.id!r:.200} exists", resource=self.key.id, type="session")
-            config = merged(files.config, message.config).model_dump(exclude_unset=True)
+            wanted = merged(files.config, message.config)
+            config = wanted.model_dump(exclude_unset=True)
             if config != files.meta.config:
                 files.repair()
+                if wanted.auto_commit_policy and wanted.auto_commit_policy.idle_timeout_seconds:
+                    files.store.leave_hint(Hint(self.key, "idle"))
                 files.save_meta(replace(files.meta, config=config, retention={}))
                 files.idle_hinted = False
                 self.supervisor.tell_recovery(m.Changed(self.key))
@@ -136,7 +139,7 @@ class SessionActor(Actor):
         try:
             answers = self._write([first, *[envelope.message for envelope in queued]])
         except BaseException as error:
-            failure = typed(error) if queued else None
+            failure = self.explained(error) if queued else None
             for envelope in queued:
                 assert envelope.reply_to and failure
                 envelope.reply_to.set_exception((type(failure), failure, None))
@@ -175,7 +178,7 @@ class SessionActor(Actor):
         files = self._files
         if request := settle.auto_commit_due(files):
             try:
-                return self._commit(request, automatic=True).archived
+                return self._commit(request, "size").archived
             except Exception as error:
                 typed(error)
                 self.recover()
@@ -185,9 +188,9 @@ class SessionActor(Actor):
             logger.warning("session %r: what must stay live is over the auto commit threshold", self.key.id)
         return False
 
-    def _commit(self, request: CommitRequest, *, automatic: bool = False) -> Committed:
+    def _commit(self, request: CommitRequest, cause: Cause = "host") -> Committed:
         supervisor = self.supervisor
-        result = commit(self._files, request, self._archiver, supervisor.chunk_tokens(), automatic=automatic)
+        result = commit(self._files, request, self._archiver, supervisor.chunk_tokens(), cause)
         if result.archived:
             supervisor.emit(m.SessionEvent("committed", *self.key, tuple(result.archive_ids)))
         return result
@@ -200,7 +203,7 @@ class SessionActor(Actor):
             return
         idle = settle.idle_state(files)
         if idle.commit:
-            self._commit(idle.commit, automatic=True)
+            self._commit(idle.commit, "idle")
             idle = settle.idle_state(files)
         if idle.seconds is not None:
             supervisor.tell_recovery(m.Remind(self.key, "idle", idle.seconds))

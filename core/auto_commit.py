@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from turnkeep.core.requests import TURN_FIELDS, AutoCommitPolicy, SessionConfig
-from turnkeep.core.retention import plan_retention
+from turnkeep.core.retention import plan_retention, sparing_the_turn
 from turnkeep.core.turns import Timeline
 
 FIRE_SHARE = 0.7
@@ -24,6 +24,8 @@ class Trigger(Struct, frozen=True):
         if not (full or counted or idle):
             return False
         plan = plan_retention(live, policy)
+        if not idle and live.units:
+            plan = sparing_the_turn(live, plan)
         freed = plan.freed_tokens(live)
         if not freed:
             return False

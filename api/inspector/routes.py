@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib.resources import files as package_files
-from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
@@ -14,8 +13,6 @@ from turnkeep.core.formats import FormatName
 from turnkeep.core.operations import describe
 from turnkeep.core.operations.history import message_named, messages_after
 from turnkeep.core.requests import ContextRequest
-from turnkeep.core.store.disk import names_in
-from turnkeep.core.store.layout import escape, unescape
 from turnkeep.core.store.session import SessionFiles
 from turnkeep.core.views import copies
 from turnkeep.engine import disk_errors
@@ -61,8 +58,7 @@ async def inspect_caller(caller: CallerOf, runtime: RuntimeOf) -> Response:
 
     def users() -> list[str]:
         with disk_errors():
-            names = names_in(store.disk, f"{store.root}/users/{escape(caller.account)}")
-        return list(islice(filter(None, map(unescape, names)), _MAX_USERS))
+            return [user for account, user in store.users() if account == caller.account][:_MAX_USERS]
 
     return _private(caller._asdict() | {"users": await runtime.workers.run(users) if caller.role == "root" else []})
 

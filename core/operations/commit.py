@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -14,11 +14,13 @@ from turnkeep.core.operations.tasks import task_id
 from turnkeep.core.parts import Reasoning
 from turnkeep.core.requests import CommitRequest
 from turnkeep.core.results import Committed
-from turnkeep.core.retention import Plan, plan_prefix, plan_retention
+from turnkeep.core.retention import Plan, plan_prefix, plan_retention, sparing_the_turn
 from turnkeep.core.store.layout import archive_id
 from turnkeep.core.store.root import Hint
 from turnkeep.core.store.session import SessionFiles
 from turnkeep.core.tool_outputs import thin_turns
+
+Cause = Literal["host", "size", "idle"]  # who or what asked for a commit
 
 
 class Archiver(Protocol):
@@ -30,16 +32,16 @@ class Archiver(Protocol):
 
 
 def commit(
-    files: SessionFiles, request: CommitRequest, archiver: Archiver, chunk_tokens: int, *, automatic: bool = False
+    files: SessionFiles, request: CommitRequest, archiver: Archiver, chunk_tokens: int, cause: Cause = "host"
 ) -> Committed:
     policy = files.config.memory_policy
     working_memory = request.enable_working_memory
     if working_memory is None:
         working_memory = not (policy and policy.working_memory) or policy.working_memory.enabled
-    plan = _plan(files, request)
+    plan = _plan(files, request, cause)
     files.repair()
     if plan and _thin(files):
-        plan = _plan(files, request)
+        plan = _plan(files, request, cause)
     if files.trigger and files.trigger.policy.extraction_token_budget:
         chunk_tokens = min(chunk_tokens, files.trigger.policy.extraction_token_budget)
     chunks = _chunks(files, request, plan, chunk_tokens) if plan else []
@@ -68,7 +70,7 @@ def commit(
     files.rewrite([m for m in files.live.messages if m.seq > files.archived or m.seq in carry])
     meta = replace(meta, archives=files.coverage.count, archived=files.archived, commit_count=meta.commit_count + 1)
     files.save_meta(
-        replace(meta, last_commit_at=now, last_auto_commit_at=now if automatic else meta.last_auto_commit_at)
+        replace(meta, last_commit_at=now, last_auto_commit_at=meta.last_auto_commit_at if cause == "host" else now)
     )
     files.had_query = files.newest_archive.had_query or bool(files.live.anchors)
     if files.index.is_due:
@@ -81,7 +83,7 @@ def commit(
     return result
 
 
-def _plan(files: SessionFiles, request: CommitRequest) -> Plan | None:
+def _plan(files: SessionFiles, request: CommitRequest, cause: Cause) -> Plan | None:
     """None if the boundary asked for is already archived."""
     live = files.live
     if request.reset_context:
@@ -96,7 +98,8 @@ def _plan(files: SessionFiles, request: CommitRequest) -> Plan | None:
         if count > (available := len(live.messages) - carried):
             raise InvalidArgument(f"commit_message_count: {count} is more than the {available} not yet archived")
         return plan_prefix(live, carried + count)
-    return plan_retention(live, request)
+    plan = plan_retention(live, request)
+    return sparing_the_turn(live, plan) if cause == "size" else plan
 
 
 def _thin(files: SessionFiles) -> bool:

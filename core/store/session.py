@@ -88,6 +88,9 @@ class SessionFiles:
         if self._lock:
             if self._restamp:
                 self._stamp, self._restamp = self.disk.stamp(self.folder), False
+                if not self._lock.is_at(f"{self.folder}/{LOCK}"):  # erased meanwhile, so that was not this one's stamp
+                    self.forget()
+                    return
             self._lock.unlock()
 
     def forget(self) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -22,10 +23,12 @@ class ResultMeta(Struct, frozen=True):
 
 
 class ToolResults:
+    # Paging reads one output many times. One for the whole process, since each may be 32 MiB.
+    _last_read: ClassVar[tuple["ToolResults", str, str] | None] = None
+
     def __init__(self, disk: Disk, session_folder: str) -> None:
         self._disk = disk
         self.folder = f"{session_folder}/tool-results"
-        self._last_read: tuple[str, str] | None = None  # paging reads one output many times
 
     def store(self, asides: Sequence[Aside]) -> None:
         disk = self._disk
@@ -60,12 +63,13 @@ class ToolResults:
         return meta
 
     def read(self, meta: ResultMeta) -> str:
-        if self._last_read is None or self._last_read[0] != meta.sha256:
+        last = ToolResults._last_read
+        if last is None or last[:2] != (self, meta.sha256):
             data = read_optional(self._disk, f"{self.folder}/{meta.tool_result_id}/output.txt")
             if data is None or hashlib.sha256(data).hexdigest() != meta.sha256:
                 raise Damaged(f"stored result {meta.tool_result_id} is missing or fails its checksum")
-            self._last_read = (meta.sha256, data.decode(errors="surrogatepass"))
-        return self._last_read[1]
+            last = ToolResults._last_read = (self, meta.sha256, data.decode(errors="surrogatepass"))
+        return last[2]
 
     def remove_after(self, seq: int) -> None:
         doomed = [id for at, id in self.ids() if at > seq]

@@ -206,7 +206,18 @@ class TestAutoCommit:
         session = runtime.session("s", auto_commit_policy=policy)
         for message in turns(10, size=100):
             session.append(message)
-        assert [archive.message_count for archive in session.archives()] == [3]
+        assert [archive.message_count for archive in session.archives()] == [4]
+
+    def test_a_policy_that_keeps_nothing_still_leaves_the_model_its_query_and_its_last_result(self, runtime):
+        session = runtime.session("s", auto_commit_policy={"message_count_threshold": 5})
+        for n in range(4):
+            for message in [query := user(f"Query {n}."), *steps(n * 2)]:
+                session.append(message)
+                session.wait()
+                messages = session.context().messages
+                assert query in messages and message in messages
+            session.append(reply())
+        assert len(session.archives()) > 4
 
     def test_an_idle_session_is_committed_even_if_nobody_opens_it_again(self, data):
         with Runtime(data, summarise=False) as runtime:
