@@ -33,7 +33,8 @@ class Link:
         self._prepared = False
 
     def off_loop(self, call: Callable[[], R]) -> Awaitable[R]:
-        return self._workers.run(call)
+        """In order, so that a write whose run was cancelled cannot land after the next run's."""
+        return self._workers.run(call, self.session.key)
 
     def prepare(self, model: str | None) -> None:
         """A session without a budget never commits, so one that has none gets its model's."""
@@ -51,6 +52,9 @@ class Link:
 
     def recall(self, name: str, arguments: Json) -> str:
         return recall_tools.answer(self.session, name, arguments)
+
+    def recall_off_loop(self, name: str, arguments: Json) -> Awaitable[str]:
+        return self._workers.run(lambda: self.recall(name, arguments))
 
 
 def budget_of(model: str | None) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from agents import Agent, AgentOutputSchema, AgentOutputSchemaBase, FunctionTool, Handoff, RunConfig, RunContextWrapper
 from agents.memory import SessionABC
 from agents.models import get_default_model
+from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.run import CallModelData, ModelInputData
 
 from turnkeep.adapters.link import RECALL_FUNCTIONS, Link, function_schema
@@ -136,7 +137,7 @@ class TurnkeepSession(SessionABC):
 
     def _tool(self, function: Json) -> FunctionTool:
         async def recall(_: Any, arguments: str) -> str:
-            return await self._link.off_loop(lambda: self._link.recall(function["name"], arguments_object(arguments)))
+            return await self._link.recall_off_loop(function["name"], arguments_object(arguments))
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return FunctionTool(name, description, own(parameters), recall, strict_json_schema=False)
@@ -186,7 +187,8 @@ def _likeness(item: Any) -> Hashable:
     if role := item.get("role"):
         content = item.get("content")
         return role, content if isinstance(content, str) else "\n".join(block.get("text", "") for block in content)
-    return item.get("type"), item.get("call_id") or item.get("id") or to_text(item.get("summary"))
+    id = None if item.get("id") == FAKE_RESPONSES_ID else item.get("id")
+    return item.get("type"), item.get("call_id") or id or to_text([item.get("summary"), item.get("content")])
 
 
 async def _schemas(data: CallModelData[Any]) -> list[Any]:

@@ -74,8 +74,7 @@ class Turnkeep(AbstractCapability[Any]):
 
     def _tool(self, function: Json) -> Tool[Any]:
         async def recall(ctx: RunContext[Any], /, **arguments: Any) -> str:
-            link = self._mirror(ctx).link
-            return await link.off_loop(lambda: link.recall(function["name"], arguments))
+            return await self._mirror(ctx).link.recall_off_loop(function["name"], arguments)
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return Tool.from_schema(recall, name, description, parameters, takes_ctx=True, strict=False)

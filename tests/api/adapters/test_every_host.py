@@ -4,6 +4,7 @@ import asyncio
 import re
 from functools import partial
 
+import httpx
 import pytest
 
 from support import hosts
@@ -13,6 +14,18 @@ from turnkeep import AsyncRuntime, Runtime
 
 ADAPTERS = [hosts.openai_agents, hosts.langchain, hosts.pydantic_ai, hosts.litellm_loop]
 HOSTS = [*ADAPTERS, hosts.anthropic_loop]
+
+
+def test_the_provider_refuses_a_changed_prefix_and_a_full_window():
+    def post(query, *rest):
+        body = {"messages": [{"role": "user", "content": query}, *rest], **hosts.THINKING}
+        return httpx.post(f"{provider.url}/messages", json=body, trust_env=False)
+
+    with FakeProvider(window=100) as provider:
+        rest = [{"role": "assistant", "content": post("Hi.").json()["content"]}, {"role": "user", "content": "More."}]
+        assert post("Hi.", *rest).is_success
+        assert "invalid signature" in post("Hello.", *rest).text
+        assert "maximum context length" in post("word " * 200).text
 
 
 def audit_with_a_restart(host, data, steps, budget):

@@ -82,10 +82,11 @@ def test_what_a_handoffs_filter_takes_out_stays_out_and_the_rest_still_fits(kept
     opening, audit = in_turn(secret, Reply(calls=[("transfer_to_auditor", {})])), Audit(12)
 
     async def main(desk):
-        if not stream:
-            return await Runner.run(input=QUERY, max_turns=100, **kept.arguments(desk))
-        async for _ in Runner.run_streamed(input=QUERY, max_turns=100, **kept.arguments(desk)).stream_events():
-            pass
+        if stream:
+            async for _ in Runner.run_streamed(input=QUERY, max_turns=100, **kept.arguments(desk)).stream_events():
+                pass
+        else:
+            await Runner.run(input=QUERY, max_turns=100, **kept.arguments(desk))
 
     with FakeProvider(3000, lambda r: (opening if "transfer_to_auditor" in r.tool_names else audit)(r)) as provider:
         target = handoff(agents_agent(provider), input_filter=remove_all_tools)
