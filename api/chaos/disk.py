@@ -276,11 +276,11 @@ class SimulatedDisk:
             self.platter.change(((self.platter.folder(parent), name, None),), self.now())
 
     def stamp(self, path: str) -> tuple[Hashable, float] | None:
-        """As unhelpful as a real one can be: inode numbers are reused, and times are coarse."""
+        """Times are as coarse as can be: the clock stands still during an operation."""
         self.before(Call("stat", path))
         if (node := self.platter.find(path)) is None:
             return None
-        return (node.changed_at, len(node.data) if isinstance(node, Blob) else 0), node.changed_at
+        return (node, node.changed_at, len(node.data) if isinstance(node, Blob) else 0), node.changed_at
 
 
 class SimulatedFile:

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from turnkeep.core.errors import UnsupportedFormat
-from turnkeep.core.store import locks
+from turnkeep.core.store import erasures, locks
 from turnkeep.core.store.disk import Machine, ensure_dir, names_in, read_optional, replace_file
 from turnkeep.core.store.layout import LOG, META, SessionKey, session_dir, unescape, user_dir
 from turnkeep.core.store.lines import document, read_document
@@ -67,6 +67,9 @@ class Store:
             ensure_dir(self.disk, path)
         if not self.disk.stamp(folder):
             with locks.guard(self.machine, account, wait=True), suppress(FileExistsError):
+                # Operations in flight write by path, and the eraser may have died while it waited for them.
+                for name in erasures.pending(self.machine, self.root, erasures.tag_of(key.account, key.user)):
+                    erasures.wait_for_writers(self.machine, f"{self.root}/{name}")
                 self.disk.make_dir(folder)
         self.disk.sync_dir(account)
         ensure_dir(self.disk, f"{folder}/sessions")

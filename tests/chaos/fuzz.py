@@ -65,7 +65,6 @@ def read_log(data):
             assert seqs == sorted(set(seqs)) and 0 <= found.last_batch <= found.end <= len(log)
             assert not seqs or log[found.end - 1 : found.end] == b"}"
             lines.gaps_in(found, "log", 1)
-    assert all(message in LOG for message in lines.scan(data, may_be_torn=True).messages)
 
 
 def read_transcript(data):

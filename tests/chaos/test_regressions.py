@@ -102,7 +102,8 @@ def test_emptying_the_trash_cannot_bring_back_half_a_session(client):
 def test_a_batch_whose_fsync_failed_unannounced_is_written_again(client, retried):
     client.append(process := start(client), "s1", [first := client.compose(QUERY)])
     strike(client, ("io_error", "sync", "messages.jsonl"), ("kill", "write", ".lock"))
-    assert not client.append(process, "s1", [second := client.compose(REPLY, 600)])
+    second = client.compose(REPLY, 600)
+    assert not client.append(process, "s1", [second])
     last = second if retried else client.compose(QUERY)
     assert client.append(start(client), "s1", [last])
     client.world.lose_power()
@@ -195,3 +196,20 @@ def test_a_busy_holder_of_the_lock_makes_way_for_a_waiter(tmp_path):
     locks.take_turn(busy, HoldersClock())
     locks.take_turn(waiter, WaitersClock())
     assert turns[-1] == "made way" and not busy.try_lock()
+
+
+def test_a_commit_that_outlives_its_users_eraser_does_not_write_into_the_new_session(client):
+    world, erased, acknowledged = client.world, client.compose(QUERY), []
+    client.append(slow := start(client), "s1", [erased, client.compose(QUERY)])
+
+    def erase_and_come_back(call):
+        if call.verb == "remove" and call.path.endswith("messages.jsonl.tmp"):
+            world.on_disk_call = lambda call: None
+            strike(client, (None, "rename", ".default"), ("kill", "open", "/sessions"))
+            assert not client.erase(start(client, "B"), "s1")
+            if client.append(start(client, "B"), "s1", [id := client.compose(QUERY)]):
+                acknowledged.append(id)
+
+    world.on_disk_call = erase_and_come_back
+    client.commit(slow, "s1", keep_recent_count=1)
+    assert world.report.faults["kill"] and held(client, "s1") == acknowledged
