@@ -89,12 +89,12 @@ def test_a_delete_that_is_tried_again_outlasts_a_power_loss(client):
 
 def test_emptying_the_trash_cannot_bring_back_half_a_session(client):
     client.append(process := start(client), "s1", [id := client.compose(QUERY)])
-    strike(client, ("kill", "sync_dir", "/trash"), (None, "remove", "/.meta.json"), ("kill", "sync_dir", "/trash"))
+    strike(client, ("kill", "sync_dir", "/trash"), (None, "remove", "/.meta.json"), ("kill", "remove", ""))
     client.delete(process, "s1")
     start(client)
     client.world.run(0)
-    newest_first = iter([False, True, True, True, True])
-    client.world.lose_power(lambda: next(newest_first, False))
+    only_the_newest = iter([True])
+    client.world.lose_power(lambda: next(only_the_newest, False))
     assert held(client, "s1") in ([], [id])
 
 
