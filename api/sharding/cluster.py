@@ -33,7 +33,7 @@ class Remote:
 
 def assign(owners: Mapping[int, str], shards: Sequence[Remote]) -> None:
     """Gives each new or restored shard its slots. All the others must agree with `owners`, so none gets two."""
-    states = _states(shards)
+    states = _at_rest(shards)
     if absent := sorted(set(owners.values()) - states.keys()):
         raise InvalidArgument(f"the map names {', '.join(absent)}; give the URL of every shard")
     wanted = {name: {slot for slot, owner in owners.items() if owner == name} for name in states}
@@ -47,10 +47,7 @@ def assign(owners: Mapping[int, str], shards: Sequence[Remote]) -> None:
 
 def owners_of(shards: Sequence[Remote]) -> dict[int, str]:
     owners: dict[int, str] = {}
-    for name, state in _states(shards).items():
-        for slot, under_way in state.moves.items():
-            if under_way.stage != "left":
-                raise Conflict(f"slot {slot} is between {name} and {under_way.peer}; run that move again, or cancel it")
+    for name, state in _at_rest(shards).items():
         if twice := owners.keys() & state.served:
             raise Conflict(f"{name} and {owners[min(twice)]} both serve slot {min(twice)}; stop the stale one")
         owners.update(dict.fromkeys(state.served, name))
@@ -96,9 +93,21 @@ def cancel(slot: int, source: Remote) -> bool:
 
 def discard(slot: int, source: Remote, target: Remote) -> None:
     """Removes the target's copy of a slot that its source serves again."""
-    copy = target.state().moves.get(slot)
-    if copy and slot in source.state().served:
+    copy, state = target.state().moves.get(slot), source.state()
+    if copy and slot in state.served:
         target.ask("discard", slot=slot, id=copy.id)
+    elif copy and (gone := state.moves.get(slot)) and gone.id == copy.id and gone.stage == "left":
+        raise Conflict(f"slot {slot} has left {source.name}, so it is too late to cancel; run the move again")
+
+
+def _at_rest(shards: Sequence[Remote]) -> dict[str, ShardState]:
+    """A slot in mid-move is served by nobody, but it is not free: its source may still take it back."""
+    states = _states(shards)
+    for name, state in states.items():
+        for slot, under_way in state.moves.items():
+            if under_way.stage != "left":
+                raise Conflict(f"slot {slot} is between {name} and {under_way.peer}; run that move again, or cancel it")
+    return states
 
 
 def _states(shards: Sequence[Remote]) -> dict[str, ShardState]:

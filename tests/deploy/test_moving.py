@@ -207,10 +207,25 @@ def test_a_move_past_its_point_of_no_return_cannot_be_cancelled(a, start):
     cut_short(a, b, b, "open")
 
     assert not cluster.cancel(SLOT, a)
-    cluster.discard(SLOT, a, b)
+    with pytest.raises(Conflict, match="too late to cancel"):
+        cluster.discard(SLOT, a, b)
 
     assert cluster.move(SLOT, a, b)
     assert b.said() == ["one"]
+    cluster.discard(SLOT, a, b)
+    assert b.serves()
+
+
+def test_a_slot_that_is_leaving_is_not_assigned_to_a_new_volume(a, start, tmp_path):
+    a.say("one")
+    cut_short(a, start("b"), a, "let-go")
+    empty = start("b", tmp_path / "replaced")
+
+    with pytest.raises(Conflict, match="between a and b"):
+        cluster.assign(dict.fromkeys(range(SLOTS), "a") | {SLOT: "b"}, [a, empty])
+
+    assert cluster.cancel(SLOT, a)
+    assert a.serves() and not empty.serves()
 
 
 @pytest.mark.parametrize("damage", [lambda pieces: pieces.pop(), lambda pieces: pieces[-1].update(data="AAAA")])
