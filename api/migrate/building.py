@@ -140,6 +140,10 @@ class Builder:
     def _publish(self, archive: Archive, anchor_id: str) -> None:
         earlier = self._checkpoint[1] if self._checkpoint[0] == anchor_id else ""
         self._checkpoint = (anchor_id, anchor_id and (archive.checkpoints.get(anchor_id) or earlier))
+        if anchor_id and not archive.anchor_id:
+            archive.folder.leave(openviking.META, "it has no checkpoint for the Turn that this archive cuts")
+        elif not anchor_id and archive.checkpoints.get(archive.anchor_id):
+            archive.folder.leave(openviking.META, "its checkpoint, since the archive has lost that Turn's anchor")
         overview = archive.overview.encode()
         done = Done(
             coverage=(self.unsettled[0] if self._uncovered else self.count, self.count),
@@ -200,6 +204,8 @@ class Builder:
                 self._lose(os.path.relpath(archive.folder.where, self._source.where), _missing(len(lost)))
         if not self._gaps and (lost_count := field(self._meta, int, "total_message_count") - self.head) > 0:
             self._lose(LOG, _missing(lost_count))
+        if not self._meta:
+            self._source.leave(openviking.META, "it is missing or damaged, so the session has the default policies")
         if self._outputs:
             self._outputs.leave_rest("no message refers to it", openviking.DERIVED)
         self._source.leave_rest(openviking.UNKNOWN, openviking.DERIVED)

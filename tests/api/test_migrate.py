@@ -110,8 +110,9 @@ def test_a_cut_turn_keeps_one_anchor(quiet, source, old, meta):
     if meta != "whole":
         (second / ".meta.json").write_text("") if meta == "empty" else (second / ".meta.json").unlink()
 
-    import_openviking(quiet, source)
+    listed = left(import_openviking(quiet, source))
 
+    assert list(listed) == ([] if meta == "whole" else ["s/history/archive_002/.meta.json"])
     assert ids(opened(quiet).history()) == ["one-q", "one-a", "job", "s1", "s2", "s3"]
     assert shown(quiet) == ("second", ["job", "checkpoint_job", "s3"])
     checkpoint = opened(quiet).context().messages[1]["parts"][0]["abstract"]
@@ -119,6 +120,24 @@ def test_a_cut_turn_keeps_one_anchor(quiet, source, old, meta):
     assert doctor(quiet).healthy
     opened(quiet).rewind("s1")
     assert shown(quiet) == ("first", ["job", "checkpoint_job"])
+
+
+def test_a_checkpoint_whose_turn_is_lost_is_listed(quiet, source, old):
+    archive = old.archive([said("job"), step("s1")], "first", checkpoint=("job", "did s1"))
+    (archive / "messages.jsonl").write_text("")
+    old.live([said("job"), step("s2")])
+
+    assert "checkpoint" in left(import_openviking(quiet, source))["s/history/archive_001/.meta.json"]
+    assert shown(quiet) == ("first", ["job", "s2"])
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_text(""), lambda path: path.write_text("{")])
+def test_lost_policies_are_listed(quiet, source, old, lose):
+    old.live(turn("one"))
+    lose(old.folder / ".meta.json")
+
+    assert "default policies" in left(import_openviking(quiet, source))["s/.meta.json"]
+    assert shown(quiet)[1] == ["one-q", "one-a"]
 
 
 def test_a_stored_result_answers_to_its_old_id(quiet, source, old):
@@ -222,7 +241,6 @@ def test_a_commit_that_crashed_leaves_each_message_once_and_in_context(quiet, so
     (old.archive(turn("one"), working_memory=False) / ".meta.json").unlink()
     (old.archive(turn("two")) / "messages.jsonl").write_text("")
     old.live([*turn("one"), *turn("two")])
-    old.write(".meta.json", "")
 
     assert not import_openviking(quiet, source).left_behind
 
