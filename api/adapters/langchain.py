@@ -3,6 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import compress, takewhile
 from typing import Any
 
@@ -20,9 +21,11 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.config import get_config
 from langgraph.runtime import get_runtime
+from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 
 from turnkeep.adapters import chat
+from turnkeep.adapters.calls import Calls
 from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
 from turnkeep.core.errors import InvalidArgument
@@ -45,6 +48,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, session: Source, *, token_budget: int | None = None, recall_tools: bool = True) -> None:
         self._mirrors = Mirrors(session, token_budget, _Messages())
         self._schemas: dict[int, tuple[Any, Json]] = {}
+        self._calls = Calls()
         self.tools = [self._recall_tool(function) for function in RECALL_FUNCTIONS] if recall_tools else []
 
     def wrap_model_call(
@@ -61,14 +65,19 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
     # A reply is stored when it is acted on. Until then another middleware may retry it, and a person may edit it.
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        _record(self._mirror(request.runtime), request.state["messages"])
-        return handler(request)
+        mirror = self._mirror(request.runtime)
+        _record(mirror, request.state["messages"])
+        return self._calls.run(*_place(request), lambda: handler(request), partial(_record_result, mirror, request))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
+        def store(outcome: Any) -> Awaitable[None]:
+            return mirror.link.off_loop(lambda: _record_result(mirror, request, outcome))
+
+        mirror = self._mirror(request.runtime)
         await self.aafter_agent(request.state, request.runtime)
-        return await handler(request)
+        return await self._calls.arun(*_place(request), lambda: handler(request), store)
 
     def after_agent(self, state: Any, runtime: Any) -> None:
         _record(self._mirror(runtime), state["messages"])
@@ -109,6 +118,27 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         return StructuredTool(
             name=function["name"], description=function["description"], args_schema=function["parameters"], func=recall
         )
+
+
+def _place(request: ToolCallRequest) -> tuple[str | None, list[str | None], str | None]:
+    """The reply, its calls and this call."""
+    replies = (message for message in reversed(request.state["messages"]) if isinstance(message, AIMessage))
+    reply = next(replies, None) or AIMessage("")
+    return reply.id, [call["id"] for call in reply.tool_calls], request.tool_call["id"]
+
+
+def _record_result(mirror: Mirror[AnyMessage], request: ToolCallRequest, outcome: Any) -> None:
+    results = [result for result in _results(outcome) if result.tool_call_id == request.tool_call["id"]]
+    mirror.record_results(request.state["messages"], results)
+
+
+def _results(outcome: Any) -> list[ToolMessage]:
+    """A tool gives a message, a `Command` that holds some, or a list of those."""
+    if isinstance(outcome, Command):
+        return _results(outcome.update.get("messages")) if isinstance(outcome.update, dict) else []
+    if isinstance(outcome, list):
+        return [result for item in outcome for result in _results(item)]
+    return [outcome] if isinstance(outcome, ToolMessage) else []
 
 
 def _has_schema(tool: Any) -> bool:

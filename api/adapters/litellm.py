@@ -99,24 +99,27 @@ class Recorder:
             session = self.session
             info = session.configure(token_budget=self._token_budget) if self._token_budget else session.info()
             self._token_budget = info.token_budget
-            wanted = self._policy(info.auto_commit_policy)
-            # A host that turned auto commit off, or chose its triggers, keeps its choice.
-            chosen = "auto_commit_policy" in session._config.model_fields_set
-            if wanted != info.auto_commit_policy and (info.auto_commit_policy or not chosen):
-                session.configure(auto_commit_policy=(wanted.retention() if chosen else wanted).model_dump())
+            current, wanted = info.auto_commit_policy, self._policy(info.auto_commit_policy)
+            off = not current and (info.token_budget or "auto_commit_policy" in session._config.model_fields_set)
+            if wanted != current and not off:
+                session.configure(auto_commit_policy=wanted.model_dump())
             self._retention = wanted.retention().model_dump()
         return self._retention
 
     def _policy(self, current: AutoCommitPolicy | None) -> AutoCommitPolicy:
+        """A policy that the host chose stays, but for its retention if a count is given."""
         budget = self._token_budget
+        trigger = trigger_of(SessionConfig(token_budget=budget))
+        usual = trigger.policy if trigger else _TURNS
+        chosen = current if current and current.model_dump() not in (usual.model_dump(), _TURNS.model_dump()) else None
         if self._count is None and current and current.model_dump() != _TURNS.model_dump():
             return current
-        pending = int(budget * (FIRE_SHARE - KEEP_SHARE)) if budget else _TURNS.pending_token_threshold
-        triggers = {"pending_token_threshold": pending, "message_count_threshold": 0, "idle_timeout_seconds": 0}
+        fields = (chosen or usual).model_dump()
+        if budget and not chosen:
+            fields["pending_token_threshold"] = int(budget * (FIRE_SHARE - KEEP_SHARE))
         if self._count is not None:
-            return AutoCommitPolicy.of(triggers | {"keep_recent_count": self._count})
-        trigger = trigger_of(SessionConfig(token_budget=budget))
-        return AutoCommitPolicy.of(trigger.policy.model_dump() | triggers) if trigger else _TURNS
+            fields |= Retention.of({"keep_recent_count": self._count}).model_dump()
+        return AutoCommitPolicy.of(fields)
 
 
 class _Chat(Dialect[Any]):

@@ -8,7 +8,7 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -74,6 +74,11 @@ class Mirror(Generic[M]):
                 del self._seen[at]
             self._seen.appendleft((len(messages), messages[-1]))
 
+    def record_results(self, messages: Sequence[M], results: Sequence[M]) -> None:
+        """Stores results before the host has put them after `messages`. Their ids keep them from coming twice."""
+        with self._lock:
+            self._append([entry for entry in self._entries([*messages, *results], len(messages)) if entry.id])
+
     def context(self, beside: Sequence[Any]) -> list[M]:
         """Within an epoch, only the messages that are new have to be converted."""
         context = self.link.context("openai", beside)
@@ -89,8 +94,20 @@ class Mirror(Generic[M]):
             try:
                 self.link.session.append([entry.body for entry in new], ids=[e.id for e in new], format="openai")
                 return
-            except Conflict as conflict:  # the host has changed a message since: keep both
-                new[conflict.details["index"]] = new[conflict.details["index"]]._replace(id=None)
+            except Conflict as conflict:  # the host has changed a message since
+                at = conflict.details["index"]
+                if new[at].body["role"] != "tool" or not self._take_back(new[at], new):
+                    new[at] = new[at]._replace(id=None)  # keep both
+
+    def _take_back(self, changed: _Entry, new: list[_Entry]) -> bool:
+        """A result that was stored early may since have been redacted. It goes, if `new` has all that goes with it."""
+        ids = self.link.session.page(len(new) + 1).message_ids
+        if changed.id not in ids[1:] or not {entry.id for entry in new}.issuperset(
+            ids[(at := ids.index(changed.id)) :]
+        ):
+            return False
+        self.link.session.rewind(ids[at - 1])
+        return True
 
     def _entries(self, messages: Sequence[M], start: int) -> list[_Entry]:
         """A reply and its results get ids, which lets any process find its place. A query may be said again."""
@@ -119,7 +136,11 @@ class Mirror(Generic[M]):
             places = {entry.id: at for at, entry in enumerate(stored) if entry.id}
             anchor = next((at for at in reversed(range(len(entries))) if entries[at].id in places), None)
             if anchor is not None:
-                return _after(entries[anchor + 1 :], stored[places[entries[anchor].id or ""] + 1 :])[0]
+                place = places[entries[anchor].id or ""]
+                if all(entry.body["role"] == "tool" for entry in stored[place:]):  # perhaps not all of the Step's
+                    step = takewhile(lambda entry: entry.id and entry.body["role"] == "tool", entries[anchor::-1])
+                    return entries[anchor + 1 - sum(1 for _ in step) :]
+                return _after(entries[anchor + 1 :], stored[place + 1 :])[0]
             if look == _FIRST_LOOK < total <= len(messages) - start:  # a host that resends all, one for one
                 rest = self._entries(messages, start + total - look)
                 if _likenesses(rest[:look]) == _likenesses(stored):
@@ -170,7 +191,8 @@ def _after(entries: list[_Entry], stored: list[_Entry]) -> tuple[list[_Entry], b
             known, found = at + 1, found + 1
     if known == turn < len(theirs):
         starts = (at for at in places.get(theirs[turn], ()) if at >= max(position, len(ours) - len(theirs) + turn))
-        known += next((len(ours) - at for at in starts if ours[at:] == theirs[turn : turn + len(ours) - at]), 0)
+        sizes = (len(ours) - at for at in starts)  # parallel results may be stored in another order
+        known += next((size for size in sizes if Counter(ours[-size:]) == Counter(theirs[turn : turn + size])), 0)
     return entries[known:], found == turn
 
 

@@ -1,16 +1,18 @@
 """A capability for pydantic-ai."""
 
+import asyncio
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic_ai import AgentRunResult, FunctionToolset, RunContext, Tool
 from pydantic_ai import messages as p
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
 from pydantic_ai.models import ModelRequestContext
 
 from turnkeep.adapters import chat
+from turnkeep.adapters.calls import Calls
 from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
 from turnkeep.core.values import Json
@@ -28,7 +30,8 @@ class Turnkeep(AbstractCapability[Any]):
     def __init__(self, session: Source, *, token_budget: int | None = None, recall_tools: bool = True) -> None:
         self._mirrors = Mirrors(session, token_budget, _Messages())
         self._toolset = FunctionToolset[Any]([self._tool(f) for f in RECALL_FUNCTIONS]) if recall_tools else None
-        self._history: list[p.ModelMessage] = []  # the run's own list, which `on_run_error` is not given
+        self._calls = Calls()
+        self._history: list[p.ModelMessage] = []  # the run's own list, which `wrap_run` is not given
 
     async def for_run(self, ctx: RunContext[Any]) -> "Turnkeep":
         return copy.copy(self)
@@ -57,17 +60,36 @@ class Turnkeep(AbstractCapability[Any]):
         await self._record(ctx, ctx.messages)
         return args
 
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        def store(result: Any) -> Awaitable[None]:
+            part = p.ToolReturnPart(call.tool_name, _returned(result), call.tool_call_id, tool_kind=call.tool_kind)
+            return mirror.link.off_loop(lambda: mirror.record_results(ctx.messages, [p.ModelRequest([part])]))
+
+        mirror = self._mirror(ctx)
+        reply = next((message for message in reversed(ctx.messages) if isinstance(message, p.ModelResponse)), None)
+        ids = [made.tool_call_id for made in reply.tool_calls] if reply else []
+        if reply is None or call.tool_call_id not in ids:  # one tool calls another
+            return await handler(args)
+        return await self._calls.arun(
+            (ctx.run_id, reply.timestamp), ids, call.tool_call_id, lambda: handler(args), store
+        )
+
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
         await self._record(ctx, result.all_messages())
         return result
 
-    async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> AgentRunResult[Any]:
-        await self._record(ctx, self._history)
-        raise error
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        try:
+            return await handler()
+        except BaseException:  # `on_run_error` would miss Ctrl-C, and a caller that leaves `iter()`
+            await self._record(ctx, self._history)
+            raise
 
     async def _record(self, ctx: RunContext[Any], messages: list[p.ModelMessage]) -> None:
         mirror = self._mirror(ctx)
-        await mirror.link.off_loop(lambda: mirror.record(_finished(messages)))
+        await asyncio.shield(mirror.link.off_loop(lambda: mirror.record(_finished(messages))))
 
     def _mirror(self, ctx: RunContext[Any]) -> Mirror[p.ModelMessage]:
         return self._mirrors.of(ctx, lambda: str(ctx.conversation_id))
@@ -78,6 +100,10 @@ class Turnkeep(AbstractCapability[Any]):
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return Tool.from_schema(recall, name, description, parameters, takes_ctx=True, strict=False)
+
+
+def _returned(result: Any) -> Any:
+    return result.return_value if isinstance(result, p.ToolReturn) else result
 
 
 def _finished(messages: list[p.ModelMessage]) -> list[p.ModelMessage]:

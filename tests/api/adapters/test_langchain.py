@@ -1,14 +1,21 @@
+import asyncio
+import threading
+
 import pytest
+from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import HumanMessage, convert_to_openai_messages
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_openai_messages
+from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
 from langgraph.types import Command
 from pydantic import BaseModel, Field
 
 from support.fake_provider import FakeProvider, Reply
 from support.hosts import DONE, QUERY, Audit, audit_of, in_turn, inspect_shelf, langchain_agent, said_in
 from turnkeep import InvalidArgument
+from turnkeep.adapters.langchain import TurnkeepMiddleware
 
 THREAD = {"configurable": {"thread_id": "t"}}
 SHELF = Reply(calls=[("inspect_shelf", {"number": 1})])
@@ -101,3 +108,67 @@ def test_images_and_files_reach_the_model_as_they_would_without_turnkeep(session
     with FakeProvider() as provider:
         langchain_agent(session, provider).invoke({"messages": [message]})
     assert provider.requests[0].messages[-1] == convert_to_openai_messages(message)
+
+
+def paying(session, provider, pay, *others):
+    model = ChatOpenAI(model="gpt-4.1", base_url=provider.url, api_key="none")
+    return create_agent(model, [pay], middleware=[TurnkeepMiddleware(session), *others])
+
+
+PAY_BOTH = Reply(calls=[("pay", {"who": "ada"}), ("pay", {"who": "bob"})])
+CALLED = [QUERY, {"who": "ada"}, {"who": "bob"}]
+ASKED = {"messages": [("user", QUERY)]}
+
+
+def test_a_result_is_stored_though_the_run_hits_its_limit_before_the_next_model_call(session):
+    with FakeProvider(script=in_turn(SHELF, Reply(DONE))) as provider:
+        with pytest.raises(GraphRecursionError):
+            langchain_agent(session, provider).invoke(ASKED, {"recursion_limit": 2})
+        langchain_agent(session, provider).invoke({"messages": []})
+    assert said_in(session) == [QUERY, {"number": 1}, inspect_shelf(1), DONE]
+
+
+@pytest.fixture
+def result_stored(session, monkeypatch):
+    stored, append = threading.Event(), session.append
+
+    def watched(messages, **options):
+        append(messages, **options)
+        if messages[-1]["role"] == "tool":
+            stored.set()
+
+    monkeypatch.setattr(session, "append", watched)
+    return stored
+
+
+@pytest.mark.parametrize("run", [lambda agent: agent.invoke(ASKED), lambda agent: asyncio.run(agent.ainvoke(ASKED))])
+def test_a_result_is_stored_while_an_earlier_call_hangs_and_then_raises(session, result_stored, run):
+    def pay(who: str) -> str:
+        """Pays."""
+        if who == "ada":
+            raise RuntimeError("declined" if result_stored.wait(30) else "never stored")
+        return "paid"
+
+    with FakeProvider(script=in_turn(PAY_BOTH)) as provider, pytest.raises(RuntimeError, match="declined"):
+        run(paying(session, provider, pay))
+    assert said_in(session) == [*CALLED, "paid"]
+
+
+def test_a_result_that_is_redacted_after_it_was_stored_is_replaced(session):
+    def pay(who: str) -> str:
+        """Pays."""
+        return "paid ada@example.com" if who == "ada" else "paid"
+
+    with FakeProvider(script=in_turn(PAY_BOTH, Reply(DONE))) as provider:
+        paying(session, provider, pay, PIIMiddleware("email", apply_to_tool_results=True)).invoke(ASKED)
+    assert said_in(session) == [*CALLED, "paid [REDACTED_EMAIL]", "paid", DONE]
+    assert "example.com" not in provider.requests[-1].text
+
+
+def test_a_new_process_adds_the_results_that_a_step_still_lacks(session):
+    calls = [{"id": who, "name": "pay", "args": {"who": who}} for who in ("ada", "bob")]
+    step = [HumanMessage(QUERY, id="q"), AIMessage("", tool_calls=calls, id="a")]
+    ada, bob = (ToolMessage(f"paid {who}", tool_call_id=who) for who in ("ada", "bob"))
+    for messages in ([*step, bob], [*step, ada, bob]):
+        TurnkeepMiddleware(session).after_agent({"messages": messages}, None)
+    assert said_in(session) == [*CALLED, "paid bob", "paid ada"]

@@ -119,3 +119,20 @@ def test_any_mix_of_resending_and_restarts_stores_each_message_once(runtime, tur
             truth += more
             recorder.record(messages)
     assert list(session.history()) == truth
+
+
+def test_what_the_host_chose_on_an_earlier_handle_stays(runtime):
+    runtime.session("off", token_budget=8000, auto_commit_policy=None).info()
+    runtime.session("own", auto_commit_policy={"pending_token_threshold": 999}).info()
+    for name in ("off", "own"):
+        Recorder(runtime.session(name), commit_keep_recent_count=4).record([user("Hi.")])
+    assert runtime.session("off").info().auto_commit_policy is None
+    policy = runtime.session("own").info().auto_commit_policy
+    assert (policy.pending_token_threshold, policy.keep_recent_count) == (999, 4)
+
+
+def test_results_that_are_resent_in_another_order_are_stored_once(session):
+    calls, first, second = step("weather", "map")
+    Recorder(session).record([user("Hi."), calls, second, first])
+    Recorder(session).record([user("Hi."), calls, first, second, reply("Done.")])
+    assert list(session.history()) == [user("Hi."), calls, second, first, reply("Done.")]

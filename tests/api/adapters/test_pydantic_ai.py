@@ -108,3 +108,40 @@ def test_a_run_that_waited_for_approval_resumes(session):
         agent = pydantic_agent(session, provider, **options)
         assert run(agent, message_history=history, deferred_tool_results=approved).output == DONE
     assert said_in(session) == audit_of(1)
+
+
+def test_a_result_is_stored_though_the_run_is_cancelled_during_another_call(session):
+    async def cancelled(provider):
+        run, paid = asyncio.current_task(), asyncio.Event()
+
+        async def pay(who: str) -> str:
+            if who == "ada":
+                await paid.wait()
+                for _ in range(50):  # the other result passes up through the hooks
+                    await asyncio.sleep(0)
+                run.cancel()
+                await asyncio.Event().wait()
+            paid.set()
+            return "paid"
+
+        await pydantic_agent(session, provider, tools=[pay]).run(QUERY)
+
+    both = Reply(calls=[("pay", {"who": "ada"}), ("pay", {"who": "bob"})])
+    with FakeProvider(script=in_turn(both, Reply(DONE))) as provider:
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(cancelled(provider))
+        asyncio.run(pydantic_agent(session, provider).run(None))
+    assert said_in(session) == [QUERY, {"who": "ada"}, {"who": "bob"}, "paid", DONE]
+
+
+def test_a_result_is_stored_though_the_caller_leaves_the_run(session):
+    async def leave(agent):
+        async with agent.iter(QUERY) as run:
+            async for node in run:
+                if agent.is_call_tools_node(node):
+                    await run.next(node)
+                    return
+
+    with FakeProvider(script=Audit(1)) as provider:
+        asyncio.run(leave(pydantic_agent(session, provider)))
+    assert said_in(session) == audit_of(1)[:-1]
