@@ -5,56 +5,55 @@ free space. The renamed folder is also the record that work remains, so it goes 
 crash leaves.
 """
 
-import hashlib
 import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from turnkeep.actors import messages as m
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import Overloaded, SessionNotFound, Unavailable
 from turnkeep.core.store import locks
 from turnkeep.core.store.disk import names_in, read_optional
-from turnkeep.core.store.layout import LOCK, META, escape, session_dir, user_dir
+from turnkeep.core.store.erasures import PREFIX, pending, tag_of, wait_for_writers
+from turnkeep.core.store.layout import META, escape, session_dir, user_dir
 from turnkeep.core.store.lines import read_document
 from turnkeep.core.store.root import Hint, Store
-from turnkeep.core.values import encode
+from turnkeep.sharding.state import check_held
 
 if TYPE_CHECKING:
     from turnkeep.engine import Engine
 
-_PREFIX = "erasing."
-
 
 def erase_user(engine: "Engine", account: str, user: str) -> None:
-    store, tag = engine.store, _tag(account, user)
+    check_held(engine.store, account, user)
+    try:
+        _erase(engine, account, user)
+    except Overloaded as error:  # which would say that nothing was done
+        raise Unavailable(f"the erasure may be unfinished: {error.message}") from None
+    check_held(engine.store, account, user)  # or a move took the user aside meanwhile
+
+
+def _erase(engine: "Engine", account: str, user: str) -> None:
+    store, tag = engine.store, tag_of(account, user)
     folder = user_dir(store.root, account, user)
-    moved = f"{store.root}/{_PREFIX}{tag}.{store.clock.nonce()[:8]}.{escape(account)}"
+    moved = f"{store.root}/{PREFIX}{tag}.{store.clock.nonce()[:8]}.{escape(account)}"
     # Operations in flight write by path. This guard keeps the path from being made again until they have ended.
     with suppress(FileNotFoundError), locks.guard(store.machine, os.path.dirname(folder), wait=True):
         store.disk.rename(folder, moved)
-        wait_for_writers(store, moved)
+        wait_for_writers(store.machine, moved)
     engine.searcher.forget_user(account, user)
     for key in engine.supervisor.resident():
         if key[:2] == (account, user):
             with suppress(SessionNotFound):
                 engine.ask(key, m.Describe())  # an open file would keep its bytes on the disk
-    finished = [_finish(store, name, wait=True) for name in pending(store) if name.startswith(_PREFIX + tag)]
+    finished = [_finish(store, name, wait=True) for name in pending(store.machine, store.root, tag)]
     if not any(finished):
         _remove_strays(store, tag)
         store.disk.sync_dir(store.root)  # whoever removed the last of it may have died before this
 
 
 def finish_pending(engine: "Engine") -> None:
-    for name in pending(engine.store):
+    for name in pending(engine.store.machine, engine.store.root):
         _finish(engine.store, name, wait=False)
-
-
-def pending(store: Store) -> list[str]:
-    return [name for name in names_in(store.disk, store.root) if name.startswith(_PREFIX) and name.count(".") >= 3]
-
-
-def _tag(account: str, user: str) -> str:
-    return hashlib.blake2b(encode((account, user)), digest_size=12).hexdigest()
 
 
 def _finish(store: Store, name: str, *, wait: bool) -> bool:
@@ -65,28 +64,12 @@ def _finish(store: Store, name: str, *, wait: bool) -> bool:
             disk.sync_dir(store.root)
             with suppress(FileNotFoundError):
                 disk.sync_dir(f"{store.root}/users/{account}")
-            wait_for_writers(store, moved)
+            wait_for_writers(store.machine, moved)
             _remove_strays(store, tag)
             disk.remove(moved)
             disk.sync_dir(store.root)
             return True
     return False
-
-
-def wait_for_writers(store: Store, moved: str) -> None:
-    """Whoever takes one of these locks from now on finds that its session is gone."""
-    with suppress(FileNotFoundError), locks.guard(store.machine, f"{moved}/sessions", wait=True):
-        pass  # the index's lock
-    for name in names_in(store.disk, f"{moved}/sessions"):
-        folder = f"{moved}/sessions/{name}"
-        with suppress(FileNotFoundError, NotADirectoryError):
-            lock = store.disk.open(f"{folder}/{LOCK}")
-            try:
-                locks.acquire(lock, store.clock)
-            finally:
-                locks.release(lock)
-            with locks.guard(store.machine, folder, wait=True):
-                pass
 
 
 def _remove_strays(store: Store, tag: str) -> None:
@@ -111,7 +94,7 @@ def _remove_hint(store: Store, path: str, tag: str) -> None:
     hint = read_document(data, Hint)
     if hint is None:  # it may be anybody's, and is of use to nobody
         disk.remove(path)
-    elif _tag(*hint.key[:2]) == tag:
+    elif tag_of(*hint.key[:2]) == tag:
         with suppress(FileNotFoundError), locks.guard(store.machine, path, wait=True, is_file=True) as mine:
             if mine and not disk.stamp(f"{session_dir(store.root, hint.key)}/{META}"):  # or the user has come back
                 disk.remove(path)

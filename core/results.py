@@ -129,6 +129,7 @@ class SessionInfo(Reply):
     incarnation: str
     token_budget: int | None
     auto_commit_policy: AutoCommitPolicy | None
+    auto_commit_off: bool = False  # turned off, as against never set
     memory_policy: MemoryPolicy | None
     created_at: str
     updated_at: str

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from turnkeep.actors import messages as m
-from turnkeep.core.errors import AlreadyExists, InvalidArgument, SessionNotFound
+from turnkeep.core.errors import AlreadyExists, Conflict, InvalidArgument, SessionNotFound
 from turnkeep.core.results import Reply
 from turnkeep.core.store import ids, locks
 from turnkeep.core.store.disk import Disk, ensure_dir, names_in, read_optional, replace_file, write_file
@@ -20,6 +20,7 @@ from turnkeep.core.store.session import SessionFiles
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.maintenance.walk import engine_of, is_folder, places
 from turnkeep.runtime import Sessions
+from turnkeep.sharding.state import read_state
 
 _MARKER = "format.json"
 _UNFINISHED = b'{"unfinished_backup":true}\n'  # no version, so nothing opens it as a store
@@ -72,6 +73,7 @@ def _fill(engine: Engine, copy: Store) -> Backup:
         disk.sync_dir(copy.root)
         for folder in folders:
             ensure_dir(disk, folder)
+        shard = read_state(store)
         for folder, key in places(store):
             target = copy.root + folder.removeprefix(store.root)
             if key is None:
@@ -84,6 +86,8 @@ def _fill(engine: Engine, copy: Store) -> Backup:
                 result.sessions += 1
                 result.messages += snapshot.head
                 result.archives += snapshot.archives
+        if shard and (shard.in_transit or shard != read_state(store)):
+            raise Conflict("a slot is being moved, so its users would be missing; back up once the move has finished")
         disk.sync_dir(copy.hints_folder)
     except BaseException:
         with suppress(OSError):

@@ -12,6 +12,7 @@ from pathlib import Path
 from turnkeep import erasing
 from turnkeep.core.store import locks
 from turnkeep.core.store.disk import names_in
+from turnkeep.core.store.erasures import pending
 from turnkeep.core.store.index import IndexFile
 from turnkeep.core.store.root import Store
 from turnkeep.core.summary.llm import DEFAULT_WINDOW, model_limits
@@ -19,6 +20,7 @@ from turnkeep.core.summary.summariser import Summariser
 from turnkeep.engine import Engine
 from turnkeep.maintenance.findings import Trouble, note
 from turnkeep.settings import Settings
+from turnkeep.sharding.state import read_state
 
 _LOW_SPACE_BYTES = 64 * 2**20
 
@@ -67,13 +69,15 @@ def _make_private(top: str) -> None:
 
 def leftovers(engine: Engine) -> Iterator[Trouble]:
     store = engine.store
-    for name in erasing.pending(store):
+    for name in pending(store.machine, store.root):
         if _is_abandoned(store, path := f"{store.root}/{name}"):
             finish = partial(erasing.finish_pending, engine)
             yield Trouble(path, "Erasing a user was cut short, and their files are still here.", "Finish it.", finish)
     for name in names_in(store.disk, trash := f"{store.root}/trash"):
         if _is_abandoned(store, path := f"{trash}/{name}"):
             yield Trouble(path, "A deletion or a fork was cut short.", "Remove what it left.", store.empty_trash)
+    for slot in state.in_transit if (state := read_state(store)) else ():
+        yield Trouble(f"{store.root}/shard", f"Slot {slot} is between shards, unchecked.", "Finish `shards-move`.")
     for name in store.hint_names():
         if not store.read_hint(name) and store.disk.stamp(path := f"{store.hints_folder}/{name}"):
             yield Trouble(path, "This hint cannot be read.", "Remove it.", partial(store.disk.remove, path))

@@ -6,19 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pydantic import ValidationError
-
 from turnkeep.actors import messages as m
 from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, Overloaded, SessionNotFound
-from turnkeep.core.store.disk import ensure_dir, names_in, read_optional, replace_file
+from turnkeep.core.store.disk import ensure_dir, names_in, replace_file
+from turnkeep.core.store.erasures import wait_for_writers
 from turnkeep.core.store.layout import unescape
 from turnkeep.core.store.root import Hint
 from turnkeep.engine import Engine, disk_errors
-from turnkeep.erasing import wait_for_writers
 from turnkeep.maintenance.walk import folders_in, is_folder, places_of
 from turnkeep.sharding import parcels
 from turnkeep.sharding.slots import shard_name, slot_of
-from turnkeep.sharding.state import Move, ShardState, Stage
+from turnkeep.sharding.state import Move, ShardState, Stage, read_state
 
 _DRAIN_SECONDS = 20
 
@@ -158,7 +156,7 @@ class Shard:
         for folder in self._users_of(slot):
             self._relocate(folder, self._aside(slot))
         for folder in self._users_aside(slot):
-            wait_for_writers(self._store, folder)
+            wait_for_writers(self._store.machine, folder)
         for key in self._engine.supervisor.resident():
             if slot_of(*key[:2]) == slot:
                 with suppress(SessionNotFound):
@@ -230,15 +228,10 @@ class Shard:
         self.state = state
 
     def _load(self, name: str | None) -> ShardState:
-        path = f"{self._folder}/state.json"
-        if (data := read_optional(self._disk, path)) is None:
+        if (state := read_state(self._store)) is None:
             if not name:
-                raise InvalidArgument(f"{path} is missing; name this shard with --shard")
+                raise InvalidArgument(f"{self._folder}/state.json is missing; name this shard with --shard")
             return ShardState(name=name)
-        try:
-            state = ShardState.model_validate_json(data)
-        except ValidationError:
-            raise Damaged(f"{path} is unreadable; remove it, and run `turnkeep shards-assign`") from None
         if name and name != state.name:
             raise InvalidArgument(f"shard: {self._store.root} is the store of {state.name}, and not of {name}")
         return state

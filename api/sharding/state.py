@@ -12,10 +12,13 @@ To cancel, the source opens a slot that is still leaving. After any crash the mo
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from turnkeep.core.errors import Damaged, NotServed
 from turnkeep.core.requests import Request
-from turnkeep.sharding.slots import SHARD_NAME, SLOTS
+from turnkeep.core.store.disk import read_optional
+from turnkeep.core.store.root import Store
+from turnkeep.sharding.slots import SHARD_NAME, SLOTS, slot_of
 
 Slot = Annotated[int, Field(ge=0, lt=SLOTS)]
 ShardName = Annotated[str, Field(pattern=f"^{SHARD_NAME.pattern}$")]
@@ -32,3 +35,23 @@ class ShardState(Request):
     name: ShardName
     served: frozenset[Slot] = frozenset()
     moves: dict[Slot, Move] = Field(default_factory=dict)
+
+    @property
+    def in_transit(self) -> list[int]:
+        """The slots whose users may lie aside, where nothing else looks."""
+        return [slot for slot, move in self.moves.items() if move.stage != "left"]
+
+
+def read_state(store: Store) -> ShardState | None:
+    """None if the store is not a shard."""
+    path = f"{store.root}/shard/state.json"
+    data = read_optional(store.disk, path)
+    try:
+        return None if data is None else ShardState.model_validate_json(data)
+    except ValidationError:
+        raise Damaged(f"{path} is unreadable; remove it, and run `turnkeep shards-assign`") from None
+
+
+def check_held(store: Store, account: str, user: str) -> None:
+    if (state := read_state(store)) and (slot := slot_of(account, user)) not in state.served:
+        raise NotServed(f"this user's slot, {slot}, is not served by {state.name}; go through the proxy", slot=slot)

@@ -1,6 +1,7 @@
 """Reading a context: the overview, the uncovered archives and the live log, fitted to a budget."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from turnkeep.core.context import Shown, Window, tools_tokens
 from turnkeep.core.coverage import Unsettled, Visible
@@ -17,6 +18,13 @@ from turnkeep.core.turns import Timeline
 from turnkeep.core.values import encode, own
 
 _MAX_WINDOWS = 4
+
+
+def _schemas(tools: list[Any]) -> bytes:
+    try:
+        return encode(tools)
+    except (TypeError, RecursionError):  # an SDK's objects, or something that `own` will name
+        return encode(own(tools, ("tools",)))
 
 
 class ContextReader:
@@ -48,7 +56,7 @@ class ContextReader:
         self._refresh()
         budget = request.token_budget
         budget = files.config.token_budget or DEFAULT_TOKEN_BUDGET if budget is None else budget
-        tools = encode(own(request.tools, ("tools",))) if request.tools else b""
+        tools = _schemas(request.tools) if request.tools else b""
         if budget:
             shown = self._window(format.name, budget, tools).read()
             if format.name != "native":

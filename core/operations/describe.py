@@ -50,6 +50,7 @@ def info(files: SessionFiles) -> SessionInfo:
         incarnation=meta.incarnation,
         token_budget=files.config.token_budget,
         auto_commit_policy=files.trigger.policy if files.trigger else None,
+        auto_commit_off=not files.trigger and "auto_commit_policy" in files.config.model_fields_set,
         memory_policy=files.config.memory_policy and files.config.memory_policy.model_copy(deep=True),
         created_at=iso_time(meta.created_at),
         updated_at=iso_time(max(meta.created_at, meta.updated_at, last_message)),

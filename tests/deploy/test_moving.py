@@ -14,6 +14,7 @@ from turnkeep import Runtime
 from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, Unavailable
 from turnkeep.core.store.disk import LocalDisk
 from turnkeep.core.values import encode
+from turnkeep.maintenance import backup, doctor
 from turnkeep.server.identity import Caller
 from turnkeep.server.routing import Call
 from turnkeep.sharding import cluster, parcels, steps
@@ -79,6 +80,23 @@ def cut_short(source, target, shard, step):
     with pytest.raises(Unavailable):
         cluster.move(SLOT, source, target)
     shard.before.clear()
+
+
+def test_upkeep_never_passes_over_a_slot_in_transit(a, start, tmp_path):
+    b = start("b")
+    a.say("ada's words")
+    cut_short(a, b, b, "expect")
+    with pytest.raises(Conflict, match="being moved"):
+        backup(a.runtime, tmp_path / "copy")
+    assert "between shards" in str(doctor(a.runtime).findings)
+    with pytest.raises(NotServed):
+        a.runtime.erase_user("ada")
+    cluster.move(SLOT, a, b)
+    with pytest.raises(NotServed):
+        a.runtime.erase_user("ada")
+    assert backup(b.runtime, tmp_path / "copy").sessions == 1
+    b.runtime.erase_user("ada")
+    assert not b.holds("ada's words")
 
 
 def test_a_slots_users_move_whole_and_the_others_stay(a, start, monkeypatch):
