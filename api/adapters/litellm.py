@@ -100,8 +100,7 @@ class Recorder:
             info = session.configure(token_budget=self._token_budget) if self._token_budget else session.info()
             self._token_budget = info.token_budget
             current, wanted = info.auto_commit_policy, self._policy(info.auto_commit_policy)
-            off = not current and (info.token_budget or "auto_commit_policy" in session._config.model_fields_set)
-            if wanted != current and not off:
+            if wanted != current and not info.auto_commit_off:
                 session.configure(auto_commit_policy=wanted.model_dump())
             self._retention = wanted.retention().model_dump()
         return self._retention

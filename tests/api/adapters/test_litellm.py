@@ -122,7 +122,7 @@ def test_any_mix_of_resending_and_restarts_stores_each_message_once(runtime, tur
 
 
 def test_what_the_host_chose_on_an_earlier_handle_stays(runtime):
-    runtime.session("off", token_budget=8000, auto_commit_policy=None).info()
+    runtime.session("off", auto_commit_policy=None).info()
     runtime.session("own", auto_commit_policy={"pending_token_threshold": 999}).info()
     for name in ("off", "own"):
         Recorder(runtime.session(name), commit_keep_recent_count=4).record([user("Hi.")])
