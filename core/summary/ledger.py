@@ -14,6 +14,7 @@ from itertools import chain
 
 from turnkeep.core import tokens
 from turnkeep.core.messages import Message
+from turnkeep.core.summary.masking import is_secret_name
 from turnkeep.core.summary.mentions import (
     MAX_VALUE_CHARS,
     SCANNED_CHARS,
@@ -149,6 +150,8 @@ def _read_tier(text: str, tier: Tier) -> Iterator[Mention]:
     for quoted, word in _WORD.findall(text):
         if word.endswith(":"):
             label, groups, place = word[:-1], groups + 1, 0
+            continue
+        if is_secret_name(label):
             continue
         value = quoted or word.removesuffix(";")
         weight = TIER_WEIGHTS[tier] * field_weight(value, label) / (1 + groups / 30 + place / 12)

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 MASK = "[masked]"
 
 _SLICE_CHARS = 1 << 16  # a regex holds the GIL for as long as it runs
+_COLOUR = re.compile(r"(?:\x1b|\\{1,8}u001[bB])\[[0-9;]{0,40}[mK]")  # a terminal's, which would cling to a secret
 _BREAK = re.compile(r"[\n,]")
 
 
@@ -48,20 +50,52 @@ _TOKENS = (
 
 _URL_PASSWORD = re.compile(r"(://[^\s/:@\"'<>]{0,128}:)(?!\d{1,5}[/?#,])[^\s/\"'<>]{1,256}(?=@[\w\[])")
 
-# Matched against lower-cased text. The last group is the secret.
-_NAMES = ("password", "passwd", "passphrase", "pwd", "secret", "token", "key", "密码", "密钥", "口令")
-_ASSIGNED = (
-    r"""\\?["']?[ \t]{0,4}(?:[:=：]|is |是|为)[ \t]{0,4}(\\?["'`])?"""
-    r"""((?(1)[^\n"'`\\]{4,512}|[^\x00- "'`\\&,;}\x7f-\U0010ffff]{4,512}))"""
+# These are matched against lower-cased text.
+_NAMES = {
+    "pass": "pass(?:words?|wd|phrase|code)?",
+    "pwd": "pwd",
+    "secret": "secrets?",
+    "token": "tokens?",
+    "key": "key(?:s|_base)?",
+    **{name: name for name in ("密码", "密钥", "口令")},
+}
+_QUOTE = r"""\\{0,7}+["'`]"""
+_GAP = r"[ \t]{0,64}+"
+_NEWLINE = r"(?:\r?\n|(?:\\r)?\\n)"
+_QUOTED = rf"(?P<quote>{_QUOTE}|[“‘「])(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\n”’」])){{4,512}}+)"
+_GIVEN = (
+    rf"(?:(?:{_QUOTE})?,?(?:{_NEWLINE})?{_GAP}(?:{_QUOTE})?(?<![a-z])value(?:{_QUOTE})?{_GAP}[:=]"  # name, then value
+    rf"|(?:{_QUOTE}|\*\*?)?{_GAP}(?:=>|:=|=|(?:(?:is|是|为) ?)?[:：](?:\*\*)?(?P<below>{_GAP}{_NEWLINE})?|是|为)"
+    r"|(?: (?:for|of|to|on)(?: [\w.@-]{1,32}+){1,3}?)?(?:\*\*)? is:? "
+    r"|>(?P<element>[^<\n]{4,512}+)(?=</)"
+    r"|(?P<spaced> ))"
+    rf"(?(element)|{_GAP}(?:\[(?P<list>(?=(?:\s|\\n){{0,64}}+{_QUOTE})[^\]]{{4,4096}}+)|{_QUOTED}"
+    r"""|(?P<bare>[^\x00- "'`\\&,;}\x7f-\U0010ffff]{4,512}+)))"""
 )
-_NAMED = tuple((name, re.compile(name + _ASSIGNED)) for name in _NAMES)
+_NAMED = tuple((word, re.compile(f"(?P<name>{name})(?![a-hj-z]){_GIVEN}")) for word, name in _NAMES.items())
+_ITEM = re.compile(rf"""({_QUOTE})((?:(?!\1).)*+)\1""")
+_FLAG = re.compile(r"(?<![\w-])--[a-z_-]*$")
+_LINE_END = re.compile(rf"""{_GAP}(?:{_NEWLINE}|\\*"|$)""")
+_LOGIN = re.compile(
+    r"""curl\b(?:[^\n]|(?<=\\)\n){0,400}?\s(?:-[a-z]{0,4}u ?|--(?:proxy-)?user[ =])\\*["']?[\w.@$+-]{0,64}+:"""
+    r"""(?!\$[{(]|\$[a-z_]+\b)([^\s"'\\]{1,256})"""
+)
+_SECRET_PASS = re.compile(
+    r"""(?:(?:db|database|user|admin|root|login|auth|smtp|mail|ftp|ssh|sql|pg|redis|proxy)[_.-]?|--|["'<])$"""
+)
 _SECRET_KEY = re.compile(r"(?:api|access|secret|private|account|signing|encryption|master|auth|subscription)[_ -]?$")
 _PLAIN_TOKEN = re.compile(r"(?:page|next|continuation|pagination|sync|cursor|idempotency)[_-]?$")
 _SCHEMES = (
+    ("curl", _LOGIN),
     ("bearer ", re.compile(r"bearer ([a-z0-9_.~+/=-]{16,})")),
     ("authorization", re.compile(r"""authorization\\?["']?: ?\\?["']?(?:basic|token|bearer) ([a-z0-9_.~+/=-]{8,})""")),
 )
-_CODE = re.compile(r"[$<{\[%*(]|[a-z_.]+[(\[]|[a-z_]+(?:\.[a-z_]+)+$|(?:none|null|true|false|string|undefined)\b")
+_PLACEHOLDER = re.compile(
+    r"\$(?:[{(].*|[A-Z_]+|[a-z_]+|[A-Z]+(?:_[A-Z0-9]+)+)|\{\{.*|\{[\w.\[\]'\"]*\}|<[^>]*>|<[A-Za-z_-]+|%\(.*|%\w+%"
+    r"|[*•.]*|\[masked\].*|(?i:none|null|true|false|string|undefined)\b.*"
+)
+_CODE = re.compile(r"[<{\[(]|[a-z_.]+[(\[]|[a-z_]+(?:\.[a-z_]+)+$|\$[a-z_]+[-/:\[.]|\*+[a-z_]+$")
+_SECRET_NAME = re.compile(rf"(?:{'|'.join(_NAMES.values())})$")
 _LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 
 _KEY_MARK = re.compile(r"-----(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----")
@@ -73,6 +107,8 @@ _KEY_CHARS = 16_384
 def mask(text: str) -> str:
     if len(text) < 8:
         return text
+    if "\x1b" in text or "\\u001" in text:
+        text = _COLOUR.sub("", text)
     if "PRIVATE KEY" in text:
         text = _without(text, _private_keys(text))
     return _mask_slice(text) if len(text) <= _SLICE_CHARS else "".join(map(_mask_slice, _slices(text)))
@@ -96,33 +132,71 @@ def _mask_slice(text: str) -> str:
     lowered = text.lower()
     if len(lowered) != len(text):  # a few letters grow, which would shift every position
         lowered = text.translate(_LOWER)
-    spans = sorted(_named_secrets(lowered))
+    spans = sorted(_named_secrets(lowered, text))
     return _without(text, iter(spans)) if spans else text
 
 
-def _named_secrets(text: str) -> Iterator[tuple[int, int]]:
+@lru_cache(maxsize=4096)
+def is_secret_name(label: str) -> bool:
+    """Whether a field or variable of this name holds a credential, as `db_password` does and `primary_key` does not."""
+    match = _SECRET_NAME.search(lowered := label.translate(_LOWER))
+    return match is not None and _names_a_secret(match[0], lowered[: match.start()], label[match.start() :])
+
+
+def _names_a_secret(name: str, before: str, spelled: str) -> bool:
+    if name == "pass":
+        return bool(_SECRET_PASS.search(before)) or (spelled == "PASS" and before.endswith("_"))
+    if name.startswith("key") or name == "tokens":
+        return bool(_SECRET_KEY.search(before))
+    return name != "token" or not _PLAIN_TOKEN.search(before)
+
+
+def _named_secrets(text: str, original: str) -> Iterator[tuple[int, int]]:
     for word, pattern in _SCHEMES:
         if word in text:
             yield from (match.span(1) for match in pattern.finditer(text))
-    for name, pattern in _NAMED:
-        if name in text:
-            yield from (match.span(2) for match in pattern.finditer(text) if _is_secret(name, match))
+    for word, pattern in _NAMED:
+        position = text.find(word)
+        while position >= 0:
+            spans = list(_secrets_given(match, original)) if (match := pattern.match(text, position)) else []
+            yield from spans
+            position = text.find(word, spans[-1][1] if spans else position + 1)
 
 
-def _is_secret(name: str, match: re.Match[str]) -> bool:
-    """Tells `password = "hunter2"` from `password = read_password()`, and an API key from a dictionary's."""
-    value, quoted = match[2].rstrip(".)"), bool(match[1])
-    before = match.string[max(0, match.start() - 16) : match.start()]
-    if _CODE.match(value) or (name == "key" and not _SECRET_KEY.search(before)):
+def _secrets_given(match: re.Match[str], original: str) -> Iterator[tuple[int, int]]:
+    text, name = match.string, match["name"]
+    before = text[max(0, match.start() - 24) : match.start()]
+    if match["spaced"] and name.isascii() and not ("--" in before and _FLAG.search(before)):
+        return
+    if not _names_a_secret(name, before, original[slice(*match.span("name"))]):
+        return
+    if match["below"] and not match["list"] and not _LINE_END.match(text, match.end() + len(match["quote"] or "")):
+        return
+    if match["list"]:
+        spans = [item.span(2) for item in _ITEM.finditer(text, *match.span("list"))]
+    else:
+        spans = [match.span("bare" if match["bare"] else "quoted" if match["quoted"] else "element")]
+    yield from (span for span in spans if _is_secret(original[slice(*span)], match))
+
+
+def _is_secret(value: str, match: re.Match[str]) -> bool:
+    """Tells `password = "hunter2"` from `password = read_password()`."""
+    name, bare = match["name"], bool(match["bare"])
+    value = value.rstrip(".)") if bare else value
+    if _PLACEHOLDER.fullmatch(value) or (bare and _CODE.match(value.lower())):
+        return False
+    is_flag = bool(match["spaced"]) and name.isascii()
+    if is_flag and bare and (value.startswith("-") or value.lower() in (name, "flag", "option", "argument")):
         return False
     has_digit = any(map(str.isdigit, value))
-    if name in ("token", "key", "secret"):
-        is_long = len(value) >= (8 if has_digit else 20) and (has_digit or "_" not in value)
-        return is_long and " " not in value and not _PLAIN_TOKEN.search(before)
+    if name.startswith(("token", "key", "secret")):
+        return len(value) >= (8 if has_digit else 20) and (has_digit or "_" not in value) and " " not in value
     if name == "pwd" and value.startswith("/"):
         return False
-    is_setting = match.string[match.end(0) - len(match[2]) - 1] == "=" and value != name
-    return quoted or has_digit or is_setting or not value.replace("_", "").isalpha()
+    if not bare or has_digit:
+        return True
+    is_setting = match.string[match.start("bare") - 1] == "=" and value.lower() != name
+    return is_flag or is_setting or not (match["below"] or value.replace("_", "").isalpha())
 
 
 def _private_keys(text: str) -> Iterator[tuple[int, int]]:

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from turnkeep.core.messages import Message
 from turnkeep.core.parts import Call, Opaque, Result, Text
-from turnkeep.core.summary.masking import MASK, mask
-from turnkeep.core.values import clean
+from turnkeep.core.summary.masking import MASK, is_secret_name, mask
+from turnkeep.core.values import clean, to_text
 
 Tier = Literal["Used", "Mentioned", "Seen"]  # by the user or in a call; by the assistant; in a tool's output
 
@@ -126,6 +126,8 @@ def best(mentions: Iterator[Mention], limit: int) -> tuple[Mention, ...]:
     """One mention for each value. One value among fifty of its label is worth less than one that stands alone."""
     distinct: dict[str, Mention] = {}
     for mention in mentions:
+        if is_secret_name(mention.label):  # whatever masking made of it
+            continue
         if mention.value not in distinct or distinct[mention.value].weight < mention.weight:
             distinct[mention.value] = mention
     crowds = Counter(mention.label for mention in distinct.values())
@@ -210,15 +212,26 @@ def fields(data: Any) -> Iterator[tuple[str, str]]:
         key, value = stack.pop()
         if isinstance(value, dict):
             is_table = bool(key) and len(value) > 1 and all(type(item) is int for item in value.values())
+            secret = _secret_named(key, value)
             for name, item in reversed(value.items()):
+                if secret and name.lower() == "value":
+                    name = secret
                 is_id = not name.replace("_", "").isalpha() and (sum(map(str.isdigit, name)) > 1 or "/" in name)
                 stack += [(key, item), (key, name)] if is_id or (is_table and "_" in name) else [(name, item)]
         elif isinstance(value, list):
             stack += [(key, item) for item in reversed(value)]
         elif value is not None and value != "":
             text = value if isinstance(value, str) else json.dumps(value)
-            hidden = 3 < len(text) <= 512 and _SECRET_FIELD.search(key) and MASK in mask(f'{key}="{text}"')
+            hidden = 3 < len(text) <= 512 and _SECRET_FIELD.search(key) and MASK in mask(f"{key}={to_text(text)}")
             yield key, MASK if hidden else sample(text)
+
+
+def _secret_named(key: str, entry: dict[str, Any]) -> str | None:
+    """The secret's name, if `entry` is such as {"name": "DB_PASSWORD", "value": ...}."""
+    if "value" not in entry and "Value" not in entry:
+        return None
+    names = (key, *(entry.get(field) for field in ("name", "key", "Name", "Key")))
+    return next((name for name in names if isinstance(name, str) and is_secret_name(name[-64:])), None)
 
 
 def _in_parts(message: Message) -> Iterator[Mention]:
@@ -236,6 +249,8 @@ def _in_parts(message: Message) -> Iterator[Mention]:
 
 def _in_fields(data: Any, tier: Tier) -> Iterator[Mention]:
     for key, text in fields(data):
+        if is_secret_name(key[-64:]):
+            continue
         if MASK not in text and _is_one_value(text):
             weight = field_weight(text, key)
             if len(text) > 2 * text.isascii() and (weight > 0.1 or tier == "Used"):

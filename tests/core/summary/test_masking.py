@@ -30,6 +30,19 @@ CREDENTIALS = [
     f'"client_secret": "{RANDOM}"',
     f"X-Api-Key: {RANDOM}",
     f"数据库密码是{RANDOM}，别告诉别人",
+    *(json.dumps({"password": start + RANDOM}) for start in ("$", "ab(", "ab'", "*", "<", "{")),
+    json.dumps({"api_keys": ["first-0123456789", RANDOM]}),
+    json.dumps({"name": "DB_PASSWORD", "value": RANDOM}),
+    f"- name: DB_PASSWORD\n  value: {RANDOM}",
+    *(f"cli --{flag} {RANDOM} -v" for flag in ("password", "token", "api-key", "db-pass", "client-secret")),
+    f"curl -s -u ada:{RANDOM} https://api.example",
+    *(f"{name}={RANDOM}" for name in ("DB_PASS", "GRAFANA_PASS", "SECRET_KEY_BASE")),
+    *(lead + RANDOM for lead in ("my password is: ", "The password for the db is ", "我的密码是：", "数据库密码 ")),
+    *(lead + RANDOM for lead in ("**Password:** ", "**Password**: ", "Password:\n", "password        = ")),
+    f"我的密码是“{RANDOM}”",
+    f"<password>{RANDOM}</password>",
+    f"\x1b[32mghp_{RANDOM}",
+    f"\x1b[1mpassword\x1b[0m: {RANDOM}",
     f"İİİ password={RANDOM}",
     f"{BEGIN}\n{KEY_LINES}\n{END}",
     f"{BEGIN}\n{KEY_LINES}",
@@ -66,11 +79,26 @@ def test_a_credential_is_masked_and_its_surroundings_stay(credential):
         "api_key=os.environ['KEY']",
         "API_KEY=${API_KEY}",
         '{"key": "PROJECT-12345", "max_tokens": 100000000, "next_page_token": "CgwI8a7b6c5d4e"}',
+        '{"primary_key": "ORD-2024-00017", "boarding_pass": "BP-771234", "keys": ["ORD-2024-00017"]}',
+        '{"password": "${DB_PASSWORD}", "passenger": "ada_1234", "name": "region", "value": "eu-west-1234"}',
+        "cli --max-tokens 100000000 --password-file /run/secret1 --password $DB_PASSWORD --key ORD-2024-00017",
+        "if not password:\n    raise Missing404",
+        "docker run -u 1000:1000 app",
+        "Reset the password 2024-05-01, and all tests pass: 12345",
         "PWD=/home/ada/project1",
     ],
 )
 def test_what_only_looks_like_a_credential_stays(text):
     assert mask(text) == text
+
+
+@pytest.mark.parametrize(
+    "output",
+    [f"login with password {RANDOM} for", json.dumps({"value": RANDOM, "name": "DB_PASS"}), '{"api_key": "Zq8x1"}'],
+)
+def test_the_ledger_drops_a_value_under_a_secrets_name(output):
+    assert values_in(output) == tuple(value for value in ["DB_PASS"] if value in output)
+    assert values_in(json.dumps({"primary_key": RANDOM})) == (RANDOM,)
 
 
 def test_a_credential_is_found_wherever_it_falls_in_a_long_text():
