@@ -57,6 +57,7 @@ class _Sheet:
         self.copiers: list[Callable[[], Json]] = []
         self.taken: set[str] = set()
         self.leading = 0  # system messages
+        self.opened = False  # by a user message
         self.tokens = self.messages = self.shortened = self.rewrites = 0
 
     def fork(self) -> "_Sheet":
@@ -92,10 +93,12 @@ class _Sheet:
             body = joined
             del self.bodies[-1], self.copiers[-1]
             self.rewrites += 1
-        if len(self.bodies) == self.leading:
-            if body.get("role") in ("system", "developer"):
-                self.leading += 1
-            elif not format.opens(body):
+        if len(self.bodies) == self.leading and body.get("role") in ("system", "developer"):
+            self.leading += 1
+            self.rewrites += format.system_apart
+        elif not self.opened:
+            self.opened = body.get("role") == "user"
+            if not self.opened and not format.opens(body):
                 self.add_words(_OPENING)
                 self.tokens += _OPENING_TOKENS
         self.bodies.append(body)

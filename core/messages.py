@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from turnkeep.core.formats import FORMATS, FormatName
-from turnkeep.core.parts import Call, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Extra, Part, Reasoning, Result, Role, Text, message_tokens
 from turnkeep.core.values import Json, copier, removed
 
 MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpoint"]
@@ -95,12 +95,24 @@ class Message(Struct, frozen=True, dict=True, omit_defaults=True):
             body = removed(body, path) if path else {}
         return structs.replace(self, body=body)
 
+    def without_extras(self) -> "Message":
+        """A context's own version, without the unknown fields that were counted."""
+        if not self.parts or type(extra := self.parts[-1]) is not Extra:
+            return self
+        body = self.body
+        for path in extra.paths:
+            body = removed(body, path)
+        parts = FORMATS[self.format].parse(body)[1]
+        return structs.replace(self, body=body, tokens=message_tokens(parts), shortened=True).with_parts(parts)
+
 
 def infer_kind(role: Role, parts: tuple[Part, ...]) -> MessageKind | None:
     if role == "user":
         if not parts or (len(parts) == 1 and type(parts[0]) is Text):
             return "user_query"
-        said = any(type(part) is not Result and not (type(part) is Text and not part.text.strip()) for part in parts)
+        said = any(
+            part.text.strip() if type(part) is Text else type(part) not in (Call, Result, Extra) for part in parts
+        )
         return "user_query" if said or not any(type(part) is Result for part in parts) else "tool_transport"
     if role == "assistant":
         return "assistant_step"

@@ -21,6 +21,7 @@ MEDIA_TOKENS = 1000
 class Text(Struct, frozen=True):
     text: str
     source: Json | None = None
+    thought: str = ""  # a <think> block that stood before `text`: sent with it, but nothing is derived from it
 
 
 class Media(Struct, frozen=True):
@@ -37,6 +38,7 @@ class Call(Struct, frozen=True):
     name: str
     arguments: str  # JSON text, as far as the model managed
     source: Json | None = None
+    whole_arguments: str = ""  # what `arguments` were, once they are shortened
 
 
 class Result(Struct, frozen=True):
@@ -68,12 +70,23 @@ class Opaque(Struct, frozen=True):
     source: Json | None = None
 
 
-Part = Text | Media | Call | Result | Reasoning | Opaque
+class Extra(Struct, frozen=True):
+    """The unknown fields at `paths` in the body. They are sent with it, so they are counted, but never read."""
+
+    text: str
+    paths: tuple[Path, ...]
+    media: int = 0  # how many pieces of encoded data `text` leaves out
+    source: None = None
+
+
+Part = Text | Media | Call | Result | Reasoning | Opaque | Extra
 
 
 def part_tokens(part: Part) -> int:
     match part:
-        case Text() | Opaque() | Reasoning():
+        case Text():
+            return tokens.count(part.thought + part.text) + 1
+        case Opaque() | Reasoning():
             return tokens.count(part.text) + 1
         case Call():
             return tokens.count(f"{part.name} {part.arguments}") + TOOL_TOKENS
@@ -81,6 +94,8 @@ def part_tokens(part: Part) -> int:
             return tokens.count(part.text) + TOOL_TOKENS + sum(map(part_tokens, part.attachments))
         case Media():
             return MEDIA_TOKENS
+        case Extra():
+            return tokens.count(part.text) + part.media * MEDIA_TOKENS
 
 
 def message_tokens(parts: Iterable[Part]) -> int:

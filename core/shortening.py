@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from turnkeep.core import tokens
 from turnkeep.core.excerpts import excerpt
 from turnkeep.core.messages import Message
+from turnkeep.core.narrowing import NOTICE, items_of, narrowed
 from turnkeep.core.parts import (
     MESSAGE_TOKENS,
     TOOL_TOKENS,
     Call,
+    Extra,
     Media,
     Opaque,
     Part,
@@ -27,6 +29,7 @@ from turnkeep.core.values import to_text
 Range = tuple[int, int]  # the least and the most tokens that something can use
 
 _LONGEST_NOTICE_TOKENS = 2000
+_FEWEST_ITEMS = 4  # of a unit that has more than twice as many
 
 
 def least_tokens(units: Sequence[Unit]) -> int:
@@ -53,11 +56,44 @@ def _share(ranges: Sequence[Range], budget: int) -> list[int]:
 
 
 class _Sizes:
+    """A unit gives up its unknown fields first, then the middle of each part, and last of all whole parts."""
+
+    def __init__(self, unit: Unit, budget: int) -> None:
+        self.whole, self.budget = unit, budget
+        messages = [message.without_extras() for message in unit.messages]
+        if any(bare is not message for bare, message in zip(messages, unit.messages, strict=True)):
+            unit = Unit(unit.is_step)
+            for message in messages:
+                unit.add(message, is_query=False)
+        self.parts = _PartSizes(unit, budget)
+        self.items = items_of(unit)
+        least = self.parts.least
+        if len(self.items) > 2 * _FEWEST_ITEMS:
+            least = min(least, self._narrowed(_FEWEST_ITEMS).least)
+        self.range = (min(least, self.whole.cost), self.whole.cost)
+
+    def within(self, budget: int) -> Unit:
+        if budget >= self.whole.cost:
+            return self.whole
+        parts = self.parts
+        keep = len(self.items) * budget // parts.least
+        while parts.least > budget:
+            keep = max(keep // 2, _FEWEST_ITEMS)  # half, so that those kept have room for more than a notice
+            parts = self._narrowed(keep)
+            if keep == _FEWEST_ITEMS:
+                break
+        return parts.within(budget)
+
+    def _narrowed(self, keep: int) -> "_PartSizes":
+        return _PartSizes(narrowed(self.parts.unit, self.items, keep), self.budget)
+
+
+class _PartSizes:
     def __init__(self, unit: Unit, budget: int) -> None:
         self.unit = unit
         self.ranges = [_range(part, _notice(message), budget) for message in unit.messages for part in message.parts]
         self.fixed = unit.repair_tokens + len(unit.messages) * (MESSAGE_TOKENS + 3)
-        self.range = (min(unit.cost, self.fixed + sum(least for least, _ in self.ranges)), unit.cost)
+        self.least = min(unit.cost, self.fixed + sum(least for least, _ in self.ranges))
 
     def within(self, budget: int) -> Unit:
         if budget >= self.unit.cost:
@@ -83,6 +119,8 @@ def _notice(message: Message) -> str:
 
 
 def _range(part: Part, notice: str, budget: int) -> Range:
+    if type(part) is Text and part.source is NOTICE:
+        return part_tokens(part), part_tokens(part)
     limit = max(budget, _LONGEST_NOTICE_TOKENS)
     text = part.arguments if isinstance(part, Call) else "" if isinstance(part, Media) else part.text
     shortest = _shorten(part, 0, notice)
@@ -98,12 +136,12 @@ def _shorten(part: Part, budget: int, notice: str) -> Part | None:
         return excerpt(text, room, notice) if room > tokens.count(notice) else notice
 
     match part:
-        case Reasoning():
+        case Reasoning() | Extra():
             return None  # a provider takes it whole or not at all
         case Media():
             return Text(notice)
         case Text():
-            return replace(part, text=cut(part.text, budget - 1))
+            return replace(part, text=cut(part.text, budget - 1) or notice, thought="")
         case Opaque():
             return Text(cut(part.text, budget - 1))
         case Result():
@@ -113,7 +151,7 @@ def _shorten(part: Part, budget: int, notice: str) -> Part | None:
             room = budget
             while True:  # escaping costs tokens that the excerpt cannot foresee
                 text = cut(part.arguments, room)
-                call = replace(part, arguments=to_text({"shortened": text}))
+                call = replace(part, arguments=to_text({"shortened": text}), whole_arguments=part.arguments)
                 over = part_tokens(call) - budget
                 if over <= 0 or text == notice:
                     return call

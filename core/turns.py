@@ -8,8 +8,9 @@ from bisect import bisect_right
 from collections.abc import Iterable
 
 from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats.pairing import Waiting, answers, paired
 from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Reasoning, Result
+from turnkeep.core.parts import MESSAGE_TOKENS, Call, Extra, Reasoning, Result
 
 # The most that rendering adds for a call with no result, and for a result with no call.
 MISSING_RESULT_TOKENS = 24
@@ -21,7 +22,7 @@ class Unit:
 
     def __init__(self, is_step: bool) -> None:
         self.messages: list[Message] = []
-        self.waiting: dict[str, int] = {}  # calls without a result, by id
+        self.waiting: Waiting = {}
         self.is_step = is_step
         self.is_anchor = self.pinned = self.answered = False
         self.tokens = self.repair_tokens = 0
@@ -32,15 +33,21 @@ class Unit:
         self.pinned |= message.pinned
         self.is_anchor |= is_query
         for part in message.parts:
+            if type(part) is Call or type(part) is Result:
+                self._pair(message)
+                break
+
+    def _pair(self, message: Message) -> None:
+        after_result = False
+        for _, part, call in paired(self.waiting, message.role, message.parts):
             if type(part) is Call:
-                self.waiting[part.id] = self.waiting.get(part.id, 0) + 1
                 self.repair_tokens += MISSING_RESULT_TOKENS
             elif type(part) is Result:
-                self.answered = True
-                calls = self.waiting.pop(part.id, 0)
-                if calls > 1:
-                    self.waiting[part.id] = calls - 1
-                self.repair_tokens += -MISSING_RESULT_TOKENS if calls else STRAY_RESULT_TOKENS
+                self.answered, after_result = True, message.role == "assistant"
+                self.repair_tokens += STRAY_RESULT_TOKENS if call is None else -MISSING_RESULT_TOKENS
+            elif after_result and type(part) not in (Reasoning, Extra):  # rendering starts another reply here
+                self.repair_tokens += MESSAGE_TOKENS
+                after_result = False
 
     @property
     def cost(self) -> int:
@@ -119,6 +126,8 @@ class Timeline:
         if step.is_anchor or message.seq != last.seq + 1:
             return False
         if message.role == "assistant":
+            if step.waiting and answers(step.waiting, message.parts):
+                return True
             reply = next(earlier for earlier in reversed(step.messages) if earlier.role == "assistant")
             if reply.format == message.format and FORMATS[message.format].same_reply(reply.body, message.body):
                 return True

@@ -1,5 +1,9 @@
 """A stored message as a host sees it, without repairs."""
 
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.repair import converted_all, localised
 from turnkeep.core.messages import Message
@@ -36,13 +40,34 @@ def native_view(message: Message, uri: str) -> Json:
     return view
 
 
-def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
-    """The host may change them."""
+def copies(messages: list[Message], format: str, uri: str, earlier: Iterable[Message] = ()) -> list[Json]:
+    """The host may change them. `earlier` are the messages before them, newest first, read only as far as needed."""
+    if FORMATS[format].itemised and messages:
+        messages = list(_unlinked(messages, messages[0].role == "assistant" and _lost_reasoning(earlier)))
     if format == "native":
         return [copier(native_view(message, uri))() for message in messages]
     if all(message.format == format and message.body for message in messages):
         return [message.copy_body() for message in messages]
     return [copier(body)() for body in converted_all(messages, FORMATS[format])]
+
+
+def _lost_reasoning(earlier: Iterable[Message]) -> bool:
+    for message in earlier:
+        if message.role != "assistant" or message.body.get("type") == "reasoning":
+            break
+        if not message.body:
+            return True
+    return False
+
+
+def _unlinked(messages: list[Message], lost: bool) -> Iterator[Message]:
+    """A provider refuses an item's id without the reasoning that came before it in its reply."""
+    for message in messages:
+        if message.role != "assistant" or not message.body or message.body.get("type") == "reasoning":
+            lost = not message.body
+        elif lost:
+            message = replace(message, body=FORMATS[message.format].unlinked(message.body))
+        yield message
 
 
 def _has_result(block: Json) -> bool:

@@ -15,6 +15,7 @@ from turnkeep.core.formats.base import (
     block_type,
     content_parts,
     expect,
+    field_sets,
     opaque,
     optional_text,
     output_of,
@@ -23,7 +24,7 @@ from turnkeep.core.formats.base import (
     required_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant"}
@@ -46,10 +47,19 @@ _CONVERTED = "converted"
 class Anthropic(Format):
     name = "anthropic"
     usable_id = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-    user_first = True
+    user_first = system_apart = True
     signature_field = "signature"
+    known_fields = field_sets(
+        "type cache_control",
+        message="role content output_config pinned created_at " + " ".join(_REPLY_FIELDS),
+        text="text",
+        tool_use="id name input caller provider_specific_fields",
+        tool_result="tool_use_id content is_error",
+        image="source",
+        document="source title citations",
+    )
 
-    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+    def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)
         content = body.get("content", [] if "output_config" in body else None)
@@ -200,7 +210,7 @@ def _build_block(part: Part, role: str) -> Json | None:
             return {**(part.source or {}), **call, "input": arguments_object(part.arguments)}
         case Result():
             return _build_result(part)
-        case Reasoning():
+        case Reasoning() | Extra():
             return part.source
         case _ if part.source is not None:
             return part.source

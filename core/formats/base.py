@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.parts import Media, Opaque, Part, Result, Role, Text
-from turnkeep.core.values import MAX_DEPTH, Json, Path, own, spell, to_text
+from turnkeep.core.parts import Extra, Media, Opaque, Part, Result, Role, Text
+from turnkeep.core.values import MAX_DEPTH, Json, Path, own, spell, to_text, value_at
 
 T = TypeVar("T")
 
@@ -36,6 +36,11 @@ _OWNERS = {
     "tool": "native",
 }
 
+_THOUGHT = re.compile(r"(?:\s*+<(think|thinking)>.*?(?:</\1>\s*|\Z))+", re.DOTALL)  # unclosed if it was cut off
+
+_FREE_EXTRA_CHARS = 48  # a message's own charge covers about this much
+_HOLDERS = frozenset({"content", "parts", "output", "tool_calls", "function", "custom", "provider_specific_fields"})
+
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -57,11 +62,52 @@ class Format(ABC):
     usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)
     itemised: ClassVar[bool] = False  # one reply is several messages
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
+    system_apart: ClassVar[bool] = False  # the leading system messages are a field of the request
     signature_field: ClassVar[str] = "thought_signature"  # where litellm looks for Gemini's signature of a call
 
-    @abstractmethod
+    # The fields that the parts account for, or that no model reads, by the type of a block or the name of its holder.
+    # A block of any other type is counted whole.
+    known_fields: ClassVar[dict[str, frozenset[str]]]
+
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         """Raises InvalidArgument, naming the field, for anything that is not a message of this format."""
+        role, parts = self.read(body)
+        if role == "assistant":
+            for part in parts:
+                if type(part) is Text and "<think" in part.text:
+                    parts = tuple(map(_with_thought_apart, parts))
+                    break
+        if len(body) == 2 and type(body.get("content")) is str:
+            return role, parts
+        paths: list[Path] = []
+        self._find_unknown(body, (self.itemised and body.get("type")) or "message", (), paths)
+        if paths:
+            words, *blobs = opaque({"": [{str(path[-1]): value_at(body, path)} for path in paths]})
+            if blobs or len(placeholder(words)) > _FREE_EXTRA_CHARS:
+                return role, (*parts, Extra(placeholder(words), tuple(paths), len(blobs)))
+        return role, parts
+
+    def _find_unknown(self, holder: Json, kind: Any, path: Path, found: list[Path]) -> None:
+        known = self.known_fields.get(kind) if type(kind) is str else None
+        if known is None:
+            return
+        for key, value in holder.items():
+            if key not in known:
+                if value:
+                    found.append((*path, key))
+            elif type(value) is str or key not in _HOLDERS:
+                continue
+            elif type(value) is dict:
+                self._find_unknown(value, key, (*path, key), found)
+            elif type(value) is list:
+                for index, block in enumerate(value):
+                    if type(block) is dict:
+                        inner = key if key == "tool_calls" else block.get("type") or "text"
+                        self._find_unknown(block, inner, (*path, key, index), found)
+
+    @abstractmethod
+    def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        """The share of `parse` that is this format's own."""
 
     @abstractmethod
     def render(self, pieces: Sequence[Piece]) -> list[Json]:
@@ -87,16 +133,30 @@ class Format(ABC):
         return False
 
     def opens(self, first: Json) -> bool:
-        """Whether a request may begin with this message, after the system's. If not, the user's must come first."""
+        """Whether a request may hold this message before any of the user's."""
         return not self.user_first or first.get("role") == "user"
 
     def item_id(self, body: Json) -> str | None:
         """The provider's own id for a message, if it refuses to see one twice."""
         return None
 
+    def unlinked(self, body: Json) -> Json:
+        """A message of a reply whose reasoning is gone, without what tied it to that."""
+        return body
+
     def same_reply(self, earlier: Json, later: Json) -> bool:
         """Whether two assistant messages show, by themselves, that they are one reply."""
         return False
+
+
+def field_sets(common: str, **kinds: str) -> dict[str, frozenset[str]]:
+    return {kind: frozenset(f"{common} {names}".split()) for kind, names in kinds.items()}
+
+
+def _with_thought_apart(part: Part) -> Part:
+    if type(part) is Text and (thought := _THOUGHT.match(part.text)):
+        return Text(part.text[thought.end() :], part.source, thought[0])
+    return part
 
 
 def expect(value: Any, kind: type[T], path: Path) -> T:
@@ -208,7 +268,7 @@ def placeholder(part: Media | Opaque | Text) -> str:
 
 
 def is_shown(part: Part) -> bool:
-    return not (type(part) is Media and part.source == {})
+    return not (type(part) is Extra or (type(part) is Media and part.source == {}))
 
 
 def result_text(result: Result) -> str:

@@ -11,6 +11,7 @@ from turnkeep.core.formats.base import (
     arguments_object,
     block_type,
     expect,
+    field_sets,
     is_shown,
     mixed_up,
     object_text,
@@ -30,8 +31,17 @@ _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "ass
 
 class Native(Format):
     name = "native"
+    known_fields = field_sets(
+        "type",
+        message="role parts",
+        text="text",
+        context="uri abstract context_type",
+        image_url="image_url",
+        tool="tool_id tool_name tool_input tool_output tool_status "
+        "tool_output_ref tool_output_truncated tool_output_original_chars",
+    )
 
-    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+    def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)
         blocks = expect(body.get("parts"), list, ("parts",))
@@ -62,7 +72,7 @@ def with_parts(body: Json) -> Json:
 def _parse(block: Any, path: Path, role: Role) -> Iterator[Part]:
     match kind := optional_text(expect(block, dict, path), "type", path) or "text":
         case "text":
-            yield Text(expect(block.get("text"), str, (*path, "text")), block)
+            yield Text(optional_text(block, "text", path), block)
         case "context":
             uri, abstract = optional_text(block, "uri", path), optional_text(block, "abstract", path)
             yield Opaque(f"[{uri}] {abstract}" if uri else abstract, block)
@@ -83,15 +93,18 @@ def _parse_tool(block: Json, path: Path, role: Role) -> Iterator[Part]:
     call_id, name = optional_text(block, "tool_id", path), optional_text(block, "tool_name", path)
     output, status = optional_text(block, "tool_output", path), optional_text(block, "tool_status", path)
     answered = bool(output) or status in ("completed", "error")
-    if role == "assistant":
-        arguments = block.get("tool_input")
+    arguments = block.get("tool_input")
+    has_call = role == "assistant" or (
+        answered and role != "system" and arguments is not None and bool(arguments or name)
+    )
+    if has_call:
         text = arguments if isinstance(arguments, str) else to_text(arguments or {})
         yield Call(call_id, name or NAMELESS, object_text(text), block)
     elif not answered:
         yield from opaque(block)
     if answered:
         slots = ((*path, "tool_output"),) if output else ()
-        yield Result(call_id, output, slots, name, status == "error", inline=role == "assistant", source=block)
+        yield Result(call_id, output, slots, name, status == "error", inline=has_call, source=block)
 
 
 def _build(piece: Piece) -> Json:

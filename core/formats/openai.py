@@ -12,6 +12,7 @@ from turnkeep.core.formats.base import (
     block_type,
     content_parts,
     expect,
+    field_sets,
     free_text,
     is_shown,
     object_text,
@@ -24,7 +25,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Media, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Extra, Media, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, removed, to_text
 
 _ROLES: dict[str, Role] = {
@@ -41,8 +42,21 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "rea
 class OpenAIChat(Format):
     name = "openai"
     usable_id = re.compile(r"[!-~]{1,40}")
+    known_fields = field_sets(
+        "type cache_control",
+        message="role content tool_calls tool_call_id function_call refusal provider_specific_fields pinned created_at "
+        + " ".join(_REASONING_FIELDS),
+        provider_specific_fields="thought_signature thought_signatures signature " + " ".join(_REASONING_FIELDS),
+        tool_calls="id index function custom provider_specific_fields extra_content",
+        function="name arguments provider_specific_fields",
+        custom="name input",
+        text="text",
+        image_url="image_url",
+        file="file",
+        input_audio="input_audio",
+    )
 
-    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+    def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         content = body.get("content")
         refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)
@@ -177,7 +191,7 @@ def _build_block(part: Part, role: Role) -> Json | None:
     match part:
         case Text():
             return {**(part.source or {}), "type": "text", "text": part.text}
-        case Call() | Result():
+        case Call() | Result() | Extra():
             return None
         case Reasoning():
             return part.source

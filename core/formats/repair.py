@@ -1,7 +1,6 @@
 """Makes a unit acceptable to a provider, the same way every time. What is stored never changes."""
 
 import hashlib
-from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 
 from msgspec.structs import replace
@@ -9,8 +8,9 @@ from msgspec.structs import replace
 from turnkeep.core.fences import fenced
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.base import BLANK, Format, Piece, is_shown, result_text
+from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Extra, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.turns import Unit
 from turnkeep.core.values import Json, cleaned, encode
 
@@ -21,14 +21,19 @@ _SIGNED_ID = "__thought__"  # litellm appends Gemini's signature to a call's id,
 
 def localised(message: Message, format: Format) -> Piece:
     """The message as one piece, with nothing in it that only another format could use."""
+    said = tuple(_with_thought(part) for part in message.parts if type(part) is not Extra)
     if message.format != format.name:
-        parts = (part for part in message.parts if type(part) is not Reasoning and is_shown(part))
+        parts = (part for part in said if type(part) is not Reasoning and is_shown(part))
         return Piece(message.role, tuple(map(_without_source, parts)))
     body = message.body
     if message.shortened:  # a block cannot be cut inside, and those that belong together must go together
-        parts = (Text(part.text) if type(part) is Opaque else part for part in message.parts if is_shown(part))
+        parts = (Text(part.text) if type(part) is Opaque else part for part in said if is_shown(part))
         return Piece(message.role, tuple(parts), body)
-    return Piece(message.role, message.parts, body, intact=bool(body))
+    return Piece(message.role, said, body, intact=bool(body))
+
+
+def _with_thought(part: Part) -> Part:
+    return Text(part.thought + part.text, part.source) if type(part) is Text and part.thought else part
 
 
 def converted(message: Message, format: Format) -> list[Json]:
@@ -39,7 +44,7 @@ def converted(message: Message, format: Format) -> list[Json]:
 def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]:
     """Messages in any format, without repairs. Where it wants parallel calls or results in one message, they are."""
     run: list[Piece] = []
-    for piece in (piece for message in messages for piece in _sides(localised(message, format))):
+    for piece in _all_sides(messages, format):
         together = piece.role == "tool" or any(type(part) is Call for part in piece.parts)
         if run and (piece.intact or not together or piece.role != run[-1].role):
             yield from format.convert(run)
@@ -51,12 +56,35 @@ def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]
     yield from format.convert(run)
 
 
-def _sides(piece: Piece) -> list[Piece]:
-    if piece.intact:
-        return [piece]
-    results = Piece("tool", tuple(part for part in piece.parts if type(part) is Result))
-    rest = Piece(_speaker(piece), tuple(part for part in piece.parts if type(part) is not Result))
-    return [side for side in ([rest, results] if piece.role == "assistant" else [results, rest]) if side.parts]
+def _all_sides(messages: Iterable[Message], format: Format) -> Iterator[Piece]:
+    waiting: Waiting = {}
+    begun = False  # until then, a result's call may stand before these messages
+    for message in messages:
+        piece = localised(message, format)
+        begun = begun or message.kind != "tool_transport"
+        parts = [part for _, part, _ in paired(waiting, piece.role, piece.parts) if begun or type(part) is not Call]
+        if message.kind == "user_query":
+            waiting.clear()
+        if piece.intact:
+            yield piece
+            continue
+        start = 0
+        for index, part in enumerate(parts if piece.role == "assistant" and not waiting else ()):
+            if index and type(parts[index - 1]) is Result and type(part) not in (Call, Result):
+                yield from _sides(piece, parts[start:index])
+                start = index
+        yield from _sides(piece, parts[start:])
+
+
+def _sides(piece: Piece, parts: list[Part]) -> list[Piece]:
+    results = Piece("tool", tuple(part for part in parts if type(part) is Result))
+    rest = tuple(part for part in parts if type(part) is not Result)
+    if piece.role == "assistant":
+        sides = [Piece("assistant", rest), results]
+    else:
+        calls = Piece("assistant", tuple(part for part in rest if type(part) is Call))
+        sides = [calls, results, Piece(_speaker(piece), tuple(part for part in rest if type(part) is not Call))]
+    return [side for side in sides if side.parts]
 
 
 def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Container[str | None]) -> list[Json]:
@@ -90,7 +118,10 @@ def _speaker(piece: Piece) -> Role:
 class _Repair:
     def __init__(self, format: Format, taken: Container[str], signed_in: Container[str | None]) -> None:
         self.format, self.taken, self.signed_in = format, taken, signed_in
-        self.waiting: defaultdict[str, deque[Call]] = defaultdict(deque)
+        self.waiting: Waiting = {}
+        self.sent: dict[int, Call] = {}  # each call as it is sent, by the identity of its part
+        self.ids: set[str] = set()
+        self.earlier: list[Piece] = []  # replies and results that the assistant has spoken after
         self.items: set[str] = set()
         self.replies: list[Piece] = []
         self.results: list[Piece] = []
@@ -99,11 +130,11 @@ class _Repair:
     def pieces(self, unit: Unit) -> list[Piece]:
         for message in unit.messages:
             self._add(message)
-        unanswered = [call for calls in self.waiting.values() for call in calls]
+        unanswered = [self.sent[id(call)] for calls in self.waiting.values() for call in calls]
         if unanswered:
             results = tuple(Result(call.id, MISSING_RESULT, name=call.name, is_error=True) for call in unanswered)
             self.results.append(Piece("tool", results))
-        return self.replies + self.results + self.words
+        return self.earlier + self.replies + self.results + self.words
 
     def _add(self, message: Message) -> None:
         whole = localised(message, self.format)
@@ -113,15 +144,25 @@ class _Repair:
         said: list[Part] = []
         results: list[Part] = []
         strays: list[Part] = []
-        for index, part in enumerate(whole.parts):
+        calls = said if whole.role == "assistant" else []
+        for index, part, call in paired(self.waiting, whole.role, whole.parts):
             if type(part) is Call:
-                said.append(self._call(part, message, index))
-            elif type(part) is Result and self.waiting.get(part.id):
-                results.append(self._result(part, message))
+                self.sent[id(part)] = self._call(part, message, index)
+                calls.append(self.sent[id(part)])
             elif type(part) is Result:
-                strays.append(_stray(part))
+                if call is None:
+                    strays.append(_stray(part))
+                else:
+                    results.append(_result(part, self.sent[id(call)], message))
             elif self._keeps(part, message):
+                if results and calls is said and not self.waiting:
+                    self.earlier += [*self.replies, Piece("assistant", tuple(said)), *self.results]
+                    self.earlier.append(Piece("tool", tuple(results)))
+                    for done in (self.replies, self.results, said, results):
+                        done.clear()
                 said.append(part)
+        if calls and calls is not said:
+            self.replies.append(Piece("assistant", tuple(calls)))
         if results:
             self.results.append(_piece(whole, "tool", results))
         if whole.role == "assistant":
@@ -140,10 +181,10 @@ class _Repair:
 
     def _call(self, call: Call, message: Message, index: int) -> Call:
         id = call.id
-        if id in self.taken or id in self.waiting or not self.format.usable_id.fullmatch(id):
+        if id in self.taken or id in self.ids or not self.format.usable_id.fullmatch(id):
             unique = hashlib.blake2b(encode([message.seq, index, id]), digest_size=8).hexdigest()
             call = replace(call, id=f"call_{unique}", source=self._with_signature(call))
-        self.waiting[id].append(call)
+        self.ids.add(id)
         return call
 
     def _with_signature(self, call: Call) -> Json | None:
@@ -155,12 +196,11 @@ class _Repair:
         fields = {**(known if isinstance(known, dict) else {}), self.format.signature_field: signature}
         return {**call.source, "provider_specific_fields": fields}
 
-    def _result(self, result: Result, message: Message) -> Result:
-        calls = self.waiting[result.id]
-        call = calls.pop() if result.inline else calls.popleft()
-        if message.stored and len(result.slots) > 1:  # a preview leaves the other slots blank
-            result = replace(result, slots=())
-        return result if call.id == result.id else replace(result, id=call.id)
+
+def _result(result: Result, call: Call, message: Message) -> Result:
+    if message.stored and len(result.slots) > 1:  # a preview leaves the other slots blank
+        result = replace(result, slots=())
+    return result if call.id == result.id else replace(result, id=call.id)
 
 
 def _piece(whole: Piece, role: Role, parts: list[Part]) -> Piece:

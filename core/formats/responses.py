@@ -13,6 +13,7 @@ from turnkeep.core.formats.base import (
     block_type,
     content_parts,
     expect,
+    field_sets,
     free_text,
     mixed_up,
     object_text,
@@ -25,7 +26,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -57,15 +58,30 @@ class Responses(Format):
     name = "responses"
     usable_id = re.compile(r"[!-~]{1,64}")
     itemised = True
+    known_fields = field_sets(
+        "type id status provider_data pinned created_at",
+        message="role content phase",
+        function_call="call_id name namespace caller arguments",
+        custom_tool_call="call_id name namespace caller input",
+        function_call_output="call_id name namespace caller output",
+        custom_tool_call_output="call_id name namespace caller output",
+        input_text="text",
+        output_text="text",
+        refusal="refusal",
+        input_image="image_url file_id detail",
+        input_file="file_data file_url file_id filename detail",
+    )
 
-    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+    def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
         kind = optional_text(body, "type") or ("item_reference" if body.keys() == {"id"} else "message")
         optional_text(body, "id")
         if kind == "message":
             return role_of(body, _ROLES), content_parts(body.get("content"), ("content",), _block)
         if kind == "reasoning":
-            return "assistant", (Reasoning(_thoughts(body), (), source=body),)
+            data = body.get("provider_data")  # where the Agents SDK keeps Anthropic's signed thinking
+            signed = isinstance(data, dict) and bool(data.get("thinking_blocks"))
+            return "assistant", (Reasoning(_thoughts(body), (), signed, body),)
         if _is_output(body):
             return "tool", (_result(body),)
         if _is_call(body):
@@ -101,6 +117,10 @@ class Responses(Format):
         # Clients of other providers fill in one stand-in id, such as "__fake_id__", and take it out again.
         id: str | None = body.get("id")
         return id if id and not id.startswith("_") and not _is_output(body) else None
+
+    def unlinked(self, body: Json) -> Json:
+        optional = (body.get("type") or "message") in ("message", *_ID_OPTIONAL) and body.keys() != {"id"}
+        return _without_id(body) if optional and self.item_id(body) else body
 
     def same_reply(self, earlier: Json, later: Json) -> bool:
         # A tool that the provider ran itself is followed by what the model made of it.
@@ -302,7 +322,7 @@ def _build_block(part: Part, role: Role) -> Json | None:
     match part:
         case Text():
             return {**(part.source or {}), "type": "input_text", "text": part.text} if part.text else None
-        case Call() | Result() | Reasoning():
+        case Call() | Result() | Reasoning() | Extra():
             return None
         case _ if part.source is not None:
             return part.source

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from turnkeep.core.excerpts import abridged
+from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages import Message
-from turnkeep.core.parts import Media
+from turnkeep.core.parts import Call, Media, Result
 from turnkeep.core.summary.mentions import has_value, one_line, sample
 from turnkeep.core.summary.outcomes import Called, Returned, called, returned, undecorated
 from turnkeep.core.summary.overview import ITEM_TOKENS, Sections, joined
@@ -67,10 +68,11 @@ class Notes:
         self._overtaken: tuple[str, ...] = (_ASKED, _UNANSWERED)
         self._done: dict[str, str] = {}  # by call, so that a repeat replaces it
         self._failed: dict[str, str] = {}
-        self._waiting: dict[str, list[Called]] = {}
+        self._waiting: Waiting = {}
+        self._called: dict[int, str] = {}  # by the identity of the call
         for message in messages:
             self._add(message)
-        unanswered = [_UNANSWERED + call.text for calls in self._waiting.values() for call in calls][-3:]
+        unanswered = [_UNANSWERED + self._called[id(call)] for calls in self._waiting.values() for call in calls][-3:]
         self.steps += unanswered
         self.sections["open"] += unanswered
         self.sections |= {"done": list(self._done.values()), "failed": list(self._failed.values())}
@@ -88,8 +90,10 @@ class Notes:
 
     def _add(self, message: Message) -> None:
         digest, sections = _digest(message), self.sections
-        for call in digest.calls:
-            self._waiting.setdefault(call.id, []).append(call)
+        self._called.update((id(call), words.text) for call, words in zip(message.calls, digest.calls, strict=True))
+        answered = [
+            call for _, part, call in paired(self._waiting, message.role, message.parts) if type(part) is Result
+        ]
         if message.role == "assistant":
             if digest.words:
                 self.steps.append(said := f"Assistant: {digest.words}")
@@ -98,8 +102,8 @@ class Notes:
             if digest.marked or not digest.calls:
                 sections["open"] = list(digest.marked)
                 self._overtaken = (_ASKED, _UNANSWERED, _TO_DO)
-        for result in digest.results:
-            self._add_result(result)
+        for result, call in zip(digest.results, answered, strict=True):
+            self._add_result(result, call)
         if message.kind == "user_query":
             self.steps.clear()
             self._waiting.clear()
@@ -109,9 +113,8 @@ class Notes:
         elif message.role == "system" and not message.pinned and digest.words:
             sections["instructions"].append(f"System: {digest.words}")
 
-    def _add_result(self, result: Returned) -> None:
-        calls = self._waiting.get(result.id)
-        call = calls.pop(0).text if calls else f"Call {one_line(sample(result.id, 60))}"
+    def _add_result(self, result: Returned, answered: Call | None) -> None:
+        call = self._called[id(answered)] if answered else f"Call {one_line(sample(result.id, 60))}"
         line = result.after(call)
         self.steps.append(line)
         self.outcomes.append(line)

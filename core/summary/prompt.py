@@ -176,7 +176,8 @@ def _body(message: Message, room: int) -> str:
             case Call():
                 lines.append(f"calls {part.name} {part.arguments}")
             case Result():
-                lines.append(("failed: " if part.is_error else "") + result_text(part))
+                label = f"{part.name}: " if part.name and not part.id and not part.inline else ""  # its only tie
+                lines.append(label + ("failed: " if part.is_error else "") + result_text(part))
             case Media() | Opaque():
                 lines.append(placeholder(part))
     return _FALSE_LABEL.sub("(", "\n".join(sample(line, 4000 + room * 8) for line in lines))

@@ -10,7 +10,7 @@ from support.conversations import PIXELS, SECRET, WRITERS, untidy
 from support.rendering import by_unit, parsed, request
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS, repair
-from turnkeep.core.parts import Call, Media, Opaque, Reasoning, Result, Text, message_tokens
+from turnkeep.core.parts import Call, Extra, Media, Opaque, Reasoning, Result, Text, message_tokens
 
 PROVIDERS = ["openai", "responses", "anthropic"]
 SEEDS = range(40)
@@ -33,7 +33,8 @@ def shortened(message):
             case Media():
                 return Text("[cut]")
 
-    parts = tuple(cut(part) for part in message.parts if type(part) is not Reasoning)
+    message = message.without_extras()
+    parts = tuple(cut(part) for part in message.parts if type(part) not in (Reasoning, Extra))
     return replace(message, shortened=True, tokens=message_tokens(parts)).with_parts(parts)
 
 
