@@ -40,10 +40,8 @@ def native_view(message: Message, uri: str) -> Json:
     return view
 
 
-def copies(messages: list[Message], format: str, uri: str, earlier: Iterable[Message] = ()) -> list[Json]:
-    """The host may change them. `earlier` are the messages before them, newest first, read only as far as needed."""
-    if FORMATS[format].itemised and messages:
-        messages = list(_unlinked(messages, messages[0].role == "assistant" and _lost_reasoning(earlier)))
+def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
+    """The host may change them."""
     if format == "native":
         return [copier(native_view(message, uri))() for message in messages]
     if all(message.format == format and message.body for message in messages):
@@ -60,8 +58,12 @@ def _lost_reasoning(earlier: Iterable[Message]) -> bool:
     return False
 
 
-def _unlinked(messages: list[Message], lost: bool) -> Iterator[Message]:
-    """A provider refuses an item's id without the reasoning that came before it in its reply."""
+def unlinked(messages: list[Message], earlier: Iterable[Message]) -> Iterator[Message]:
+    """For an export: a provider refuses an item's id without the reasoning that came before it in its reply.
+
+    `earlier` runs newest first, and is read only as far as needed.
+    """
+    lost = bool(messages) and messages[0].role == "assistant" and _lost_reasoning(earlier)
     for message in messages:
         if message.role != "assistant" or not message.body or message.body.get("type") == "reasoning":
             lost = not message.body

@@ -25,7 +25,6 @@ _PASSAGE_CHARS = 1500
 _MAX_OPEN_RECALLS = 64
 _SEAMS = ("\n", "。", " ", "，", ",")
 _LABEL = re.compile(r"(\w[\w.'-]{0,23}(?: \w[\w.'-]{0,23})?)(?:: |：)")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,64}[A-Za-z]")  # its last letter would join the word after it
 _ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\[nrt"\\/]){1,1000}')
 
 
@@ -102,7 +101,7 @@ def _unescaped(text: str) -> str:
 
 
 def _safe(text: str) -> str:
-    return mask(_COLOUR.sub("", clean(text)))
+    return mask(clean(text))
 
 
 def _pieces(text: str, size: int) -> Iterator[str]:

@@ -1,12 +1,15 @@
 """Reading the whole history, archived or not, with stored outputs put back."""
 
+from itertools import chain
+
 from turnkeep.core.errors import Damaged, NotFound
+from turnkeep.core.formats import FORMATS
 from turnkeep.core.messages import Message
 from turnkeep.core.requests import HistoryRequest
 from turnkeep.core.results import Page
 from turnkeep.core.store.session import SessionFiles
 from turnkeep.core.tool_outputs import restored
-from turnkeep.core.views import copies
+from turnkeep.core.views import copies, unlinked
 
 # A page ends early once it holds this much stored output.
 _PAGE_CHARS = 64 * 2**20
@@ -21,6 +24,9 @@ def page(files: SessionFiles, request: HistoryRequest) -> Page:
     messages = messages_after(files, after, max(0, min(request.limit, end - after)), reasoning=request.reasoning)
     while messages and messages[-1].seq > end:  # a gap has let later ones in
         messages.pop()
+    if not request.reasoning and FORMATS[request.format].itemised:
+        before = (messages_after(files, seq, 1, reasoning=False, whole=False) for seq in range(after - 1, -1, -1))
+        messages = list(unlinked(messages, chain.from_iterable(before)))
     return Page(
         messages=copies(messages, request.format, files.key.uri),
         message_ids=[message.id for message in messages],

@@ -246,3 +246,15 @@ class TestAutoCommit:
         session = runtime.session("s", auto_commit_policy={"keep_recent_count": 2})
         policy = session.configure(auto_commit_policy={"message_count_threshold": 5000}).auto_commit_policy
         assert (policy.keep_recent_count, policy.message_count_threshold) == (2, 1000)
+
+
+def test_only_an_export_drops_the_item_ids_that_belong_with_reasoning(runtime):
+    thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+    called = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "a", "output": "ok"}
+    session = runtime.session("s", format="responses")
+    session.append([user(), thought, called | {"id": "fc_1"}, output])
+    assert list(session.history(last=2, reasoning=False)) == [called, output]
+    session.commit().wait()
+    assert list(session.history()) == [user(), called | {"id": "fc_1"}, output]
+    assert list(session.history(reasoning=False)) == [user(), called, output]
