@@ -14,6 +14,8 @@ Sent = Mapping[str, Json]  # by id, which is also the first word of each one's c
 
 PINNED, QUERY, REPLY, CALL, RESULT = "pqact"  # the first letter of an id
 
+_SHORTEST_TOKENS = 100  # more than any of the workload's messages needs, once shortened
+
 
 def history(state: State, page: Page, sent: Sent, *, lost_power: bool) -> Broken | None:
     if tuple(page.message_ids) != state.ids:
@@ -67,8 +69,16 @@ def fitted_context(state: State, context: Context, budget: int) -> Broken | None
     if waiting:
         return Broken("Whole", "a call has no result")
     words = {word for text in texts for word in text.split()}
-    if not context.stats.shortened_messages and (lacks := [id for id in _essential(state, context) if id not in words]):
+    lacks = [id for id in _essential(state, context) if id not in words]
+    if len(lacks) > min(context.stats.shortened_messages, len(context.messages)):  # shortening may take a first word
         return Broken("Whole", f"at a budget of {budget}, the context lacks [{' '.join(lacks)}]")
+    return None
+
+
+def refusal(state: State, minimum: int) -> Broken | None:
+    """A budget may be too small only for what must be shown: pinned messages, a query, and a Step."""
+    if minimum > _SHORTEST_TOKENS * (3 + sum(id[0] == PINNED for id in state.ids)):
+        return Broken("Bounded", f"a budget was refused, for a minimum of {minimum}")
     return None
 
 

@@ -187,8 +187,10 @@ class Client:
             raise Broken("Self-healing", f"still there after {SETTLE_SECONDS} s: {', '.join(self._leftovers())}")
         reader = world.start("reader", Options(summarise=False, watch=False))
         for name in sorted(self.references):
-            if not self.read_history(reader, name) or not self.read_context(reader, name):
+            if not self.read_history(reader, name) or not (context := self.read_context(reader, name)):
                 raise Broken("Self-healing", f"{name} cannot be read")
+            if self.session(reader, name).context(AMPLE_TOKENS, format="native").epoch != context.epoch:
+                raise Broken("Stable", f"the epoch of {name} changed between two reads, and nothing else did")
             info = self.session(reader, name).info()
             if info.uncovered_archives and name not in self.damaged:
                 raise Broken("Self-healing", f"{name} has {info.uncovered_archives} uncovered archives, and no hint")
@@ -263,8 +265,14 @@ class Client:
     ) -> R | None:
         reference = self.references[name]
         version, before = reference.version, reference.states
-        with suppress(*_DOUBTS, errors.BudgetTooSmall, errors.SessionNotFound):
-            answer = self._call(process, name, text, call)
+        with suppress(*_DOUBTS, errors.SessionNotFound):
+            try:
+                answer = self._call(process, name, text, call)
+            except errors.BudgetTooSmall as error:
+                wrong = [checks.refusal(state, error.minimum) for state in before | reference.states]
+                if wrong[0] and all(wrong):
+                    raise wrong[0] from error
+                return None
             verdicts = {state: check(state, answer) for state in before | reference.states}
             if all(verdicts.values()):
                 raise min(filter(None, verdicts.values()), key=str)

@@ -147,7 +147,8 @@ class _FailingBackend:
 
         world.disk_fault = strike
         try:
-            return call()
+            with world.watching():  # keeps the errors that were asked for out of the host's log
+                return call()
         except Killed:
             raise Unavailable("turnkeep died during the call, which may or may not have happened") from None
         finally:

@@ -1,4 +1,4 @@
-"""Flat, counted in disk operations and not in time."""
+"""Flat, counted in disk operations and not in bytes or time."""
 
 from collections import Counter
 

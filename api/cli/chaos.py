@@ -22,6 +22,9 @@ Seconds = Annotated[
 Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many seeds, or real kills.")]
 Real = Annotated[bool, typer.Option("--real", help="Kill and stop real processes, in a temporary folder.")]
 Daemons = Annotated[int, typer.Option(min=0, max=16, metavar="N", help="How many daemons a real run has.")]
+RestartSeconds = Annotated[
+    float | None, typer.Option(min=0, metavar="S", help="Fail a real run if a restart takes longer to take an append.")
+]
 Exhaustive = Annotated[bool, typer.Option("--exhaustive", help="Crash at every disk operation, and again in recovery.")]
 Scenario = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of the exhaustive scenarios.")]
 Unused = Annotated[str | None, typer.Option("--data", metavar="DIR", help="Ignored: no store of yours is touched.")]
@@ -33,6 +36,7 @@ def chaos(
     runs: Runs = None,
     real: Real = False,
     daemons: Daemons = 2,
+    restart_seconds: RestartSeconds = None,
     exhaustive: Exhaustive = False,
     scenario: Scenario = None,
     data: Unused = None,
@@ -49,7 +53,7 @@ def chaos(
     else:
         going = _pacer(report, seconds if seconds is not None else float("inf") if runs else _DEFAULT_SECONDS, runs)
         if real:
-            _real(report, seed, going, daemons)
+            _real(report, seed, going, daemons, restart_seconds)
         else:
             _seeded(report, seed, going)
     if as_json:
@@ -98,12 +102,12 @@ def _exhaustive(report: "Report", only: str | None, going: Callable[[], bool]) -
         run_flatness(report)
 
 
-def _real(report: "Report", seed: int, going: Callable[[], bool], daemons: int) -> None:
+def _real(report: "Report", seed: int, going: Callable[[], bool], daemons: int, limit: float | None) -> None:
     from turnkeep.chaos.real import run_real
 
     if daemons:
         import turnkeep.server.daemon  # noqa: F401  (says which extra is missing, if one is)
-    run_real(seed, report, going, daemons)
+    run_real(seed, report, going, daemons, limit)
 
 
 commands = [chaos]

@@ -194,6 +194,8 @@ class SessionFiles:
         return self._lookup.index(self.coverage.count)
 
     def report(self, *gaps: GapFields) -> None:
+        if gaps and self._lock and not self._lock.is_at(f"{self.folder}/{LOCK}"):
+            raise self._not_found()  # an erasure moves the folder without waiting for the lock: that is no damage
         self._seen_gaps.update(dict.fromkeys(gaps))
 
     @property

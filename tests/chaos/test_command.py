@@ -50,6 +50,13 @@ def test_real_kills_break_no_promise_and_touch_only_a_scratch_folder(tmp_path_fa
     assert not [*own.iterdir(), *scratch.glob("turnkeep-*")]
 
 
+def test_a_restart_that_is_slower_than_asked_fails_the_run(tmp_path_factory):
+    arguments = ["chaos", "--real", "--runs", "1", "--daemons", "0", "--restart-seconds", "0"]
+    environment = os.environ | {"TMPDIR": str(tmp_path_factory.mktemp("s"))}
+    done = subprocess.run([sys.executable, "-m", "turnkeep", *arguments], env=environment, capture_output=True)
+    assert done.returncode == 1 and b"a restart (embedded) took" in done.stdout
+
+
 def lose_the_last(session):
     session.rewind(session.page().message_ids[-2])
 

@@ -1,5 +1,7 @@
 """The kit can fail: each of these bugs, planted alone in the production code, is caught."""
 
+from itertools import count
+
 import pytest
 from msgspec.structs import replace
 
@@ -9,13 +11,15 @@ from turnkeep.chaos.flatness import run_flatness
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.seeded import run_seed
 from turnkeep.core import context, coverage
+from turnkeep.core.errors import BudgetTooSmall
+from turnkeep.core.messages import Message
 from turnkeep.core.operations import append, commit
 from turnkeep.core.store import archives, lines, log
 from turnkeep.core.store.disk import replace_file
 from turnkeep.core.store.layout import DONE, LOG, OVERVIEW
 from turnkeep.core.store.root import Store
 from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.summary import summariser
+from turnkeep.core.summary import prompt, summariser
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.proposal import Proposal
 
@@ -126,11 +130,52 @@ def ignoring_the_budget(patch):
 
 
 def probing_every_archive(patch):
-    count = archives.Archives.count
-    patch.setattr(archives.Archives, "count", lambda self, at_least: count(self, 0))
+    probe = archives.Archives.count
+    patch.setattr(archives.Archives, "count", lambda self, at_least: probe(self, 0))
+
+
+def a_new_epoch_at_every_read(patch):
+    read, reads = context.Window.read, count()
+    patch.setattr(context.Window, "read", lambda self: replace(read(self), epoch=str(next(reads))))
+
+
+def refusing_every_small_budget(patch):
+    start = context.Window.__init__
+
+    def refuse(self, *given):
+        if given[-2] < 10**6:
+            raise BudgetTooSmall("too small", minimum=10**6)
+        start(self, *given)
+
+    patch.setattr(context.Window, "__init__", refuse)
+
+
+def shortening_everything_away(patch):
+    read = context.Window.read
+
+    def emptied(self):
+        return replace(read(self), bodies=[], copiers=[], shortened=1) if self._budget < 10**5 else read(self)
+
+    patch.setattr(context.Window, "read", emptied)
+
+
+def quoting_messages_whole(patch):
+    transcript = prompt._transcript
+    patch.setattr(prompt, "_transcript", lambda job, room: transcript(job, room) + str([m.body for m in job.messages]))
+    patch.setattr(Message, "without_reasoning", lambda self: self)
+
+
+def overfilling_the_window(patch):
+    transcript = prompt._transcript
+    patch.setattr(prompt, "_transcript", lambda job, room: transcript(job, room) + " and so on" * room)
 
 
 BUGS = [
+    (a_new_epoch_at_every_read, seeds, {"Stable"}),
+    (refusing_every_small_budget, seeds, {"Bounded"}),
+    (shortening_everything_away, seeds, {"Whole"}),
+    (quoting_messages_whole, crashes("phase_2"), {"Private"}),
+    (overfilling_the_window, crashes("phase_2"), {"Bounded"}),
     (no_file_fsync, seeds, {"Durable", "Lossless", "Visible"}),
     (no_file_fsync, crashes("append"), {"Durable"}),
     (no_directory_fsync, seeds, {"Durable", "Lossless", "Visible"}),

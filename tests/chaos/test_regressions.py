@@ -213,3 +213,18 @@ def test_a_commit_that_outlives_its_users_eraser_does_not_write_into_the_new_ses
     world.on_disk_call = erase_and_come_back
     client.commit(slow, "s1", keep_recent_count=1)
     assert world.report.faults["kill"] and held(client, "s1") == acknowledged
+
+
+def test_a_read_that_races_an_erasure_is_not_short(client):
+    client.append(process := start(client), "s1", ids := [client.compose(QUERY), client.compose(QUERY)])
+    client.commit(process, "s1", keep_recent_count=1)
+
+    def erase(call):
+        if call.path.endswith("archive_001/messages.jsonl"):
+            client.world.on_disk_call = lambda call: None
+            client.erase(start(client, "B"), "s1")
+
+    client.world.on_disk_call = erase
+    page = client.read_history(process, "s1")
+    assert not client.world.platter.find(f"{client.world.root}/users/default/default")
+    assert page is None or page.message_ids in ([], ids)

@@ -15,6 +15,7 @@ from turnkeep.chaos.real.journal import Journal
 from turnkeep.chaos.real.victims import Daemon, Embedded, Victim
 from turnkeep.chaos.real.writers import Writer
 from turnkeep.chaos.report import Broken, Failure, Report
+from turnkeep.core.errors import Unavailable
 
 STUCK_SECONDS = 120  # with no append acknowledged after a restart
 
@@ -26,7 +27,9 @@ _ROLES = (
 _STEPS_SHOWN = 40
 
 
-def run_real(seed: int, report: Report, going: Callable[[], bool], daemons: int = 2) -> None:
+def run_real(
+    seed: int, report: Report, going: Callable[[], bool], daemons: int = 2, restart_seconds: float | None = None
+) -> None:
     """Works in a new temporary folder, which it keeps only if a promise is broken."""
     scratch = Path(tempfile.mkdtemp(prefix="turnkeep-chaos-"))
     steps: list[str] = []
@@ -34,6 +37,9 @@ def run_real(seed: int, report: Report, going: Callable[[], bool], daemons: int 
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         try:
             _Run(scratch, journal, Random(seed), report, steps, daemons).run(going)
+            for kind, seconds in report.slowest_restart_seconds.items():
+                if restart_seconds is not None and seconds > restart_seconds:
+                    raise Broken("Self-healing", f"a restart ({kind}) took {seconds} s to take an append")
         except Broken as broken:
             cleanup.pop_all()
             detail = f"{broken.detail}. The store and the journal are in {scratch}"
@@ -46,7 +52,7 @@ class _Run:
         self, scratch: Path, journal: Journal, rng: Random, report: Report, steps: list[str], daemons: int
     ) -> None:
         self.journal, self.rng, self.report, self.steps = journal, rng, report, steps
-        self.audit = Audit(scratch, report)
+        self.scratch, self.audit = scratch, Audit(scratch, report)
         self.victims: list[Victim] = [Embedded(f"embedded{n}", scratch, roles) for n, roles in enumerate(_ROLES)]
         self.victims += [Daemon(f"daemon{n}", scratch) for n in range(daemons)]
 
@@ -97,6 +103,10 @@ class _Run:
         self._read_journal()
         self.audit.check_backups()
         for victim in self.victims:
+            if victim.has_ended() and victim.lives == 1 and not victim.is_up:
+                log = self.scratch / f"{victim.name}.log"
+                said = log.read_text(errors="replace")[-500:] if log.exists() else "see its error above"
+                raise Unavailable(f"the run's {victim.kind} process could not start: {said}")
             if victim.has_ended():
                 raise Broken("Self-healing", f"{victim.life} has ended by itself")
             if not victim.is_up and time.monotonic() - victim.started_at > STUCK_SECONDS:
