@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -141,12 +142,23 @@ def scan(data: bytes, *, may_be_torn: bool) -> Scan:
         if have == size:
             keep(len(pending))
             have = 0
+    keep(_acknowledged(data, pending))
     if pending and may_be_torn and _looks_torn(data, pending):
         found.torn = True
         found.unreadable.append(data[pending[0][1] : pending[-1][2]])
     else:
         keep(len(pending))
     return found
+
+
+def _acknowledged(data: bytes, tail: list[tuple[Message | None, int, int]]) -> int:
+    """How much of `tail` is a batch with a line that is all there, but wrong. No torn write leaves such a line."""
+    for position, (message, start, end) in enumerate(tail):
+        begins = not start or data[start - 2 : start] == b"}\n"
+        if not message and begins and _ENDING.fullmatch(data, max(start, end - _SUFFIX_BYTES), end):
+            rest = takewhile(lambda later: later[0] and later[0].batch and later[0].batch[0], tail[position + 1 :])
+            return position + 1 + len(list(rest))
+    return 0
 
 
 def _looks_torn(data: bytes, tail: list[tuple[Message | None, int, int]]) -> bool:

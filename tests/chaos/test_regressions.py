@@ -228,3 +228,12 @@ def test_a_read_that_races_an_erasure_is_not_short(client):
     page = client.read_history(process, "s1")
     assert not client.world.platter.find(f"{client.world.root}/users/default/default")
     assert page is None or page.message_ids in ([], ids)
+
+
+@pytest.mark.parametrize("word", [b"first", b"second"])
+def test_a_torn_write_does_not_take_the_damaged_batch_before_it_along(data, word):
+    with Runtime(data) as runtime:
+        runtime.session("s").append([HELLO] * 2, ids=["first", "second"])
+    [log] = data.rglob("messages.jsonl")
+    found = scan(log.read_bytes().replace(word, word.title()) + b'{"seq":3,\t\t\t"torn"\t\t\n', may_be_torn=True)
+    assert len(found.messages) == 1 and found.damage and found.torn
