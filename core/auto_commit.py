@@ -31,6 +31,8 @@ class Trigger(Struct, frozen=True):
             return False
         # When what must stay fills most of a trigger, waiting for a fair batch spares a model call for each append.
         leaving = unarchived - len(live.messages) + live.start_of(plan.boundary)
+        if leaving <= 0:  # only a carried anchor would go, and that makes no archive
+            return False
         if idle or (counted and leaving * 4 >= policy.message_count_threshold):
             return True
         stays = live.costs[-1] - freed

@@ -218,7 +218,7 @@ def _native_checkpoint(checkpoint: Record, anchor: Unit, base: Base, uri: str) -
         "id": f"checkpoint_{query.id}",
         "role": "assistant",
         "parts": [{"type": "context", **part}],
-        "created_at": iso_time(base.done.at),
+        "created_at": iso_time(base.meta.at),
         "message_kind": "checkpoint",
         "turn_id": query.turn_id or query.id,
         "source_message_ids": [query.id, base.meta.last_id or query.id],

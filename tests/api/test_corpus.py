@@ -11,7 +11,7 @@ from support.corpus import needs_corpus
 from support.fake_model import FakeModel
 from turnkeep import Runtime
 from turnkeep.core.errors import BudgetTooSmall
-from turnkeep.transcripts import parse_transcript, read_transcript
+from turnkeep.transcripts import import_transcript, parse_transcript, read_transcript
 
 PROVIDERS = ["openai", "responses", "anthropic"]
 
@@ -118,12 +118,6 @@ def traffic(value):
     return calls, [b.get("call_id") or b["tool_use_id"] for b in found if b.get("type") in kinds]
 
 
-def store(session, transcript):
-    return session.append(
-        transcript.messages, ids=transcript.ids, created_at=transcript.created_at, format=transcript.format
-    )
-
-
 @needs_corpus
 @pytest.mark.parametrize("path", corpus.CLAUDE_CODE + corpus.CODEX, ids=name)
 def test_an_agents_log_imports_with_all_its_calls_and_results_as_it_grows(runtime, tmp_path, path):
@@ -132,14 +126,14 @@ def test_an_agents_log_imports_with_all_its_calls_and_results_as_it_grows(runtim
     added = 0
     for size in [*sorted(rng.sample(range(len(data) // 2, len(data)), 4)), len(data), len(data)]:
         growing.write_bytes(data[:size])
-        added += store(session, read_transcript(growing)).added
+        added += import_transcript(session, read_transcript(growing)).added
         commit_at_random(session, rng).wait()
     assert added == len(whole.ids)
     calls, results = traffic([record.get("message") or record.get("payload") for record in corpus.load(path)])
     assert calls and results
     assert traffic(list(session.history())) == (calls, results)
     fresh = runtime.session("fresh", format=whole.format)
-    store(fresh, whole)
+    import_transcript(fresh, whole)
     for format in ("anthropic", "responses"):
         shown_calls, shown_results = traffic(checked(fresh, format, 10**6).messages)
         assert shown_calls == calls
@@ -151,7 +145,7 @@ def test_an_agents_log_imports_with_all_its_calls_and_results_as_it_grows(runtim
 def test_files_with_one_system_prompt_lose_nothing_in_one_session(runtime):
     session, paths = runtime.session("s"), corpus.SUPPORT[:3]
     for path in paths * 2:
-        store(session, read_transcript(path))
+        import_transcript(session, read_transcript(path))
     assert list(session.history()) == [message for path in paths for message in corpus.load(path)]
 
 
@@ -163,7 +157,7 @@ def test_an_export_in_any_format_imports_again(runtime, format):
     exported = list(session.history(format=format, reasoning=False))
     transcript = parse_transcript(json.dumps({"messages": exported}).encode())
     copy = runtime.session("copy", format=transcript.format)
-    assert [store(copy, transcript).added for _ in range(2)] == [len(exported), 0]
+    assert [import_transcript(copy, transcript).added for _ in range(2)] == [len(exported), 0]
     assert list(copy.history(format=format)) == exported
 
 
