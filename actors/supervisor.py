@@ -21,6 +21,7 @@ from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core.errors import Closed, Overloaded, Timeout
+from turnkeep.core.pacing import hurried
 from turnkeep.core.requests import MAX_EXTRACTION_TOKENS, Positive, Request
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.store.root import Store
@@ -30,6 +31,7 @@ from turnkeep.core.summary.summariser import Summariser
 R = TypeVar("R")
 
 _CLOSE_SECONDS = 10
+_SHORT_APPEND_MESSAGES = 16
 _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 
 
@@ -80,8 +82,11 @@ class Supervisor:
         if reply is not None:
             return self._await(actor, reply)  # type: ignore[no-any-return]
         try:
+            if type(message) is m.Append and len(message.drafts) <= _SHORT_APPEND_MESSAGES:
+                hurried.add(threading.get_ident())
             return actor.run(message)  # type: ignore[no-any-return]
         finally:
+            hurried.discard(threading.get_ident())
             actor.turn.release()
 
     def ask_archiver(self, key: SessionKey, message: m.Ask[None]) -> None:

@@ -50,14 +50,10 @@ def _edges(live: Timeline, first: int, boundary: int, budget: int) -> Iterator[i
         anchor = _cut_anchor(live, start)
         return budget if anchor is None else budget - min(live.units[anchor].cost, budget // 2)
 
-    start, room = first, room_from(first)
-    for index in range(first + 1, boundary):
-        stop = index + 1
-        if live.units[index].is_anchor:
-            following = bisect_right(live.anchors, index)
-            turn_end = min(boundary, live.anchors[following]) if following < len(live.anchors) else boundary
-            if live.cost(index, turn_end) <= budget:
-                stop = turn_end
-        if live.cost(start, stop) > room:
-            yield index
-            start, room = index, room_from(index)
+    start = first
+    while (edge := max(start + 1, bisect_right(live.costs, live.costs[start] + room_from(start)) - 1)) < boundary:
+        following = bisect_right(live.anchors, edge)
+        turn = live.anchors[following - 1] if following else first
+        turn_end = min(boundary, live.anchors[following]) if following < len(live.anchors) else boundary
+        start = turn if turn > start and live.cost(turn, turn_end) <= budget else edge
+        yield start

@@ -12,6 +12,7 @@ from turnkeep.core.formats import format_named
 from turnkeep.core.formats.base import Format, expect
 from turnkeep.core.formats.native import with_parts
 from turnkeep.core.messages import MessageKind
+from turnkeep.core.pacing import paced
 from turnkeep.core.parts import Part, Role
 from turnkeep.core.values import Json, clean, encode, own
 
@@ -49,7 +50,7 @@ def drafts_of(
         if column is not None and (not isinstance(column, list | tuple) or len(column) != len(messages)):
             raise InvalidArgument(f"{name}: expected a list with one for each of the {len(messages)} messages")
     drafts = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(paced(messages)):
         given: Json = {"pinned": pinned} if pinned else {}
         if ids and ids[index] is not None:
             given["id"] = ids[index]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from turnkeep.core.pacing import give_way
+
 # tiktoken panics on very long runs of one character, so it only ever sees slices.
 _SLICE_CHARS = 8192
 
@@ -57,6 +59,7 @@ def _slices(text: str) -> Iterator[str]:
 
 
 def count(text: str) -> int:
+    give_way()
     if len(text) <= _SLICE_CHARS:
         return len(_encode(text))
     # One more for each seam, so that the sum errs on the high side.
@@ -68,6 +71,7 @@ def exceeds(text: str, limit: int) -> bool:
     if len(text) * (1 if text.isascii() else 4) <= limit:
         return False
     if len(text) <= _SLICE_CHARS:
-        return count(text) > limit
+        head = 6 * limit + 64  # usually enough to tell, give or take the word that it cuts
+        return (len(text) > 2 * head and count(text[:head]) > limit + 8) or count(text) > limit
     total = 0
     return any((total := total + len(_encode(piece)) + 1) > limit for piece in _slices(text))

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.pairing import Waiting, answers, paired
 from turnkeep.core.messages import Message
+from turnkeep.core.pacing import paced
 from turnkeep.core.parts import MESSAGE_TOKENS, Call, Extra, Reasoning, Result
 
 # The most that rendering adds for a call with no result, and for a result with no call.
@@ -77,7 +78,7 @@ class Timeline:
         self.pins: list[int] = []
         self.pin_costs = [0]
         self.revisions = 0  # how often what came earlier has changed: Steps regrouped, outputs stored aside later
-        for message in messages:
+        for message in paced(messages):
             self.add(message)
 
     def add(self, message: Message) -> None:

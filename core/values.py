@@ -1,11 +1,9 @@
 """JSON values: taking them from a host, encoding them, and handing back copies."""
 
 import json
-import marshal
 import math
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -82,7 +80,33 @@ def copier(value: Json) -> Callable[[], Json]:
     """The quickest way to make deep copies of `value`, again and again."""
     if _PLAIN.issuperset(map(type, value.values())):
         return value.copy
-    return partial(marshal.loads, marshal.dumps(value))
+    return _deep_copier(value)
+
+
+def _deep_copier(value: Any) -> Callable[[], Any]:
+    """Strings are shared, so a copy costs as much as the value has containers, however long its text."""
+    items = value.items() if type(value) is dict else enumerate(value)
+    inner = [(key, _deep_copier(item)) for key, item in items if type(item) is dict or type(item) is list]
+    shallow: Callable[[], Any] = value.copy
+    if not inner:
+        return shallow
+    if len(inner) == 1:
+        [(only, copy_only)] = inner
+
+        def copy_one() -> Any:
+            copy = shallow()
+            copy[only] = copy_only()
+            return copy
+
+        return copy_one
+
+    def copy_each() -> Any:
+        copy = shallow()
+        for key, copy_item in inner:
+            copy[key] = copy_item()
+        return copy
+
+    return copy_each
 
 
 def value_at(value: Any, path: Path) -> Any:

@@ -58,6 +58,7 @@ class Mirror(Generic[M]):
         self.link, self._dialect = link, dialect
         self._lock = threading.Lock()
         self._seen: deque[tuple[int, M]] = deque(maxlen=_MAX_RUNS)  # a list's length and last message, newest first
+        self._early: dict[str | None, Json] = {}  # results stored since the host's list was last seen
         self._shown: tuple[str, int, list[M]] = ("", 0, [])
 
     def record(self, messages: Sequence[M], start: int = 0) -> None:
@@ -69,7 +70,9 @@ class Mirror(Generic[M]):
             new = None if at is None else self._entries(messages, self._seen[at][0])
             if new is None or (not new and _ends_with_query(self._entries(messages, len(messages) - 1))):
                 new = self._unknown(messages, start)
-            self._append(new)
+            early, self._early = self._early, {}
+            if any(early.get(entry.id) != entry.body for entry in new):
+                self._append(new)
             if at is not None:
                 del self._seen[at]
             self._seen.appendleft((len(messages), messages[-1]))
@@ -77,7 +80,9 @@ class Mirror(Generic[M]):
     def record_results(self, messages: Sequence[M], results: Sequence[M]) -> None:
         """Stores results before the host has put them after `messages`. Their ids keep them from coming twice."""
         with self._lock:
-            self._append([entry for entry in self._entries([*messages, *results], len(messages)) if entry.id])
+            entries = [entry for entry in self._entries([*messages, *results], len(messages)) if entry.id]
+            self._append(entries)
+            self._early.update(entries)
 
     def context(self, beside: Sequence[Any]) -> list[M]:
         """Within an epoch, only the messages that are new have to be converted."""

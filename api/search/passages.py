@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.messages import Message
+from turnkeep.core.pacing import paced
 from turnkeep.core.parts import Call, Media, Opaque, Result, Text
 from turnkeep.core.store.index import MAX_PIECES, Passage, Source
 from turnkeep.core.store.tool_results import ToolResults
@@ -33,7 +34,7 @@ def of_messages(
 ) -> tuple[list[Passage], tuple[str, ...]]:
     """Also takes and returns the ids of the calls to recall tools that have no result yet."""
     waiting = list(recalls)
-    passages = [passage for message in messages for passage in _of_message(message, results, waiting)]
+    passages = [passage for message in paced(messages) for passage in _of_message(message, results, waiting)]
     return passages, tuple(waiting[-_MAX_OPEN_RECALLS:])
 
 

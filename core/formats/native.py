@@ -41,6 +41,13 @@ class Native(Format):
         "tool_output_ref tool_output_truncated tool_output_original_chars",
     )
 
+    def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
+        match body:  # most messages are only this
+            case {"role": "user" | "assistant" as role, "parts": [{"type": "text", "text": str(text)} as block]}:
+                if len(body) == len(block) == 2 and "<think" not in text:
+                    return role, (Text(text, block),)
+        return super().parse(body)
+
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
         role = role_of(body, _ROLES)

@@ -103,7 +103,7 @@ def _plan(files: SessionFiles, request: CommitRequest, cause: Cause) -> Plan | N
 
 
 def _thin(files: SessionFiles) -> bool:
-    if files.live.costs[-1] * 64 < files.limits.turn_chars:
+    if sum(unit.tokens for unit in files.live.units if unit.answered) * 64 < files.limits.turn_chars:
         return False
     messages, asides = thin_turns(files.live, files.archived, files.limits)
     if asides:
@@ -160,4 +160,4 @@ def _seal(files: SessionFiles, chunks: list[Chunk], archiver: Archiver, working_
 
 
 def _has_reasoning(messages: Sequence[Message]) -> bool:
-    return any(type(part) is Reasoning for message in messages for part in message.parts)
+    return Reasoning in {type(part) for message in messages for part in message.parts}

@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from turnkeep.core.errors import Damaged
+from turnkeep.core.pacing import paced
 from turnkeep.core.store import locks
 from turnkeep.core.store.disk import File, Machine
 
@@ -149,7 +150,9 @@ class Index:
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
         """They come in order, after all that the session has."""
-        rows = [(passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in passages]
+        rows = [
+            (passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in paced(passages)
+        ]
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             some = rows[start : start + _ROWS_PER_INSERT]
             self._db.execute(f"INSERT INTO passages VALUES {','.join(['(?,?,?,?)'] * len(some))}", [*chain(*some)])

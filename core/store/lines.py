@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from turnkeep.core.coverage import GapFields
 from turnkeep.core.messages import Message
+from turnkeep.core.pacing import paced
 from turnkeep.core.values import encode
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def document(value: Any) -> bytes:
 
 
 def documents(values: Iterable[Any]) -> bytes:
-    return b"".join(map(document, values))
+    return b"\n".join([*map(sealed, paced(values)), b""])
 
 
 def unsealed(line: bytes, kind: type[T]) -> T | None:
@@ -81,7 +82,7 @@ class Scan(Struct):
 def _fragments(data: bytes) -> Iterator[tuple[Message | None, int, int]]:
     """Each message, or run of other bytes, with its start and end."""
     offset = len(_BOM) if data.startswith(_BOM) else 0
-    for line in data[offset:].split(b"\n"):
+    for line in paced(data[offset:].split(b"\n")):
         bare = line.rstrip()
         if message := unsealed(bare, Message):
             yield message, offset, offset + len(bare)

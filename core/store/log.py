@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from turnkeep.core.messages import Message
+from turnkeep.core.pacing import paced
 from turnkeep.core.store.disk import Disk, File, replace_file
 from turnkeep.core.store.lines import PADDING, Scan, documents, scan, sealed
 
@@ -52,7 +53,7 @@ class Log:
 
     def append(self, messages: Sequence[Message]) -> None:
         assert self._file
-        lines = b"\n".join(map(sealed, messages))
+        lines = b"\n".join(map(sealed, paced(messages)))
         data = b"\n" + lines if self._end else lines
         start, end = self._end, self._end + len(data)
         if self._unproven:

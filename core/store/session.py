@@ -10,6 +10,7 @@ from turnkeep.core.auto_commit import Trigger, trigger_of
 from turnkeep.core.coverage import ArchiveMeta, Coverage, GapFields, resurvey, survey
 from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.messages import Message
+from turnkeep.core.pacing import paced
 from turnkeep.core.requests import Retention, SessionConfig
 from turnkeep.core.results import Gap
 from turnkeep.core.store import locks
@@ -249,7 +250,7 @@ class SessionFiles:
 
     def _extend(self, messages: Sequence[Message]) -> None:
         live = self.live
-        for message in messages:
+        for message in paced(messages):
             live.add(message)
             self.head = message.seq
         if live.anchors:

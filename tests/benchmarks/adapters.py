@@ -60,10 +60,11 @@ async def langchain(session):
         for n in numbers:
             state["messages"].append(AIMessage("", tool_calls=[{"id": f"c{n}", "name": "inspect_shelf", "args": {}}]))
             state["messages"].append(ToolMessage(OUTPUT, tool_call_id=f"c{n}"))
-        call = SimpleNamespace(runtime=None, state={"messages": state["messages"][:-1]})
+        *before, answer = state["messages"]
+        call = SimpleNamespace(runtime=None, state={"messages": before}, tool_call=before[-1].tool_calls[0])
         request = ModelRequest(model=None, messages=state["messages"], state=state, **fields)
         started = time.perf_counter()
-        middleware.wrap_tool_call(call, lambda _: None)
+        middleware.wrap_tool_call(call, lambda _: answer)
         middleware.wrap_model_call(request, lambda _: None)
         return time.perf_counter() - started
 
@@ -134,11 +135,10 @@ async def median_ms(host, messages):
 
 
 def run(sizes=(100, 10_000)):
-    rows = []
+    rows = [("Added to each Step: its appends and its context", *(f"{size:,} messages" for size in sizes))]
     for name, host in HOSTS.items():
-        for size in sizes:
-            work = f"{name} adapter: added to a model call, {size:,} messages"
-            rows.append((work, f"{asyncio.run(median_ms(host, size)):.2f} ms", "", "", f"under {TARGET_MS} ms"))
+        times = [asyncio.run(median_ms(host, size)) for size in sizes]
+        rows.append((name, *(f"{ms:.2f} ms" + (f", over {TARGET_MS}" if ms >= TARGET_MS else "") for ms in times)))
     return rows
 
 

@@ -5,7 +5,6 @@ before the next begins. The time is all but the model's, and for turnkeep it inc
 """
 
 import sqlite3
-import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +15,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.checkpoint.sqlite import SqliteSaver
+from timing import HEADING, alone, faster, scratch
 
 from support import hosts
 from turnkeep import Runtime
@@ -82,20 +82,21 @@ def with_the_checkpointer(folder, steps):
 def measure(keeper, steps):
     """Seconds and bytes, after a short run that loads whatever is loaded once."""
     for size in (2, steps):
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch() as folder:
             seconds = keeper(folder, size)
             stored = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     return seconds, stored
 
 
 def run(steps=300):
-    (ours, our_bytes), (theirs, their_bytes) = measure(with_turnkeep, steps), measure(with_the_checkpointer, steps)
-    bare, _ = measure(lambda _, size: outside_the_model(size, []), steps)
-    work, megabytes = f"{steps}-Step agent run", [f"{size / 1e6:.2f} MB" for size in (our_bytes, their_bytes)]
+    keepers = (with_turnkeep, with_the_checkpointer, lambda _, size: outside_the_model(size, []))
+    rounds = [[measure(keeper, steps) for keeper in keepers] for _ in range(3)]
+    (ours, our_bytes), (theirs, their_bytes), (bare, _) = (sorted(column)[1] for column in zip(*rounds, strict=True))
     return [
-        (f"{work}: time outside the model", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}x", "3x"),
-        (f"{work}: bytes on disk", *megabytes, f"{their_bytes / our_bytes:.1f}x", "3x"),
-        (f"{work}: the same loop, keeping nothing", "", f"{bare:.2f} s", "", ""),
+        HEADING,
+        faster("Time outside the model", ours, theirs, 3),
+        alone("  floor: the same loop, keeping nothing", bare),
+        faster("Bytes on disk", our_bytes / 1e6, their_bytes / 1e6, 3, "{:.2f} MB".format),
     ]
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from timing import HEADING, chat, each, in_turns, median, once, opened, scratch, within
+from timing import HEADING, alone, chat, each, in_turns, median, once, opened, scratch, within
 
 from turnkeep import Runtime
 
@@ -106,8 +106,7 @@ def run():
     bare = command(sys.executable, "-c", "import pydantic, pykka")
     for work, words in (
         ("import turnkeep", (sys.executable, "-c", "import turnkeep")),
-        ("from turnkeep import Runtime", (sys.executable, "-c", "from turnkeep import Runtime")),
         ("turnkeep --help", (Path(sys.executable).with_name("turnkeep"), "--help")),
     ):
         rows.append(within(f"{work}, against import pydantic, pykka", command(*words), bare, 4))
-    return rows
+    return [*rows, alone("from turnkeep import Runtime", command(sys.executable, "-c", "from turnkeep import Runtime"))]

@@ -237,3 +237,26 @@ def test_a_torn_write_does_not_take_the_damaged_batch_before_it_along(data, word
     [log] = data.rglob("messages.jsonl")
     found = scan(log.read_bytes().replace(word, word.title()) + b'{"seq":3,\t\t\t"torn"\t\t\n', may_be_torn=True)
     assert len(found.messages) == 1 and found.damage and found.torn
+
+
+def test_publishing_a_summary_again_does_not_change_a_context_within_its_epoch(client):
+    client.append(process := start(client), "s1", [client.compose(kind) for kind in (QUERY, REPLY, REPLY)])
+    client.commit(process, "s1", retention_mode="turn_budget", retained_message_token_budget=0)
+    strike(client, *[(None, "rename", ".done"), ("io_error", "sync_dir", "archive_001")] * 99)
+    client.world.run(0)
+    client.world.heal()
+    first = client.read_context(start(client, "B"), "s1")
+    client.world.run(5)
+    assert first.covered_through and client.read_context(start(client, "C"), "s1") == first
+
+
+def test_an_idle_commit_that_would_only_drop_a_carried_anchor_is_not_due_for_ever(client):
+    by_turns = {"retention_mode": "turn_budget", "keep_recent_turn_count": 1, "retained_message_token_budget": 0}
+    client.policies["s1"] = by_turns | {"idle_timeout_seconds": 20}
+    ids = [client.compose(kind) for kind in (QUERY, REPLY, REPLY)]
+    client.append(process := start(client), "s1", ids)
+    client.commit(process, "s1", **by_turns)
+    client.rewind(process, "s1", ids[1])
+    client.append(process, "s1", [client.compose(QUERY)])
+    client.world.run(60)
+    assert not client.world.hints()
