@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct, structs
 
@@ -12,6 +11,22 @@ from turnkeep.core.parts import Call, Extra, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, copier, removed
 
 MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpoint"]
+
+
+T = TypeVar("T")
+
+
+class _Remembered(Generic[T]):
+    """In Python 3.11, `cached_property` takes one lock for all instances, which a forked child may find held."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            raise AttributeError(self._compute.__name__)
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class Stored(Struct, frozen=True, omit_defaults=True):
@@ -50,11 +65,11 @@ class Message(Struct, frozen=True, dict=True, omit_defaults=True):
     batch: tuple[int, int] | None = None  # index and size
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
-    @cached_property
+    @_Remembered
     def parts(self) -> tuple[Part, ...]:
         return FORMATS[self.format].parse(self.body)[1] if self.body else ()
 
-    @cached_property
+    @_Remembered
     def copy_body(self) -> Callable[[], Json]:
         return copier(self.body)
 
