@@ -21,7 +21,7 @@ from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core.errors import Closed, Overloaded, Timeout
-from turnkeep.core.pacing import hurried
+from turnkeep.core.pacing import SHORT_MESSAGES, hurried
 from turnkeep.core.requests import MAX_EXTRACTION_TOKENS, Positive, Request
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.store.root import Store
@@ -31,7 +31,6 @@ from turnkeep.core.summary.summariser import Summariser
 R = TypeVar("R")
 
 _CLOSE_SECONDS = 10
-_SHORT_APPEND_MESSAGES = 16
 _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 
 
@@ -82,7 +81,7 @@ class Supervisor:
         if reply is not None:
             return self._await(actor, reply)  # type: ignore[no-any-return]
         try:
-            if type(message) is m.Append and len(message.drafts) <= _SHORT_APPEND_MESSAGES:
+            if type(message) is m.Append and len(message.drafts) <= SHORT_MESSAGES:
                 hurried.add(threading.get_ident())
             return actor.run(message)  # type: ignore[no-any-return]
         finally:

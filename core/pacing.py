@@ -17,6 +17,8 @@ _RUN_SECONDS = 0.000_2
 _PAUSE_SECONDS = 0.000_1
 _MAX_PAUSES = 3
 
+SHORT_MESSAGES = 16
+
 hurried: set[int] = set()  # the threads that are inside a short append
 os.register_at_fork(after_in_child=hurried.clear)
 
@@ -34,7 +36,7 @@ def give_way() -> None:
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:
-    for item in items:
-        if hurried:
+    for position, item in enumerate(items):
+        if hurried and position >= SHORT_MESSAGES:
             give_way()
         yield item

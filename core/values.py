@@ -58,6 +58,13 @@ def encode(value: Any, *, sort_keys: bool = False) -> bytes:
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), sort_keys=sort_keys).encode()
 
 
+def decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:  # it refuses the escape of a lone surrogate
+        return json.loads(data.decode("utf-8-sig"))
+
+
 def to_text(value: Any) -> str:
     return encode(value).decode()
 

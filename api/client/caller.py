@@ -1,6 +1,5 @@
 """One call to a daemon: who asks, what the reply means, and when to try again."""
 
-import json
 import math
 import os
 import time
@@ -9,12 +8,10 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import msgspec
-
 from turnkeep import __version__
 from turnkeep.client.connections import Connections, NotSent, Response, Unanswered
 from turnkeep.core import errors
-from turnkeep.core.values import encode
+from turnkeep.core.values import decode, encode
 from turnkeep.runtime import DEFAULT
 
 _MAX_TARGET_BYTES = 65_000
@@ -119,11 +116,7 @@ class Caller:
 
 def _decoded(body: bytes) -> Any:
     try:
-        return msgspec.json.decode(body)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return json.loads(body)  # slower, but it takes a lone surrogate
+        return decode(body)
     except (ValueError, RecursionError):
         return None
 

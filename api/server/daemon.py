@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr
 from turnkeep.server.protocol import Protocol
 
+_SWITCH_SECONDS = 0.000_25  # or a reply waits five milliseconds each time that Phase 2 has the interpreter
 _DRAIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
 _WARM_UP_SECONDS = 0.1
@@ -43,6 +45,7 @@ def serve(
     with listen(host, port, keys) as listener:
         log_to_stderr(log_level)
         _raise_descriptor_limit()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         uvloop.run(_run(listener, keys, shard, AsyncRuntime(**settings)))
 
 

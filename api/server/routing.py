@@ -4,7 +4,6 @@ These routes are matched before FastAPI sees a request. It decodes a path first,
 slashes, and it parses bodies on the event loop.
 """
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from turnkeep.actors.messages import Ask
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.requests import Request
 from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.values import Json
+from turnkeep.core.values import Json, decode
 from turnkeep.engine import Engine
 from turnkeep.server.envelope import Answer, WrongMethod, success
 from turnkeep.server.identity import Caller
@@ -103,7 +102,7 @@ def _query(raw: bytes) -> list[tuple[str, str]]:
 
 def _object(body: bytes) -> Json:
     try:
-        fields = json.loads(body.decode().removeprefix("\ufeff")) if body else None
+        fields = decode(body) if body else None
     except ValueError as error:
         raise InvalidArgument(f"the body is not JSON in UTF-8: {error}") from None
     if fields is not None and not isinstance(fields, dict):

@@ -60,6 +60,8 @@ class Native(Format):
 
 def with_parts(body: Json) -> Json:
     """A message as a host may send it, with `content`, in the one shape that is stored."""
+    if len(body) == 2 and "role" in body and type(text := body.get("content")) is str:
+        return {"role": body["role"], "parts": [{"type": "text", "text": text}]}
     refuse_other_formats(body, "native")
     content, parts = body.pop("content", None), body.get("parts")
     if content is None and parts is None:
@@ -69,9 +71,9 @@ def with_parts(body: Json) -> Json:
         owner = next(filter(None, map(owner_of, content)), "openai")
         raise mixed_up(("content",), "a list of blocks", owner)
     if content is not None:
-        text = {"type": "text", "text": expect(content, str, ("content",))}
-        if not parts or (content and text not in parts):
-            parts = [text, *parts]
+        block = {"type": "text", "text": expect(content, str, ("content",))}
+        if not parts or (content and block not in parts):
+            parts = [block, *parts]
     body["parts"] = parts
     return body
 
