@@ -16,7 +16,7 @@ MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpo
 T = TypeVar("T")
 
 
-class _Remembered(Generic[T]):
+class Remembered(Generic[T]):
     """In Python 3.11, `cached_property` takes one lock for all instances, which a forked child may find held."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -65,11 +65,11 @@ class Message(Struct, frozen=True, dict=True, omit_defaults=True):
     batch: tuple[int, int] | None = None  # index and size
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
-    @_Remembered
+    @Remembered
     def parts(self) -> tuple[Part, ...]:
         return FORMATS[self.format].parse(self.body)[1] if self.body else ()
 
-    @_Remembered
+    @Remembered
     def copy_body(self) -> Callable[[], Json]:
         return copier(self.body)
 

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.excerpts import excerpt
 from turnkeep.core.fences import fenced
 from turnkeep.core.formats.base import is_shown, placeholder, result_text
-from turnkeep.core.messages import Message
+from turnkeep.core.messages import Message, Remembered
 from turnkeep.core.parts import Call, Media, Opaque, Result, Text
+from turnkeep.core.requests import MEMORY_TYPES
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job
 from turnkeep.core.summary.ledger import values_in
@@ -94,10 +94,10 @@ class Prompter:
             system, prompt, shape, self.reply_tokens, transcript, job.wants_overview, wants_checkpoint, job.memory_types
         )
 
-    @cached_property
+    @Remembered
     def _least_room(self) -> int:
         anchor = Message(0, "", "user", "openai", {}, 0, 0)
-        return self._room(Job((), anchor=anchor, memory_types=("fact", "preference", "event")))
+        return self._room(Job((), anchor=anchor, memory_types=MEMORY_TYPES))
 
     def _room(self, job: Job) -> int:
         fixed = tokens.count(self._system(job)) + _FRAMING_TOKENS

@@ -1,7 +1,9 @@
 """What holds for any summariser that is prompted, shown with a user's own function."""
 
 import dataclasses
+import multiprocessing
 import re
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.summary.contract import Memory, SummaryFailed
 from turnkeep.core.summary.overview import OVERVIEW_TOKENS
+from turnkeep.core.summary.prompt import Prompter
 from turnkeep.core.summary.proposal import Proposal, ProposedMemory
 from turnkeep.core.summary.summariser import CustomSummariser
 
@@ -226,3 +229,28 @@ def test_each_shrink_about_halves_the_transcript():
     work = job(*(step("get", {"n": n}, "word " * 500) for n in range(10)))
     sizes = [tokens.count(request_for(dataclasses.replace(work, shrink=n)).transcript) for n in range(4)]
     assert all(0 < size <= sizes[0] / 2**n * 1.05 for n, size in enumerate(sizes))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_the_window_is_measured_can_measure_it():
+    measuring, forked = threading.Event(), threading.Event()
+
+    class Slow(Prompter):
+        def _room(self, work):
+            if not measuring.is_set():
+                measuring.set()
+                forked.wait()
+            return super()._room(work)
+
+    prompter = Slow(8000, None)
+    thread = threading.Thread(target=lambda: prompter.input_tokens, daemon=True)
+    thread.start()
+    assert measuring.wait(10)
+    child = multiprocessing.get_context("fork").Process(target=lambda: prompter.input_tokens)
+    child.start()
+    forked.set()
+    child.join(10)
+    exit_code = child.exitcode
+    child.kill()
+    thread.join()
+    assert exit_code == 0
