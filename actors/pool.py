@@ -47,14 +47,13 @@ class Pool:
 
 
 class Scheduler:
-    def __init__(self, summarisers: int = 8) -> None:
-        self._size = summarisers
+    def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         """Also for a forked child, which has none of its parent's threads."""
-        self._summarisers = Pool("turnkeep-summariser", self._size, backlog=32)
-        self._callbacks = Pool("turnkeep-callback", 1, backlog=10_000)
+        self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=32)
+        self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 
     def start(self, actor: Actor) -> None:
         actor.start_thread()

@@ -22,11 +22,11 @@ from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core.errors import Closed, Overloaded, Timeout
 from turnkeep.core.pacing import SHORT_MESSAGES, hurried
-from turnkeep.core.requests import MAX_EXTRACTION_TOKENS, Positive, Request
+from turnkeep.core.requests import Positive, Request
 from turnkeep.core.store.layout import SessionKey
 from turnkeep.core.store.root import Store
 from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.summary.summariser import Summariser
+from turnkeep.core.summary.summariser import MAX_INPUT_TOKENS, Summariser
 
 R = TypeVar("R")
 
@@ -154,7 +154,7 @@ class Supervisor:
             hook()
 
     def chunk_tokens(self) -> int:
-        return min(self.summariser.input_tokens(), self.options.extraction_token_budget or MAX_EXTRACTION_TOKENS)
+        return min(self.summariser.input_tokens(), self.options.extraction_token_budget or MAX_INPUT_TOKENS)
 
     def resident(self) -> list[SessionKey]:
         with self._lock:

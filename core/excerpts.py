@@ -71,8 +71,6 @@ def _ends(text: str, room: int) -> tuple[str, str]:
 
 def _end(text: str, max_tokens: int, last: bool) -> str:
     """Guesses a length, then corrects it by the density found, so the cost follows `max_tokens` alone."""
-    if max_tokens <= 0:
-        return ""
     chars = max_tokens * 5
     while chars > 0:
         piece = _whole_words(text, chars, last)

@@ -9,7 +9,6 @@ from turnkeep.core.formats import FormatName
 from turnkeep.core.values import spell
 
 DEFAULT_TOKEN_BUDGET = 128_000
-MAX_EXTRACTION_TOKENS = 64_000
 MEMORY_TYPES = ("fact", "preference", "event")
 
 Count = Annotated[int, Field(ge=0, le=2**40)]

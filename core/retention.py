@@ -92,7 +92,7 @@ def _by_turns(live: Timeline, retention: Retention) -> Plan:
     boundary = bisect_left(range(end), True, lo=min(body, end), key=lambda start: kept_tokens(start) <= room)
     first_step = bisect_right(live.steps, body - 1)
     if first_step < len(live.steps):
-        tail = max(1, retention.min_raw_tail_steps or 1)
+        tail = retention.min_raw_tail_steps or 1
         boundary = min(boundary, live.steps[max(first_step, len(live.steps) - tail)])
     boundary = min(boundary, end - 1)
     if boundary <= body:

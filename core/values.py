@@ -58,11 +58,11 @@ def encode(value: Any, *, sort_keys: bool = False) -> bytes:
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), sort_keys=sort_keys).encode()
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes, kind: Any = Any) -> Any:
     try:
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError:  # it refuses the escape of a lone surrogate
-        return json.loads(data.decode("utf-8-sig"))
+        return msgspec.convert(json.loads(data.decode("utf-8-sig")), kind)
 
 
 def to_text(value: Any) -> str:

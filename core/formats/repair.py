@@ -36,11 +36,6 @@ def _with_thought(part: Part) -> Part:
     return Text(part.thought + part.text, part.source) if type(part) is Text and part.thought else part
 
 
-def converted(message: Message, format: Format) -> list[Json]:
-    """The message in another format, without repairs."""
-    return list(converted_all([message], format))
-
-
 def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]:
     """Messages in any format, without repairs. Where it wants parallel calls or results in one message, they are."""
     run: list[Piece] = []

@@ -1,1 +1,1 @@
-"""What can be done to a session. Each function runs under the session's lock, on freshly refreshed SessionFiles."""
+"""What can be done to a session. All but Phase 2 runs under the session's lock, on refreshed SessionFiles."""

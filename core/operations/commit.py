@@ -32,7 +32,7 @@ class Archiver(Protocol):
 
 
 def commit(
-    files: SessionFiles, request: CommitRequest, archiver: Archiver, chunk_tokens: int, cause: Cause = "host"
+    files: SessionFiles, request: CommitRequest, archiver: Archiver, chunk_tokens: int, cause: Cause
 ) -> Committed:
     policy = files.config.memory_policy
     working_memory = request.enable_working_memory

@@ -30,7 +30,7 @@ def idle_state(files: SessionFiles) -> Idle:
     timeout = trigger.policy.idle_timeout_seconds if trigger else 0
     if trigger and timeout and trigger.is_due(files.live, files.head - files.archived, timeout):
         idle = max(0.0, files.clock.now() - last_message_at(files))
-        if wait := max(timeout - idle, _pause(files), 0):
+        if wait := max(timeout - idle, _pause(files)):
             if not files.idle_hinted:
                 hint_idle(files)
             return Idle(seconds=wait)

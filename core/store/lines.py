@@ -13,7 +13,7 @@ from msgspec import Struct
 from turnkeep.core.coverage import GapFields
 from turnkeep.core.messages import Message
 from turnkeep.core.pacing import paced
-from turnkeep.core.values import encode
+from turnkeep.core.values import decode, encode
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ _ENDING = re.compile(rb',"crc":"[0-9a-f]{8}"}')
 # A sector that did not land leaves more than one byte, unless the write only began or ended in it.
 _HOLE = re.compile(rb"[\t\0]{2}")
 _BOM = b"\xef\xbb\xbf"
+_MALFORMED = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
 def sealed(value: Any) -> bytes:
@@ -45,7 +46,10 @@ def documents(values: Iterable[Any]) -> bytes:
 
 def unsealed(line: bytes, kind: type[T]) -> T | None:
     opening = line[:-_SUFFIX_BYTES]
-    return _decoded(opening + b"}", kind) if line[-_SUFFIX_BYTES:] == _SUFFIX % crc32(opening) else None
+    try:
+        return decode(opening + b"}", kind) if line[-_SUFFIX_BYTES:] == _SUFFIX % crc32(opening) else None
+    except _MALFORMED:
+        return None
 
 
 def read_document(data: bytes, kind: type[T], *, checked: bool = True) -> T | None:
@@ -53,16 +57,9 @@ def read_document(data: bytes, kind: type[T], *, checked: bool = True) -> T | No
     data = data.removeprefix(_BOM).strip()
     if checked or b'"crc"' in data[-_SUFFIX_BYTES:]:
         return unsealed(data, kind)
-    return _decoded(data or b"{}", kind)
-
-
-def _decoded(data: bytes, kind: type[T]) -> T | None:
     try:
-        try:
-            return msgspec.json.decode(data, type=kind)
-        except msgspec.DecodeError:  # it refuses the escape of a lone surrogate
-            return msgspec.convert(json.loads(data), kind)
-    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return msgspec.convert(json.loads(data or b"{}"), kind)
+    except _MALFORMED:
         return None
 
 

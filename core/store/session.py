@@ -327,7 +327,7 @@ class SessionFiles:
             messages = [message for message in messages if message.seq > archived or message.seq in carry]
         known = set(meta.gaps)
         self._new_gaps += [gap for gap in gaps_in(found, LOG, archived + 1) if gap not in known]
-        self._unreadable = [] if found.clean else found.unreadable
+        self._unreadable = found.unreadable
         self.live, self.head, self.had_query = Timeline(), archived, newest.had_query
         self._extend(messages)
         self.head = max(self.head, archived)

@@ -15,7 +15,7 @@ class Job:
     """One call's worth of work: one archive, or several that roll forward together."""
 
     messages: tuple[Message, ...]  # in order, without reasoning; stored outputs are previews
-    carried: tuple[Message, ...] = ()  # pinned messages, and the anchor of a Turn that began earlier
+    carried: tuple[Message, ...] = ()  # the anchor of a Turn that began earlier
     overview: str = ""  # the one before these messages
     anchor: Message | None = None  # set when the messages end inside a Turn, which then needs a checkpoint
     checkpoint: str = ""  # that Turn's checkpoint so far

@@ -1,7 +1,7 @@
 """Hides well-known credential shapes in all that is derived from messages. The messages themselves stay exact."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 MASK = "[masked]"
@@ -133,7 +133,7 @@ def _mask_slice(text: str) -> str:
     if len(lowered) != len(text):  # a few letters grow, which would shift every position
         lowered = text.translate(_LOWER)
     spans = sorted(_named_secrets(lowered, text))
-    return _without(text, iter(spans)) if spans else text
+    return _without(text, spans) if spans else text
 
 
 @lru_cache(maxsize=4096)
@@ -218,7 +218,7 @@ def _private_keys(text: str) -> Iterator[tuple[int, int]]:
         done = end
 
 
-def _without(text: str, spans: Iterator[tuple[int, int]]) -> str:
+def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
     kept, done = [], 0
     for start, end in spans:
         if start >= done:

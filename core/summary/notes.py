@@ -10,7 +10,7 @@ from turnkeep.core.messages import Message
 from turnkeep.core.pacing import paced
 from turnkeep.core.parts import Call, Media, Result
 from turnkeep.core.summary.mentions import has_value, one_line, sample
-from turnkeep.core.summary.outcomes import Called, Returned, called, returned, undecorated
+from turnkeep.core.summary.outcomes import Returned, called, returned, undecorated
 from turnkeep.core.summary.overview import ITEM_TOKENS, Sections, joined
 
 _REPLY_TOKENS = 90
@@ -55,7 +55,7 @@ class _Digest(NamedTuple):
     words: str
     is_finding: bool
     marked: tuple[str, ...]  # the user's rules, or what the assistant leaves open
-    calls: tuple[Called, ...]
+    calls: tuple[str, ...]
     results: tuple[Returned, ...]
 
 
@@ -91,7 +91,7 @@ class Notes:
 
     def _add(self, message: Message) -> None:
         digest, sections = _digest(message), self.sections
-        self._called.update((id(call), words.text) for call, words in zip(message.calls, digest.calls, strict=True))
+        self._called.update(zip(map(id, message.calls), digest.calls, strict=True))
         answered = [
             call for _, part, call in paired(self._waiting, message.role, message.parts) if type(part) is Result
         ]

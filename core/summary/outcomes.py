@@ -29,11 +29,6 @@ _FAILURE_LINE = re.compile(
 _DECORATION = re.compile(r"\*\*|^#+ |\x1b\[[0-9;]*[A-Za-z]|[=_*#─━-]{4,}", re.MULTILINE)
 
 
-class Called(NamedTuple):
-    id: str
-    text: str
-
-
 class Returned(NamedTuple):
     id: str
     failed: bool
@@ -51,14 +46,14 @@ def undecorated(text: str) -> str:
     return _DECORATION.sub("", text)
 
 
-def called(call: Call) -> Called:
+def called(call: Call) -> str:
     """Short arguments say what a call was about. Long ones are content."""
     data = as_json(call.arguments)
     values = [sample(call.arguments, 400)] if data is None else list(dict.fromkeys(text for _, text in fields(data)))
     short = [text for text in values[:40] if len(text) <= 200 and "\n" not in text]
     shown = one_line(", ".join(short or [sample(text, 400) for text in values[:1]]))
     more = ", …" if 0 < len(short) < len(values) else ""
-    return Called(call.id, f"{one_line(sample(call.name, 200))}({clip(shown + more, 40)})")
+    return f"{one_line(sample(call.name, 200))}({clip(shown + more, 40)})"
 
 
 def returned(message: Message) -> Iterator[Returned]:

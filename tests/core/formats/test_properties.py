@@ -83,7 +83,9 @@ def test_a_message_without_reasoning_holds_none_and_all_else(source):
 def test_conversion_keeps_every_call_and_result(source, target):
     for seed in SEEDS:
         messages = parsed(source, conversation(source, random.Random(seed)))
-        again = parsed(target, [body for message in messages for body in repair.converted(message, FORMATS[target])])
+        again = parsed(
+            target, [body for message in messages for body in repair.converted_all([message], FORMATS[target])]
+        )
         assert [c.id for m in again for c in m.calls] == [c.id for m in messages for c in m.calls]
         results = [[result for message in side for result in message.results] for side in (messages, again)]
         for old, new in zip(*results, strict=True):
