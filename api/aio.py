@@ -62,7 +62,7 @@ class AsyncCommit(results.Committed):
 
 
 class AsyncSession:
-    """Calls on one session take effect in the order in which they were started."""
+    """Calls on one session take effect in the order in which they were started, but for `search` and `run_tool`."""
 
     def __init__(self, sync: Session, workers: Workers) -> None:
         self.sync, self.workers, self.line = sync, workers, sync.key

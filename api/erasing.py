@@ -17,6 +17,7 @@ from turnkeep.core.store.erasures import PREFIX, pending, tag_of, wait_for_write
 from turnkeep.core.store.layout import META, escape, session_dir, user_dir
 from turnkeep.core.store.lines import read_document
 from turnkeep.core.store.root import Hint, Store
+from turnkeep.search.terms import forget_words
 from turnkeep.sharding.state import check_held
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def _erase(engine: "Engine", account: str, user: str) -> None:
     with suppress(FileNotFoundError), locks.guard(store.machine, os.path.dirname(folder), wait=True):
         store.disk.rename(folder, moved)
         wait_for_writers(store.machine, moved)
-    engine.searcher.forget_user(account, user)
+    forget_words()  # no index stays open between searches, but the words that were last seen are cached
     for key in engine.supervisor.resident():
         if key[:2] == (account, user):
             with suppress(SessionNotFound):

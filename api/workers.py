@@ -109,5 +109,9 @@ class Workers:
 
 
 def _resolve(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
-    if not future.cancelled():
-        future.set_exception(error) if error else future.set_result(result)
+    if future.cancelled():
+        return
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)

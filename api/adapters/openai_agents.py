@@ -82,7 +82,8 @@ class TurnkeepSession(SessionABC):
             await self._link.off_loop(append)
             if run := self._current():
                 run.added += items
-                run.hidden -= set(map(_likeness, items)) if run.hidden else set()
+                if run.hidden:
+                    run.hidden -= set(map(_likeness, items))
 
     async def pop_item(self) -> Any | None:
         def pop() -> Json | None:

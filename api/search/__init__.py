@@ -14,7 +14,6 @@ from turnkeep.core.store.layout import SessionKey
 from turnkeep.search import query, ranking, uris
 from turnkeep.search.following import Follower
 from turnkeep.search.snippets import snippet
-from turnkeep.search.terms import forget_words
 from turnkeep.search.upkeep import Upkeep
 
 R = TypeVar("R")
@@ -56,10 +55,6 @@ class Searcher:
             return sorted(hits, key=lambda hit: hit.created_at)[::-1]
 
         return self._read(account, user, session_id, look)
-
-    def forget_user(self, account: str, user: str) -> None:
-        """No file stays open between searches, so only the words that were last seen are left to forget."""
-        forget_words()
 
     def close(self) -> None:
         self._closed = True

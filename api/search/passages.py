@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from turnkeep import recall_tools
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.messages import Message
 from turnkeep.core.pacing import paced
@@ -17,8 +18,6 @@ from turnkeep.core.values import clean
 from turnkeep.search import dates
 from turnkeep.search.terms import terms_of
 
-# A call to one would be the best match for its own words, and its result only repeats what the index has.
-RECALL_TOOLS = frozenset({"search_history", "read_history", "search_tool_result", "read_tool_result"})
 SPEAKER = "_by"
 ASKS = "_asks"
 
@@ -77,7 +76,8 @@ def _texts(message: Message, results: ToolResults | None, recalls: list[str]) ->
                 text = part.text
             case Media():
                 text = part.name
-            case Call() if part.name in RECALL_TOOLS:
+            # Such a call would be the best match for its own words, and its result only repeats what the index has.
+            case Call() if part.name in recall_tools.NAMES:
                 recalls.append(clean(part.id))
             case Call():
                 text = f"{part.name} {_unescaped(part.arguments)}"

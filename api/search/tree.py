@@ -154,7 +154,11 @@ class Tree:
 
     def _archive(self, key: SessionKey, number: int) -> Node:
         def look(read: Callable[[SessionFiles], R]) -> R:
-            return self._look(key, lambda files: (number_of(files, archive_id(number)), read(files))[1])
+            def checked(files: SessionFiles) -> R:
+                number_of(files, archive_id(number))  # raises if there is no such archive
+                return read(files)
+
+            return self._look(key, checked)
 
         def overview(files: SessionFiles) -> str | None:
             done = files.archives.done(number)

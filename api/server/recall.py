@@ -14,6 +14,7 @@ from turnkeep.core.errors import InvalidArgument, NotFound
 from turnkeep.core.messages import iso_time
 from turnkeep.core.requests import Count, Positive, SearchRequest
 from turnkeep.core.results import Hit
+from turnkeep.core.store.layout import OVERVIEW
 from turnkeep.core.values import Json, clean, encode
 from turnkeep.engine import Engine
 from turnkeep.search import uris
@@ -86,7 +87,7 @@ class ListRequest(BaseModel):
 @router.post("/search/find", responses=documented(dict[str, Any]))
 async def find(request: FindRequest, caller: CallerOf, runtime: RuntimeOf) -> Response:
     """The caller's memories and messages that best match the query."""
-    return ok(_listed(await runtime.workers.run(lambda: _hits(_engine(runtime), caller, request))))
+    return ok(_listed(await runtime.workers.run(lambda: _hits(runtime.sync.engine, caller, request))))
 
 
 @router.post("/search/search", responses=documented(dict[str, Any]))
@@ -94,7 +95,7 @@ async def search(request: RecallRequest, caller: CallerOf, runtime: RuntimeOf) -
     """The same as find. With `mode` "context", also the hits as text for a prompt."""
 
     def answer() -> Json:
-        hits = _hits(_engine(runtime), caller, request)
+        hits = _hits(runtime.sync.engine, caller, request)
         return _context(hits, request) if request.mode == "context" else _listed(hits)
 
     return ok(await runtime.workers.run(answer))
@@ -132,13 +133,8 @@ async def ls(request: Annotated[ListRequest, Query()], caller: CallerOf, runtime
     return response(Answer(encode({"status": "ok", "result": entries, "has_more": has_more})))
 
 
-def _engine(runtime: AsyncRuntime) -> Engine:
-    assert isinstance(runtime.sync.backend, Engine)
-    return runtime.sync.backend
-
-
 def _tree(runtime: AsyncRuntime, caller: Caller) -> Tree:
-    return Tree(_engine(runtime), caller.account, caller.user)
+    return Tree(runtime.sync.engine, caller.account, caller.user)
 
 
 def _several(value: str | list[str] | None) -> list[str]:
@@ -212,7 +208,7 @@ def _context(hits: list[Hit], request: RecallRequest) -> Json:
 
 
 def _is_hidden(node: Node) -> bool:
-    return node.text is not None and node.uri.endswith("/.overview.md")
+    return node.text is not None and node.uri.endswith(f"/{OVERVIEW}")
 
 
 def _grep(tree: Tree, request: GrepRequest) -> Json:

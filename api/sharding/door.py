@@ -8,7 +8,7 @@ from turnkeep.core.errors import PermissionDenied
 from turnkeep.core.requests import Request
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.server.identity import Caller
-from turnkeep.server.routing import Call, Route, Routes
+from turnkeep.server.routing import Call, Found, Routes
 from turnkeep.sharding import steps
 from turnkeep.sharding.shard import Shard, is_shard
 
@@ -34,11 +34,9 @@ class Door:
             self._add("open", steps.Step, lambda r: shard.open(r.slot, r.id))
             self._add("discard", steps.Step, lambda r: shard.discard(r.slot, r.id))
 
-    def serving(
-        self, caller: Caller | None, found: tuple[Route, dict[str, str]] | None
-    ) -> AbstractContextManager[None]:
+    def serving(self, caller: Caller, found: Found | None) -> AbstractContextManager[None]:
         """A user who is named in the path, as one to be erased is, counts instead of the caller."""
-        if self._shard is None or caller is None or (found and found[0].path.startswith(steps.PATH)):
+        if self._shard is None or (found and found[0].path.startswith(steps.PATH)):
             return nullcontext()
         named = found[1] if found else {}
         return self._shard.serving(named.get("account", caller.account), named.get("user", caller.user))
