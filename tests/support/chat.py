@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
-import threading
 
 from hypothesis import strategies as st
+
+from support.daemon import eventually
+
+until = eventually
 
 
 def system(text="You are careful."):
@@ -61,16 +64,6 @@ def archive_folder(data, number, session_id="s"):
 
 def states(session):
     return [archive.state for archive in session.archives()]
-
-
-def until(condition, timeout=30):
-    """For a state on disk that raises no event of ours."""
-    never = threading.Event()
-    for _ in range(timeout * 100):
-        if value := condition():
-            return value
-        never.wait(0.01)
-    raise AssertionError(f"still not so after {timeout} s")
 
 
 def python(code, *arguments, **options):

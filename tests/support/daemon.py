@@ -105,7 +105,7 @@ def refusal(response):
 
 
 def eventually(look, timeout=60):
-    """The first true value of `look()`. Another process does the work, so there is no event to wait on."""
+    """The first true value of `look()`. For a state that raises no event to wait on."""
     for pause in pauses(timeout):
         time.sleep(pause)
         if found := look():

@@ -6,19 +6,12 @@ process that has just started would. `said` is the user's text, or None to go on
 
 import asyncio
 import json
-import os
 import re
 
 from support.fake_provider import Reply
+from support.offline import stay_offline
 
-# No framework may fetch its tables, or report home.
-os.environ.update(
-    LANGSMITH_TRACING="false",
-    LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
-    LITELLM_LOCAL_MODEL_COST_MAP="True",
-    OPENAI_AGENTS_DISABLE_TRACING="1",
-    PYDANTIC_AI_NO_BANNER="1",
-)
+stay_offline()  # the benchmarks use these hosts without pytest
 
 SYSTEM = "You audit shelves. " + "Count with care, and report what you saw. " * 30
 MODELS = {"openai": "gpt-4.1", "responses": "gpt-6.1-sol"}

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.chat import call, reply, result, turns, user
+from support.daemon import eventually
 from turnkeep import Runtime
 from turnkeep.search import following, passages, ranking, upkeep
 
@@ -248,9 +249,7 @@ def test_a_removal_that_a_crash_cut_short_is_finished(data, index, removal, fini
             runtime.session("s").append(turns(300, start=1000))
             assert found(runtime, SECRET) == []
             assert found(runtime, "q1000")
-        deadline = time.monotonic() + 30
-        while SECRET.encode() in index.read_bytes() and time.monotonic() < deadline:
-            time.sleep(0.01)  # the sweep gives no event
+        eventually(lambda: SECRET.encode() not in index.read_bytes())
     assert not holds(index)
 
 
