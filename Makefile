@@ -7,6 +7,10 @@ OPENVIKING_SERVER ?= .venv-openviking/bin/openviking-server
 SOURCES := $(shell find api actors core -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
 
+# A path is taken as it is written, even with a $ in it.
+override FILE := $(value FILE)
+export FILE
+
 .PHONY: run serve test lint bench typescript wheel clean
 
 run: $(VENV)/base-$(SOURCES)
