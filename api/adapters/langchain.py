@@ -7,29 +7,31 @@ from functools import partial
 from itertools import compress, takewhile
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-from langchain_core.messages import (
-    AIMessage,
-    AnyMessage,
-    HumanMessage,
-    SystemMessage,
-    ToolMessage,
-    convert_to_openai_data_block,
-    is_data_content_block,
-)
-from langchain_core.tools import BaseTool, StructuredTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
-from langgraph.config import get_config
-from langgraph.runtime import get_runtime
-from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 
-from turnkeep.adapters import chat
+from turnkeep.adapters import chat, needs_extra
 from turnkeep.adapters.calls import Calls
 from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.values import Json, to_text
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
+    from langchain_core.messages import (
+        AIMessage,
+        AnyMessage,
+        HumanMessage,
+        SystemMessage,
+        ToolMessage,
+        convert_to_openai_data_block,
+        is_data_content_block,
+    )
+    from langchain_core.tools import BaseTool, StructuredTool
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langgraph.config import get_config
+    from langgraph.runtime import get_runtime
+    from langgraph.types import Command
 
 _HOST = "langchain"
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")

@@ -8,18 +8,28 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-from agents import Agent, AgentOutputSchema, AgentOutputSchemaBase, FunctionTool, Handoff, RunConfig, RunContextWrapper
-from agents.memory import SessionABC
-from agents.models import get_default_model
-from agents.models.fake_id import FAKE_RESPONSES_ID
-from agents.run import CallModelData, ModelInputData
-
+from turnkeep.adapters import needs_extra
 from turnkeep.adapters.link import RECALL_FUNCTIONS, Link, function_schema
 from turnkeep.aio import AsyncSession
 from turnkeep.core.formats.base import arguments_object
 from turnkeep.core.formats.repair import MISSING_RESULT
 from turnkeep.core.values import Json, own, to_text
 from turnkeep.session import Session
+
+with needs_extra("openai-agents"):
+    from agents import (
+        Agent,
+        AgentOutputSchema,
+        AgentOutputSchemaBase,
+        FunctionTool,
+        Handoff,
+        RunConfig,
+        RunContextWrapper,
+    )
+    from agents.memory import SessionABC
+    from agents.models import get_default_model
+    from agents.models.fake_id import FAKE_RESPONSES_ID
+    from agents.run import CallModelData, ModelInputData
 
 
 @dataclass

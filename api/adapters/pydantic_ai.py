@@ -6,16 +6,17 @@ from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import AgentRunResult, FunctionToolset, RunContext, Tool
-from pydantic_ai import messages as p
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
-from pydantic_ai.models import ModelRequestContext
-
-from turnkeep.adapters import chat
+from turnkeep.adapters import chat, needs_extra
 from turnkeep.adapters.calls import Calls
 from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
 from turnkeep.core.values import Json
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai import AgentRunResult, FunctionToolset, RunContext, Tool
+    from pydantic_ai import messages as p
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
+    from pydantic_ai.models import ModelRequestContext
 
 _HOST = "pydantic_ai"
 

@@ -65,7 +65,7 @@ def main(args: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _SERVER_PACKAGES:
             raise
-        _fail(f"this command needs the package {error.name}; run: pip install 'turnkeep[server]'")
+        _fail(f"this command needs the package {error.name}; install turnkeep[server], as with pip install '.[server]'")
     except OSError as error:
         # Python flushes once more on its way out, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

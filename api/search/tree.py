@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 from urllib.parse import unquote
 
 from turnkeep.actors import messages as m
 from turnkeep.core.errors import InvalidArgument, NotFound
-from turnkeep.core.messages import Message, iso_time
+from turnkeep.core.messages import Message, Remembered, iso_time
 from turnkeep.core.operations.describe import number_of
 from turnkeep.core.operations.history import message_named
 from turnkeep.core.requests import ListToolResults, ReadToolResult
@@ -100,7 +100,7 @@ class Tree:
 
         return Node(f"{self.home}/memories", children=folders, find=find)
 
-    @cached_property
+    @Remembered
     def _remembered(self) -> list[Hit]:
         return self._recall(None)
 

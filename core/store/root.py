@@ -148,9 +148,13 @@ class Store:
             self.disk.remove(f"{path}.tmp")
 
     def sync_absence(self, key: SessionKey) -> None:
-        """Whoever deleted the session may have died before syncing that."""
-        with suppress(FileNotFoundError):
+        """Whoever deleted the session, or erased its user, may not have synced that yet."""
+        try:
             self.disk.sync_dir(os.path.dirname(session_dir(self.root, key)))
+        except FileNotFoundError:
+            with suppress(FileNotFoundError):
+                self.disk.sync_dir(self.root)
+                self.disk.sync_dir(os.path.dirname(user_dir(self.root, key.account, key.user)))
 
     def hint_names(self) -> list[str]:
         return [name for name in names_in(self.disk, self.hints_folder) if name.endswith((".work", ".idle"))]

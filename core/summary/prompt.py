@@ -124,14 +124,9 @@ def _notes_room(room: int) -> int:
 def _notes(job: Job, room: int) -> str:
     """Code does the merging, so it costs little if the model sees only part of these."""
     carried = {message.id: message for message in (*job.carried, *filter(None, [job.anchor]))}.values()
-    anchors = [message for message in carried if message.role != "system"]
     blocks = []
-    for title, messages, share in (
-        ("The agent's own prompt", [message for message in carried if message.role == "system"], 8),
-        ("Asked earlier, or still unfinished", anchors, 4),
-    ):
-        if text := "\n".join(_body(message, room) for message in messages):
-            blocks.append(f"{title}:\n{excerpt(text, room // share, _CUT)}")
+    if text := "\n".join(_body(message, room) for message in carried):
+        blocks.append(f"Asked earlier, or still unfinished:\n{excerpt(text, room // 4, _CUT)}")
     if job.checkpoint:
         lines = list(overview.items_in(mask(clean(job.checkpoint))))
         blocks.append(f"Checkpoint so far:\n{overview.fitted_checkpoint(lines, room // 4)}")

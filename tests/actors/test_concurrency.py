@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pykka
 import pytest
 
-from support.chat import python, turns, until, user
+from support.chat import python, turns, user
+from support.daemon import eventually
 from turnkeep import Closed, Overloaded, Runtime, Unavailable
 from turnkeep.actors import messages as m
 from turnkeep.actors.supervisor import Options
@@ -101,7 +102,7 @@ def test_appends_that_queue_together_share_one_fsync(data):
         session = runtime.session("s")
         with ThreadPoolExecutor(16) as pool, Held(session) as mailbox:
             appends = [pool.submit(session.append, user(str(n)), ids=[str(n % 15)]) for n in range(16)]
-            until(lambda: mailbox.pending == 16)
+            eventually(lambda: mailbox.pending == 16)
             syncs.clear()
         assert len(syncs) == 1
         assert sum(append.exception() is None for append in appends) == len(list(session.history())) == 15
@@ -112,7 +113,7 @@ def test_a_full_mailbox_is_a_retryable_error(data):
         session = runtime.session("s")
         with Held(session) as mailbox:
             waiting = [pool.submit(session.append, user()) for _ in range(2)]
-            until(lambda: mailbox.pending == 2)
+            eventually(lambda: mailbox.pending == 2)
             with pytest.raises(Overloaded) as refusal:
                 session.append(user())
         assert refusal.value.retryable and [append.result().added for append in waiting] == [1, 1]
@@ -166,7 +167,7 @@ def test_touching_10_000_sessions_keeps_threads_and_descriptors_bounded(data):
                 assert threading.active_count() - threads < 256
                 assert len(os.listdir("/dev/fd")) - descriptors < 400
         assert list(runtime.session("1").history()) == [user()]
-    until(lambda: threading.active_count() <= threads and len(os.listdir("/dev/fd")) <= descriptors)
+    eventually(lambda: threading.active_count() <= threads and len(os.listdir("/dev/fd")) <= descriptors)
 
 
 def test_retirement_strands_no_caller(data):
@@ -194,7 +195,7 @@ def test_a_callback_that_raises_or_calls_the_session_harms_nothing(data):
     with Runtime(data, on_committed=committed, on_summarised=summarised) as runtime:
         runtime.session("s").append(turns(1))
         runtime.session("s").commit().wait()
-        until(lambda: len(seen) == 2)
+        eventually(lambda: len(seen) == 2)
         assert seen == [("committed", 2), ("summarised", 1)]
         assert list(runtime.session("s").history()) == [*turns(1), user("noted")]
 

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from support.chat import archive_folder, call, python, result, states, steps, text_of, turns, until, user, words
+from support.chat import archive_folder, call, python, result, states, steps, text_of, turns, user, words
+from support.daemon import eventually
 from support.fake_model import ERROR_TEXT, FakeModel
 from turnkeep import Runtime, Timeout
 
@@ -54,7 +55,7 @@ def test_a_failed_call_hides_nothing_leaks_nothing_and_heals_with_no_new_commit(
     session = runtime.session("s")
     session.append(turns(2))
     commit = session.commit()
-    until(lambda: states(session) == ["failed"])
+    eventually(lambda: states(session) == ["failed"])
     context = session.context()
     assert (context.messages, context.covered_through, context.stats.failed_archives) == (turns(2), None, 1)
     assert commit.task().status == "running" and commit.task().error
@@ -87,7 +88,7 @@ def test_done_then_failed_then_pending_reads_as_overview_raw_raw_live_and_rolls_
     session.append(turns(1, start=2))
     session.commit()
     session.append(turns(1, start=3))
-    until(lambda: states(session) == ["completed", "failed", "pending"])
+    eventually(lambda: states(session) == ["completed", "failed", "pending"])
     overview, *raw = session.context().messages
     assert "FACT-q0" in overview["content"] and raw == turns(3, start=1)
     model.release()
@@ -168,7 +169,7 @@ def test_stalled_sessions_hold_up_no_other_and_nothing_spins(runtime, model):
     runtime.session("quick").commit().wait()
     assert runtime.session("slow-0").append(user()).added == 1
     supervisor = runtime.engine.supervisor
-    until(lambda: not any(actor.actor_inbox.pending for actor in supervisor.actors()))
+    eventually(lambda: not any(actor.actor_inbox.pending for actor in supervisor.actors()))
     used = time.process_time()
     with pytest.raises(Timeout):
         runtime.session("slow-0").wait(1)
@@ -220,7 +221,7 @@ def test_working_memory_off_never_covers_an_earlier_failure(runtime, model):
     session.commit()
     session.append(turns(1, start=1))
     session.commit(enable_working_memory=False)
-    until(lambda: states(session) == ["failed", "completed"])
+    eventually(lambda: states(session) == ["failed", "completed"])
     assert session.context().messages == turns(1)
     model.recover()
     session.retry()

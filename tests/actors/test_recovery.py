@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from support.chat import archive_folder, folder, states, text_of, turns, until, user
+from support.chat import archive_folder, folder, states, text_of, turns, user
+from support.daemon import eventually
 from turnkeep import Runtime, StorageError
 from turnkeep.actors.supervisor import Options
 from turnkeep.core.store.disk import LocalDisk, Machine
@@ -46,7 +47,9 @@ def quiet(runtime):
     """Waits until no actor has anything left to do that could notice a change by chance."""
     supervisor = runtime.engine.supervisor
     calm = []
-    until(lambda: calm.append(not any(a.actor_inbox.pending for a in supervisor.actors())) or calm[-20:] == [True] * 20)
+    eventually(
+        lambda: calm.append(not any(a.actor_inbox.pending for a in supervisor.actors())) or calm[-20:] == [True] * 20
+    )
 
 
 @NOTICING
@@ -58,7 +61,7 @@ def test_an_overview_removed_from_outside_is_written_again(data, options):
         overview = archive_folder(data, 2) / ".overview.md"
         text = overview.read_text()
         overview.unlink()
-        assert until(lambda: overview.exists() and overview.read_text()) == text
+        assert eventually(lambda: overview.exists() and overview.read_text()) == text
 
 
 @NOTICING
@@ -101,7 +104,7 @@ def test_pending_archives_complete_in_order_after_a_restart_with_nobody_asking(d
     commit_each(data, 5, summarise=False)
     events = []
     with Runtime(data, on_summarised=events.append):
-        until(lambda: len(events) == 5 and not list((data / "unsettled").iterdir()))
+        eventually(lambda: len(events) == 5 and not list((data / "unsettled").iterdir()))
     assert [event.archive_ids for event in events] == [(f"archive_00{n}",) for n in range(1, 6)]
 
 

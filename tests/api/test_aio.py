@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from support.chat import turns, until, user
+from support.chat import turns, user
+from support.daemon import eventually
 from turnkeep import AsyncRuntime, InvalidArgument, Runtime
 
 
@@ -54,7 +55,7 @@ def test_summarisers_that_hang_time_out_and_hold_up_no_other_session(data):
             runtime.session(str(n)).append(user("HANG" if n < 9 else "fine"))
             commit = runtime.session(str(n)).commit()
         commit.wait()
-        assert "TimeoutError" in until(lambda: runtime.session("0").info().last_error)
+        assert "TimeoutError" in eventually(lambda: runtime.session("0").info().last_error)
     release.set()
 
 
@@ -65,4 +66,4 @@ def test_a_summariser_that_is_cancelled_has_failed_like_any_other(data):
     with Runtime(data, summariser=summariser) as runtime:
         runtime.session("s").append(user())
         runtime.session("s").commit()
-        assert "raised" in until(lambda: runtime.session("s").info().last_error)
+        assert "raised" in eventually(lambda: runtime.session("s").info().last_error)

@@ -2,7 +2,8 @@ import logging
 
 import pytest
 
-from support.chat import call, reply, result, states, steps, system, text_of, turns, until, user, words
+from support.chat import call, reply, result, states, steps, system, text_of, turns, user, words
+from support.daemon import eventually
 from support.provider_rules import check, count_tokens
 from turnkeep import BudgetTooSmall, InvalidArgument, Runtime
 
@@ -224,14 +225,14 @@ class TestAutoCommit:
             runtime.session("s", auto_commit_policy={"idle_timeout_seconds": 0.2}).append(turns(2))
         events = []
         with Runtime(data, on_summarised=events.append):
-            assert until(lambda: events)[0].session_id == "s"
-            until(lambda: not list((data / "unsettled").iterdir()))
+            assert eventually(lambda: events)[0].session_id == "s"
+            eventually(lambda: not list((data / "unsettled").iterdir()))
 
     def test_idle_commits_keep_coming_in_one_runtime(self, runtime):
         session = runtime.session("s", auto_commit_policy={"idle_timeout_seconds": 0.1})
         for count in (1, 2):
             session.append(turns(1))
-            until(lambda: len(session.archives()) == count)  # noqa: B023
+            eventually(lambda: len(session.archives()) == count)  # noqa: B023
 
     def test_when_what_must_stay_is_over_the_threshold_it_says_so_once_and_calls_no_model(self, data, caplog):
         calls = []

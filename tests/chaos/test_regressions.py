@@ -8,8 +8,9 @@ from turnkeep.chaos.client import OPTIONS, Client
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import World
 from turnkeep.core.store import locks
-from turnkeep.core.store.disk import Clock, LocalDisk
+from turnkeep.core.store.disk import Clock, LocalDisk, Machine
 from turnkeep.core.store.lines import scan
+from turnkeep.core.store.root import Store
 
 HELLO = {"role": "user", "content": "Hello there"}
 
@@ -260,3 +261,18 @@ def test_an_idle_commit_that_would_only_drop_a_carried_anchor_is_not_due_for_eve
     client.append(process, "s1", [client.compose(QUERY)])
     client.world.run(60)
     assert not client.world.hints()
+
+
+def test_a_hint_outlasts_an_erasure_that_a_power_loss_could_still_undo(data):
+    class Recording(LocalDisk):
+        def sync_dir(self, path):
+            super().sync_dir(path)
+            hinted_when_synced[path] = store.has_hint(session.key, "work")
+
+    with Runtime(data, summarise=False) as runtime:
+        (session := runtime.session("s")).append(HELLO)
+        session.commit()
+    (data / "users/default/default").rename(data / "erasing.unsynced")
+    hinted_when_synced, store = {}, Store(str(data), Machine(Recording()))
+    store.clear_hint(session.key, "work", if_orphaned=True)
+    assert hinted_when_synced.get(str(data / "users/default")) and not store.has_hint(session.key, "work")

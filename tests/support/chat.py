@@ -6,10 +6,6 @@ import sys
 
 from hypothesis import strategies as st
 
-from support.daemon import eventually
-
-until = eventually
-
 
 def system(text="You are careful."):
     return {"role": "system", "content": text}
