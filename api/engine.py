@@ -38,7 +38,7 @@ class Engine:
         with disk_errors():
             try:
                 self.store.open()
-            except (PermissionError, NotADirectoryError) as error:
+            except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
                 raise InvalidArgument(f"data: cannot use {self.store.root}: {error.strerror}") from None
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)

@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**30
 
 def read_transcript(path: str | os.PathLike[str], format: str | None = None) -> Transcript:
     """Reading the file again gives the same ids, even if it has moved or grown."""
-    file = Path(path)
+    file = Path(os.path.expanduser(path))
     try:
         with file.open("rb") as stream:
             _check_size(os.fstat(stream.fileno()).st_size)
