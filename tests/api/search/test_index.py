@@ -19,6 +19,13 @@ SECRET = "zq7xkw9vjp"
 
 
 @pytest.fixture
+def runtime(data):
+    """With no sweep of its own, which could read ahead beside the one that a test is watching."""
+    with Runtime(data, adopt=False) as runtime:
+        yield runtime
+
+
+@pytest.fixture
 def index(data):
     return data / "users" / "default" / "default" / "index.sqlite"
 
