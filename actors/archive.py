@@ -6,10 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import ActorOfSession, logger, typed
+from turnkeep.actors.actor import ActorOfSession
+from turnkeep.actors.failures import logger, public_error
+from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.operations.summarise import Answer, Busy, Order, Phase2
-from turnkeep.core.store.archives import Archives
-from turnkeep.core.store.layout import SessionKey, archive_id
+from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.summary.contract import SummaryFailed
 
 if TYPE_CHECKING:
@@ -91,9 +92,9 @@ class ArchiveActor(ActorOfSession):
         try:
             answer = self._phase2.call(order)
         except OSError as error:
-            typed(error)
+            public_error(error)
         except Exception as error:
-            typed(error)
+            public_error(error)
             answer = Answer(order, SummaryFailed("bad_answer", f"the summariser raised {type(error).__name__}"))
         finally:
             self.supervisor.deliver(self, m.Answered(answer))

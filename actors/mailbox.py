@@ -8,8 +8,9 @@ from typing import Any
 from pykka import Future
 from pykka._envelope import Envelope
 
-from turnkeep.actors.messages import Answered, Ask, Tick
+from turnkeep.actors.messages import Answered, Tick
 from turnkeep.core.errors import Overloaded
+from turnkeep.core.requests import Ask
 
 
 class Mailbox:

@@ -2,93 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from turnkeep.core import requests, results
-from turnkeep.core.coverage import ArchiveMeta
-from turnkeep.core.drafts import Draft
-from turnkeep.core.formats import FormatName
-from turnkeep.core.messages import Message
+from turnkeep.core import results
+from turnkeep.core.archive.coverage import ArchiveMeta
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.summarise import Answer
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.requests import Ask
+from turnkeep.core.store.files.session import SessionFiles
 
 R = TypeVar("R")
 
 
-class Ask(Generic[R]):
-    pass
-
-
 # To a SessionActor
-
-
-@dataclass(frozen=True)
-class Open(Ask[results.SessionInfo]):
-    """Applies `config`. `create` says what may be so: a new session, an existing one, or either."""
-
-    config: requests.SessionConfig
-    create: Literal["must", "may", "never"]
-
-
-@dataclass(frozen=True)
-class Append(Ask[results.Appended]):
-    drafts: Sequence[Draft]
-    create: bool = False
-
-
-@dataclass(frozen=True)
-class Commit(Ask[results.Committed]):
-    request: requests.CommitRequest
-
-
-@dataclass(frozen=True)
-class ReadContext(Ask[results.Context]):
-    request: requests.ContextRequest
-    shared: bool = False  # the caller promises not to change the messages
-
-
-@dataclass(frozen=True)
-class ReadHistory(Ask[results.Page]):
-    request: requests.HistoryRequest
-
-
-@dataclass(frozen=True)
-class Describe(Ask[results.SessionInfo]):
-    pass
-
-
-@dataclass(frozen=True)
-class ListArchives(Ask[list[results.ArchiveInfo]]):
-    pass
-
-
-@dataclass(frozen=True)
-class ReadArchive(Ask[results.Archive]):
-    archive_id: str
-    format: FormatName = "native"
-
-
-@dataclass(frozen=True)
-class Retry(Ask[list[str]]):
-    from_archive: str | None = None
-
-
-@dataclass(frozen=True)
-class ListToolResults(Ask[list[results.ToolResult]]):
-    request: requests.ListToolResults
-
-
-@dataclass(frozen=True)
-class ReadToolResult(Ask[results.ToolResultPage]):
-    tool_result_id: str
-    request: requests.ReadToolResult
-
-
-@dataclass(frozen=True)
-class SearchToolResult(Ask[list[results.Match]]):
-    tool_result_id: str
-    request: requests.SearchToolResult
 
 
 @dataclass(frozen=True)
@@ -100,22 +27,6 @@ class ReadTask(Ask[results.Task]):
 class ListTasks(Ask[list[results.Task]]):
     limit: int
     status: str | None = None
-
-
-@dataclass(frozen=True)
-class Rewind(Ask[results.SessionInfo]):
-    up_to_message_id: str | None
-
-
-@dataclass(frozen=True)
-class Fork(Ask[None]):
-    session_id: str
-    up_to_message_id: str | None
-
-
-@dataclass(frozen=True)
-class Delete(Ask[None]):
-    pass
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import heapq
 from typing import TYPE_CHECKING, Any
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import Actor
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.root import Hint
+from turnkeep.actors.actor import Actor
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.store.files.store import Hint
 
 if TYPE_CHECKING:
     from turnkeep.actors.supervisor import Supervisor
-    from turnkeep.actors.watching import Watcher
+    from turnkeep.actors.watcher import Watcher
 
 _Timer = tuple[SessionKey, str]
 
@@ -78,7 +78,7 @@ class RecoveryActor(Actor):
 
     def _sweep(self) -> None:
         if self._options.watch and not self._watcher:
-            from turnkeep.actors.watching import Watcher
+            from turnkeep.actors.watcher import Watcher
 
             self._watcher = Watcher(self._store.hints_folder, self.supervisor.tell_recovery)
         names = self._store.hint_names()

@@ -8,20 +8,23 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import ActorOfSession, logger, typed
-from turnkeep.core.auto_commit import merged
-from turnkeep.core.coverage import ArchiveMeta
+from turnkeep.actors.actor import ActorOfSession
+from turnkeep.actors.failures import logger, public_error
+from turnkeep.core import requests
+from turnkeep.core.archive.coverage import ArchiveMeta
+from turnkeep.core.commit.auto_commit import merged
+from turnkeep.core.context.reader import ContextReader
 from turnkeep.core.errors import AlreadyExists, Conflict, SessionNotFound
-from turnkeep.core.messages import Message
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import describe, history, reshape, settle, tasks
 from turnkeep.core.operations.append import append
 from turnkeep.core.operations.commit import Cause, commit
-from turnkeep.core.operations.context import ContextReader
-from turnkeep.core.requests import CommitRequest, SessionConfig
+from turnkeep.core.policies import SessionConfig
+from turnkeep.core.requests import Commit
 from turnkeep.core.results import Appended, Committed, SessionInfo
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 
 if TYPE_CHECKING:
     from turnkeep.actors.supervisor import Supervisor
@@ -62,8 +65,8 @@ class SessionActor(ActorOfSession):
                 return reshape.clear_orphan_hints(files)
             raise
         try:
-            answer = self._append(message) if type(message) is m.Append else self._dispatch(message, created)
-            if files.changes != self._seen_changes and type(message) is not m.Delete:
+            answer = self._append(message) if type(message) is requests.Append else self._dispatch(message, created)
+            if files.changes != self._seen_changes and type(message) is not requests.Delete:
                 self._follow_up()
             return answer
         finally:
@@ -72,52 +75,52 @@ class SessionActor(ActorOfSession):
     def _dispatch(self, message: Any, created: bool) -> Any:
         files = self._files
         match message:
-            case m.ReadContext():
-                return self._reader.read(message.request, shared=message.shared)
-            case m.ReadHistory():
-                return history.page(files, message.request)
-            case m.Open():
+            case requests.ReadContext():
+                return self._reader.read(message, shared=type(message) is requests.ReadSharedContext)
+            case requests.ReadHistory():
+                return history.page(files, message)
+            case requests.Open():
                 return self._open(message, created)
-            case m.Commit():
-                return self._commit(message.request)
-            case m.Describe():
+            case requests.Commit():
+                return self._commit(message)
+            case requests.Describe():
                 return describe.info(files)
             case m.Reconcile():
                 return self._reconcile(message.tidied)
-            case m.ListArchives():
+            case requests.ListArchives():
                 files.look_at_archives()
                 return describe.archives(files)
-            case m.ReadArchive():
+            case requests.ReadArchive():
                 return describe.archive(files, message.archive_id, message.format)
-            case m.ListToolResults():
-                return describe.tool_results(files, message.request)
-            case m.ReadToolResult():
-                return describe.read_tool_result(files, message.tool_result_id, message.request)
-            case m.SearchToolResult():
-                return describe.search_tool_result(files, message.tool_result_id, message.request)
+            case requests.ListToolResults():
+                return describe.tool_results(files, message)
+            case requests.ReadToolResult():
+                return describe.read_tool_result(files, message.tool_result_id, message)
+            case requests.SearchToolResult():
+                return describe.search_tool_result(files, message.tool_result_id, message)
             case m.ReadTask():
                 return tasks.task(files, message.task_id)
             case m.ListTasks():
                 return tasks.tasks(files, message.limit, message.status)
-            case m.Retry():
+            case requests.Retry():
                 start = None if message.from_archive is None else describe.number_of(files, message.from_archive)
                 return reshape.retry(files, start, self._archiver)
-            case m.Rewind():
+            case requests.Rewind():
                 reshape.rewind(files, message.up_to_message_id, self._archiver)
                 self.supervisor.removed(self.key, files)
                 return describe.info(files)
-            case m.Fork():
+            case requests.Fork():
                 target = self.key._replace(id=message.session_id).checked()
                 reshape.fork(files, message.up_to_message_id, SessionFiles(files.store, target))
                 return self.supervisor.tell_recovery(m.Changed(target))
-            case m.Delete():
+            case requests.Delete():
                 reshape.delete(files)
                 return self.supervisor.removed(self.key)
             case m.Inspect():
                 return message.look(files)
         raise TypeError(type(message))
 
-    def _open(self, message: m.Open, created: bool) -> SessionInfo:
+    def _open(self, message: requests.Open, created: bool) -> SessionInfo:
         files = self._files
         if not created:
             if message.create == "must":
@@ -133,9 +136,9 @@ class SessionActor(ActorOfSession):
                 self.supervisor.tell_recovery(m.Changed(self.key))
         return describe.info(files)
 
-    def _append(self, first: m.Append) -> Appended:
+    def _append(self, first: requests.Append) -> Appended:
         """Takes along the appends that are queued behind it, and answers those itself."""
-        queued = self.actor_inbox.take_while(m.Append) if self.actor_inbox.pending > 1 else ()
+        queued = self.actor_inbox.take_while(requests.Append) if self.actor_inbox.pending > 1 else ()
         try:
             answers = self._write([first, *[envelope.message for envelope in queued]])
         except BaseException as error:
@@ -154,7 +157,7 @@ class SessionActor(ActorOfSession):
             raise answers[0]
         return answers[0]
 
-    def _write(self, appends: list[m.Append]) -> list[Appended | Conflict]:
+    def _write(self, appends: list[requests.Append]) -> list[Appended | Conflict]:
         files = self._files
         receipts = append(files, [message.drafts for message in appends], self._reader.prefix)
         count, pending = len(files.live.messages), describe.pending_tokens(files)
@@ -180,7 +183,7 @@ class SessionActor(ActorOfSession):
             try:
                 return self._commit(request, "size").archived
             except Exception as error:
-                typed(error)
+                public_error(error)
                 self.recover()
                 self._seen_changes = files.changes
         elif not self._said_outgrown and files.trigger and files.trigger.is_outgrown(files.live):
@@ -188,7 +191,7 @@ class SessionActor(ActorOfSession):
             logger.warning("session %r: what must stay live is over the auto commit threshold", self.key.id)
         return False
 
-    def _commit(self, request: CommitRequest, cause: Cause = "host") -> Committed:
+    def _commit(self, request: Commit, cause: Cause = "host") -> Committed:
         supervisor = self.supervisor
         result = commit(self._files, request, self._archiver, supervisor.chunk_tokens(), cause)
         if result.archived:
@@ -233,9 +236,9 @@ _NO_CONFIG = SessionConfig.model_construct()
 
 
 def _config_if_missing(message: Any) -> SessionConfig | None:
-    if type(message) is m.Append:
+    if type(message) is requests.Append:
         return _NO_CONFIG if message.create else None
-    return message.config if type(message) is m.Open and message.create != "never" else None
+    return message.config if type(message) is requests.Open and message.create != "never" else None
 
 
 class _Archiver:
@@ -251,5 +254,5 @@ class _Archiver:
     def unmark(self, number: int, names: tuple[str, ...]) -> None:
         self._ask(m.Unmark(number, names))
 
-    def _ask(self, message: m.Ask[None]) -> None:
+    def _ask(self, message: requests.Ask[None]) -> None:
         self._supervisor.ask_archiver(self._key, message)

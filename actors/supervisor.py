@@ -14,18 +14,20 @@ import pykka
 from pydantic import PositiveFloat
 
 from turnkeep.actors import messages as m
+from turnkeep.actors.actor import Actor
 from turnkeep.actors.archive import ArchiveActor
-from turnkeep.actors.base import Actor, logger
-from turnkeep.actors.pool import Scheduler
+from turnkeep.actors.failures import logger
 from turnkeep.actors.recovery import RecoveryActor
+from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
+from turnkeep.core import requests
 from turnkeep.core.errors import Closed, Overloaded, Timeout
+from turnkeep.core.keys import SessionKey
 from turnkeep.core.pacing import SHORT_MESSAGES, hurried
-from turnkeep.core.requests import Positive, Request
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.root import Store
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.policies import Positive, Request
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Store
 from turnkeep.core.summary.summariser import MAX_INPUT_TOKENS, Summariser
 
 R = TypeVar("R")
@@ -67,7 +69,7 @@ class Supervisor:
         with self._lock:
             self._start_recovery()
 
-    def ask(self, key: SessionKey, message: m.Ask[R]) -> R:
+    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
         with self._lock:
             if self._closed:
                 raise Closed("this runtime is closed")
@@ -81,14 +83,14 @@ class Supervisor:
         if reply is not None:
             return self._await(actor, reply)  # type: ignore[no-any-return]
         try:
-            if type(message) is m.Append and len(message.drafts) <= SHORT_MESSAGES:
+            if type(message) is requests.Append and len(message.drafts) <= SHORT_MESSAGES:
                 hurried.add(threading.get_ident())
             return actor.run(message)  # type: ignore[no-any-return]
         finally:
             hurried.discard(threading.get_ident())
             actor.turn.release()
 
-    def ask_archiver(self, key: SessionKey, message: m.Ask[None]) -> None:
+    def ask_archiver(self, key: SessionKey, message: requests.Ask[None]) -> None:
         """The caller's lock has to outlast the write, so a request that has started is waited for to its end."""
         with self._lock:
             actor = self._archiver(key)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from turnkeep.aio import AsyncRuntime, AsyncSession
     from turnkeep.budgets import token_budget_for
     from turnkeep.client import connect, connect_async
-    from turnkeep.core.requests import AutoCommitPolicy, MemoryPolicy
+    from turnkeep.core.policies import AutoCommitPolicy, MemoryPolicy
     from turnkeep.core.results import Context
     from turnkeep.runtime import Runtime
     from turnkeep.session import Commit, Session
@@ -41,10 +41,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "AsyncRuntime": "aio",
     "AsyncSession": "aio",
-    "AutoCommitPolicy": "core.requests",
+    "AutoCommitPolicy": "core.policies",
     "Commit": "session",
     "Context": "core.results",
-    "MemoryPolicy": "core.requests",
+    "MemoryPolicy": "core.policies",
     "Runtime": "runtime",
     "Session": "session",
     "SessionEvent": "actors.messages",

@@ -3,21 +3,22 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from turnkeep import erasing
 from turnkeep.actors import messages as m
-from turnkeep.actors.base import typed
-from turnkeep.actors.pool import Scheduler
+from turnkeep.actors.failures import public_error
+from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.supervisor import Options, Supervisor
+from turnkeep.core import requests
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
-from turnkeep.core.messages import iso_time
+from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.messages.message import iso_time
 from turnkeep.core.operations import tasks
-from turnkeep.core.requests import SearchRequest, TaskFilter
+from turnkeep.core.requests import ListTasks, Search
 from turnkeep.core.results import Hit, SessionEntry, Task
-from turnkeep.core.store.disk import Machine
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.root import Store
+from turnkeep.core.store.files.disk import Machine
+from turnkeep.core.store.files.store import Store
 from turnkeep.core.summary.summariser import Summariser
 from turnkeep.search import Searcher
 
@@ -46,8 +47,23 @@ class Engine:
         self.supervisor.on_sweep.append(lambda: erasing.finish_pending(self))
         self.supervisor.start()
 
-    def ask(self, key: SessionKey, message: m.Ask[R]) -> R:
+    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
         return self.supervisor.ask(key, message)
+
+    def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
+        answer: Any = None
+        match request:
+            case requests.ListSessions():
+                answer = self.sessions(*owner, request.after, request.limit)
+            case requests.ReadTask():
+                answer = self.task(*owner, request.task_id)
+            case requests.ListTasks():
+                answer = self.tasks(*owner, request)
+            case requests.Search():
+                answer = self.search(*owner, request)
+            case _:
+                self.erase_user(*owner)
+        return answer  # type: ignore[no-any-return]
 
     def sessions(self, account: str, user: str, after: str | None, limit: int | None) -> list[SessionEntry]:
         with disk_errors():
@@ -63,7 +79,7 @@ class Engine:
         except (SessionNotFound, InvalidArgument):
             raise tasks.no_task(task_id) from None
 
-    def tasks(self, account: str, user: str, filter: TaskFilter) -> list[Task]:
+    def tasks(self, account: str, user: str, filter: ListTasks) -> list[Task]:
         """Newest first. A session cannot have a task that is newer than its last change, which bounds the search."""
         if filter.task_type not in (None, "session_commit"):
             return []
@@ -78,7 +94,7 @@ class Engine:
                 found = sorted(found + some, key=lambda task: -task.created_at)[: filter.limit]
         return found
 
-    def search(self, account: str, user: str, request: SearchRequest) -> list[Hit]:
+    def search(self, account: str, user: str, request: Search) -> list[Hit]:
         with disk_errors():
             return self.searcher.search(account, user, request)
 
@@ -96,4 +112,4 @@ def disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise typed(error) from error
+        raise public_error(error) from error

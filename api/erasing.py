@@ -9,15 +9,15 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from turnkeep.actors import messages as m
+from turnkeep.core import requests
 from turnkeep.core.errors import Overloaded, SessionNotFound, Unavailable
-from turnkeep.core.store import locks
-from turnkeep.core.store.disk import names_in, read_optional
-from turnkeep.core.store.erasures import PREFIX, pending, tag_of, wait_for_writers
-from turnkeep.core.store.layout import META, escape, session_dir, user_dir
-from turnkeep.core.store.lines import read_document
-from turnkeep.core.store.root import Hint, Store
-from turnkeep.search.terms import forget_words
+from turnkeep.core.search.terms import forget_words
+from turnkeep.core.store.files import locks
+from turnkeep.core.store.files.disk import names_in, read_optional
+from turnkeep.core.store.files.erasures import PREFIX, pending, tag_of, wait_for_writers
+from turnkeep.core.store.files.layout import META, escape, session_dir, user_dir
+from turnkeep.core.store.files.lines import read_document
+from turnkeep.core.store.files.store import Hint, Store
 from turnkeep.sharding.state import check_held
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _erase(engine: "Engine", account: str, user: str) -> None:
     for key in engine.supervisor.resident():
         if key[:2] == (account, user):
             with suppress(SessionNotFound):
-                engine.ask(key, m.Describe())  # an open file would keep its bytes on the disk
+                engine.ask(key, requests.Describe())  # an open file would keep its bytes on the disk
     finished = [_finish(store, name, wait=True) for name in pending(store.machine, store.root, tag)]
     if not any(finished):
         _remove_strays(store, tag)

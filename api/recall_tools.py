@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from turnkeep.core import tokens
 from turnkeep.core.errors import Damaged, InvalidArgument, NotFound
 from turnkeep.core.formats import format_named
 from turnkeep.core.formats.base import Piece, arguments_object, expect, placeholder, result_text
-from turnkeep.core.parts import Call, Media, Opaque, Result, Text
-from turnkeep.core.requests import DEFAULT_TOKEN_BUDGET, Count, Request
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
+from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, Count, Request
 from turnkeep.core.values import Json, clean, own
 
 if TYPE_CHECKING:

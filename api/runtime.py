@@ -9,10 +9,10 @@ from turnkeep.actors import messages as m
 from turnkeep.actors.deadline import with_deadline
 from turnkeep.actors.supervisor import Options
 from turnkeep.backend import Backend
-from turnkeep.core import requests, results
+from turnkeep.core import policies, requests, results
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FormatName
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.summariser import CustomSummariser, Summariser
 from turnkeep.engine import Engine
@@ -47,8 +47,8 @@ class Sessions:
         account: str | None = None,
         format: FormatName = "openai",
         token_budget: int | None = None,
-        auto_commit_policy: requests.AutoCommitPolicy | dict[str, Any] | None = _UNSET,
-        memory_policy: requests.MemoryPolicy | dict[str, Any] | None = None,
+        auto_commit_policy: policies.AutoCommitPolicy | dict[str, Any] | None = _UNSET,
+        memory_policy: policies.MemoryPolicy | dict[str, Any] | None = None,
         tool_output_limit_chars: int | None = None,
         turn_output_limit_chars: int | None = None,
         create: bool = True,
@@ -68,21 +68,21 @@ class Sessions:
         if auto_commit_policy is not _UNSET:
             config["auto_commit_policy"] = auto_commit_policy
         key = SessionKey(*self._owner(account, user), new_session_id() if session_id is None else session_id)
-        return Session(self.backend, key, format, requests.SessionConfig.of(config), create)
+        return Session(self.backend, key, format, policies.SessionConfig.of(config), create)
 
     def sessions(
         self, *, user: str | None = None, account: str | None = None, after: str | None = None, limit: int | None = None
     ) -> list[results.SessionEntry]:
         """One user's sessions, in the order of their ids."""
         request = requests.ListSessions.of({"after": after, "limit": limit})
-        return self.backend.sessions(*self._owner(account, user), request.after, request.limit)
+        return self.backend.ask_user(self._owner(account, user), request)
 
     def task(self, task_id: str, *, user: str | None = None, account: str | None = None) -> results.Task:
-        return self.backend.task(*self._owner(account, user), text("task_id", task_id))
+        return self.backend.ask_user(self._owner(account, user), requests.ReadTask(task_id=text("task_id", task_id)))
 
     def tasks(self, /, *, user: str | None = None, account: str | None = None, **filter: Any) -> list[results.Task]:
         """Newest first. Filter by `status`, `resource_id` (a session id) and `limit`."""
-        return self.backend.tasks(*self._owner(account, user), requests.TaskFilter.of(filter))
+        return self.backend.ask_user(self._owner(account, user), requests.ListTasks.of(filter))
 
     def search(
         self,
@@ -94,18 +94,17 @@ class Sessions:
         kinds: tuple[Literal["message", "memory"], ...] = ("message", "memory"),
     ) -> list[results.Hit]:
         """The messages and memories, from all of one user's sessions, that best match the words of `q`."""
-        request = requests.SearchRequest.of({"q": q, "limit": limit, "kinds": kinds})
-        return self.backend.search(*self._owner(account, user), request)
+        request = requests.Search.of({"q": q, "limit": limit, "kinds": kinds})
+        return self.backend.ask_user(self._owner(account, user), request)
 
     def erase_user(self, user: str, *, account: str | None = None) -> None:
         """Removes every byte that belongs to `user`."""
         if user is None:
             raise InvalidArgument("user: name the user to erase")
-        self.backend.erase_user(*self._owner(account, user))
+        self.backend.ask_user(self._owner(account, user), requests.EraseUser())
 
-    def _owner(self, account: str | None, user: str | None) -> tuple[str, str]:
-        key = SessionKey(self.account if account is None else account, self.user if user is None else user, "-")
-        return key.checked()[:2]
+    def _owner(self, account: str | None, user: str | None) -> UserKey:
+        return UserKey(self.account if account is None else account, self.user if user is None else user).checked()
 
 
 class Runtime(Sessions):

@@ -5,19 +5,18 @@ import uuid
 from collections.abc import Iterator, Sequence
 from datetime import date
 from itertools import chain
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from pydantic import PrivateAttr
 
 from turnkeep import recall_tools
-from turnkeep.actors import messages as m
 from turnkeep.backend import Backend
-from turnkeep.core import requests, results
-from turnkeep.core.auto_commit import merged
-from turnkeep.core.drafts import drafts_of
+from turnkeep.core import policies, requests, results
+from turnkeep.core.commit.auto_commit import merged
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats import FormatName, format_named
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.values import Json
 from turnkeep.waiting import pauses, timed_out
 
@@ -33,8 +32,9 @@ class Commit(results.Committed):
 
     def task(self) -> results.Task | None:
         """Where Phase 2 stands. None if nothing was archived."""
-        account, user, _ = self._session.key
-        return self._session.backend.task(account, user, self.task_id) if self.task_id else None
+        if self.task_id is None:
+            return None
+        return self._session.backend.ask_user(self._session.key.owner, requests.ReadTask(task_id=self.task_id))
 
     def wait(self, timeout: float | None = 60) -> results.Task | None:
         """Returns once this commit's last archive is covered, or raises Timeout."""
@@ -48,13 +48,13 @@ class Commit(results.Committed):
 
 class Session:
     def __init__(
-        self, backend: Backend, key: SessionKey, format: FormatName, config: requests.SessionConfig, create: bool
+        self, backend: Backend, key: SessionKey, format: FormatName, config: policies.SessionConfig, create: bool
     ) -> None:
         format_named(format)
         self.backend, self.key, self.format = backend, key.checked(), format
         self._config, self._create = config, create
         self._configured = not config.model_fields_set
-        self._plain_read: m.ReadContext | None = None
+        self._plain_read: requests.ReadContext | None = None
 
     @property
     def id(self) -> str:
@@ -83,7 +83,7 @@ class Session:
         batch = messages if isinstance(messages, list | tuple) else (messages,)
         times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
         drafts = drafts_of(batch, format or self.format, ids, pinned, times)
-        return self._ask(m.Append(drafts, self._create and not self._config.model_fields_set))
+        return self._ask(requests.Append(drafts, self._create and not self._config.model_fields_set))
 
     def context(
         self,
@@ -99,7 +99,7 @@ class Session:
             return self._ask(self._plain_read)
         budget = self.token_budget if token_budget is None else token_budget
         fields = {"token_budget": budget, "tools": tools, "cache_breakpoints": cache_breakpoints}
-        read = m.ReadContext(requests.ContextRequest.of(fields | {"format": format or self.format}))
+        read = requests.ReadContext.of(fields | {"format": format or self.format})
         if plain:
             self._plain_read = read
         return self._ask(read)
@@ -119,7 +119,7 @@ class Session:
     ) -> Commit:
         """Archives old messages now. They are summarised in the background, and stay in context until then."""
         fields = {name: value for name, value in locals().items() if name != "self"}
-        commit = Commit(**dict(self._ask(m.Commit(requests.CommitRequest.of(fields)))))
+        commit = Commit(**dict(self._ask(requests.Commit.of(fields))))
         commit._session = self
         return commit
 
@@ -163,15 +163,15 @@ class Session:
         """A stretch of the history, with its message ids and any gaps. `through` names a message to end at."""
         fields = {"last": last, "after": after, "through": through, "limit": limit, "reasoning": reasoning}
         fields["format"] = format or self.format
-        return self._ask(m.ReadHistory(requests.HistoryRequest.of(fields)))
+        return self._ask(requests.ReadHistory.of(fields))
 
     def info(self) -> results.SessionInfo:
-        return self._ask(m.Describe())
+        return self._ask(requests.Describe())
 
     def configure(self, /, **config: Any) -> results.SessionInfo:
         """Changes any of the settings that `Runtime.session` takes. None turns one off."""
-        change = requests.SessionConfig.of(config)
-        info = self._ask(m.Open(change, "never"))
+        change = policies.SessionConfig.of(config)
+        info = self._ask(requests.Open(config=change, create="never"))
         self._config, self._plain_read = merged(self._config, change), None
         return info
 
@@ -184,39 +184,46 @@ class Session:
         raise timed_out(timeout, info.last_error)
 
     def archives(self) -> list[results.ArchiveInfo]:
-        return self._ask(m.ListArchives())
+        return self._ask(requests.ListArchives())
 
     def archive(self, archive_id: str, *, format: FormatName | None = None) -> results.Archive:
         return self._ask(
-            m.ReadArchive(text("archive_id", archive_id), cast(FormatName, format_named(format or self.format).name))
+            requests.ReadArchive.of({"archive_id": text("archive_id", archive_id), "format": format or self.format})
         )
 
     def retry(self, from_archive: str | None = None) -> list[str]:
         """Tries failed archives now, or summarises again from `from_archive` on. Returns their ids."""
-        return self._ask(m.Retry(text("from_archive", from_archive, optional=True)))
+        return self._ask(requests.Retry(from_archive=text("from_archive", from_archive, optional=True)))
 
     def tool_results(self, tool_name: str | None = None, limit: int = 50) -> list[results.ToolResult]:
         """The outputs that were stored aside, newest first."""
-        return self._ask(m.ListToolResults(requests.ListToolResults.of({"tool_name": tool_name, "limit": limit})))
+        return self._ask(requests.ListToolResults.of({"tool_name": tool_name, "limit": limit}))
 
     def read_tool_result(self, tool_result_id: str, offset: int = 0, limit: int = 20_000) -> results.ToolResultPage:
         return self._ask(
-            m.ReadToolResult(
-                text("tool_result_id", tool_result_id), requests.ReadToolResult.of({"offset": offset, "limit": limit})
+            requests.ReadToolResult.of(
+                {"tool_result_id": text("tool_result_id", tool_result_id), "offset": offset, "limit": limit}
             )
         )
 
     def search_tool_result(
         self, tool_result_id: str, q: str, limit: int = 20, context_chars: int = 300
     ) -> list[results.Match]:
-        request = requests.SearchToolResult.of({"q": q, "limit": limit, "context_chars": context_chars})
-        return self._ask(m.SearchToolResult(text("tool_result_id", tool_result_id), request))
+        request = requests.SearchToolResult.of(
+            {
+                "tool_result_id": text("tool_result_id", tool_result_id),
+                "q": q,
+                "limit": limit,
+                "context_chars": context_chars,
+            }
+        )
+        return self._ask(request)
 
     def search(self, q: str, limit: int = 10) -> list[results.Hit]:
         """The messages of the whole history that best match the words of `q`, stored outputs included."""
-        request = requests.SearchRequest.of({"q": q, "limit": limit, "session_id": self.id})
+        request = requests.Search.of({"q": q, "limit": limit, "session_id": self.id})
         self.info()
-        return self.backend.search(self.key.account, self.key.user, request)
+        return self.backend.ask_user(self.key.owner, request)
 
     def tools(self, format: FormatName | None = None) -> list[Json]:
         """Schemas of the tools with which an agent gets back what its context has left out."""
@@ -228,30 +235,32 @@ class Session:
 
     def rewind(self, up_to_message_id: str | None) -> results.SessionInfo:
         """Removes every message after this one, for good. None removes them all."""
-        return self._ask(m.Rewind(text("up_to_message_id", up_to_message_id, optional=True)))
+        return self._ask(requests.Rewind(up_to_message_id=text("up_to_message_id", up_to_message_id, optional=True)))
 
     def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "Session":
         """A new session with a copy of this one, through `up_to_message_id` if that is given."""
         key = self.key._replace(id=new_session_id() if session_id is None else session_id).checked()
-        self._ask(m.Fork(key.id, text("up_to_message_id", up_to_message_id, optional=True)))
+        self._ask(
+            requests.Fork(session_id=key.id, up_to_message_id=text("up_to_message_id", up_to_message_id, optional=True))
+        )
         return Session(self.backend, key, self.format, self._config, self._create)
 
     def delete(self) -> None:
         """Removes the session and all that is derived from it."""
         try:
-            self.backend.ask(self.key, m.Delete())
+            self.backend.ask(self.key, requests.Delete())
         except SessionNotFound:
             if not self._create:
                 raise
 
-    def _ask(self, message: m.Ask[R]) -> R:
+    def _ask(self, message: requests.Ask[R]) -> R:
         if self._configured:
             try:
                 return self.backend.ask(self.key, message)
             except SessionNotFound:
                 if not self._create:
                     raise
-        self.backend.ask(self.key, m.Open(self._config, "may" if self._create else "never"))
+        self.backend.ask(self.key, requests.Open(config=self._config, create="may" if self._create else "never"))
         self._configured = True
         return self.backend.ask(self.key, message)
 

@@ -1,69 +1,54 @@
-"""The parameters of each operation: one model, for Python, HTTP, MCP and the CLI."""
+"""What can be asked of a session or of a user. A request is also the message that carries the question to an actor.
 
-from typing import Annotated, Any, Literal, Self
+Each has one model, which Python, HTTP, MCP and the command line all parse their arguments with.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from turnkeep.core.errors import InvalidArgument
+from pydantic import Field, model_validator
+
+from turnkeep.core import results
 from turnkeep.core.formats import FormatName
-from turnkeep.core.values import spell
+from turnkeep.core.messages.drafts import Draft
+from turnkeep.core.policies import Count, Positive, Request, Retention, SessionConfig
 
-DEFAULT_TOKEN_BUDGET = 128_000
-MEMORY_TYPES = ("fact", "preference", "event")
-
-Count = Annotated[int, Field(ge=0, le=2**40)]
-Positive = Annotated[int, Field(ge=1, le=2**40)]
-
-TURN_FIELDS = ("keep_recent_turn_count", "retained_message_token_budget", "min_raw_tail_steps")
-_CEILINGS = {
-    "pending_token_threshold": 1_000_000,
-    "message_count_threshold": 1000,
-    "idle_timeout_seconds": 604_800,
-    "min_commit_interval_seconds": 604_800,
-    "keep_recent_count": 2**40,
-}
-
-# What clients call the kinds of memory. Those about an agent or its tools are kept as facts.
-_MEMORY_TYPE_NAMES = {"preferences": "preference", "events": "event"} | dict.fromkeys(
-    ("facts", "profile", "entities", "cases", "patterns", "tools", "skills", "identity", "soul", "experiences"), "fact"
-)
+R = TypeVar("R")
 
 
-class Request(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+class Ask(Generic[R]):
+    """A message to one session, which is answered with an R."""
 
-    @classmethod
-    def of(cls, fields: Any) -> Self:
-        """Parses a dict, raising InvalidArgument that names the field."""
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problems = [(spell(e["loc"]) + ": " if e["loc"] else "", e["msg"]) for e in error.errors()[:5]]
-            message = "; ".join(where + what.removeprefix("Value error, ") for where, what in problems)
-            raise InvalidArgument(message) from None
+    __slots__ = ()
 
 
-class Retention(Request):
-    """What a commit leaves live."""
+class UserAsk(Generic[R]):
+    """A request about all the sessions of one user, which is answered with an R."""
 
-    keep_recent_count: Count = Field(default=0, description="Keep the last N messages, widened to whole Steps.")
-    retention_mode: Literal["turn_budget"] | None = Field(default=None, description="Keep Turns instead of a count.")
-    keep_recent_turn_count: Count | None = Field(default=None, description="The most Turns to keep. Default 3.")
-    retained_message_token_budget: Count | None = Field(default=None, description="Their tokens. Default 12,000.")
-    min_raw_tail_steps: Count | None = Field(default=None, description="Steps to keep of a cut Turn. Default 1.")
-
-    @model_validator(mode="after")
-    def _turn_fields_need_their_mode(self) -> Self:
-        given = [name for name in TURN_FIELDS if getattr(self, name) is not None]
-        if given and not self.retention_mode:
-            raise ValueError(f'{given[0]} needs retention_mode="turn_budget"')
-        return self
-
-    def retention(self) -> "Retention":
-        return Retention(**{name: getattr(self, name) for name in Retention.model_fields})
+    __slots__ = ()
 
 
-class CommitRequest(Retention):
+class Open(Request, Ask[results.SessionInfo]):
+    """Applies `config`. `create` says whether the session must be new, may be, or must exist already."""
+
+    config: SessionConfig = Field(default_factory=SessionConfig)
+    create: Literal["must", "may", "never"] = "may"
+
+
+@dataclass(frozen=True)
+class Append(Ask[results.Appended]):
+    """Stores messages that `drafts_of` has checked already, which is why this one is no model."""
+
+    drafts: Sequence[Draft]
+    create: bool = False
+
+
+class Describe(Request, Ask[results.SessionInfo]):
+    pass
+
+
+class Commit(Retention, Ask[results.Committed]):
     up_to_message_id: str | None = Field(default=None, description="Archive through this message.")
     commit_message_count: Positive | None = Field(default=None, description="Archive the oldest N live messages.")
     enable_working_memory: bool | None = Field(default=None, description="False hides what is archived, unsummarised.")
@@ -89,61 +74,7 @@ class CommitRequest(Retention):
         return self
 
 
-class AutoCommitPolicy(Retention):
-    """When a session commits on its own. 0 turns a trigger off, and values are clamped to their ceilings."""
-
-    keep_recent_count: int = 0
-    pending_token_threshold: int = 150_000
-    message_count_threshold: int = 100
-    idle_timeout_seconds: int | float = Field(default=86_400, allow_inf_nan=False)
-    min_commit_interval_seconds: int | float = Field(default=0, allow_inf_nan=False)
-    extraction_token_budget: Positive | None = None
-
-    @model_validator(mode="after")
-    def _clamp(self) -> Self:
-        for name, ceiling in _CEILINGS.items():
-            self.__dict__[name] = max(0, min(getattr(self, name), ceiling))
-        return self
-
-
-class Switch(Request):
-    enabled: bool = True
-
-
-class MemoryPolicy(Request):
-    model_config = ConfigDict(serialize_by_alias=True)
-
-    working_memory: Switch | None = None
-    own: Switch | None = Field(default=None, alias="self", description="Whether to extract memories.")
-    peer: Switch | None = None
-    memory_types: list[str] | None = None
-
-    @model_validator(mode="after")
-    def _known_types(self) -> Self:
-        for name in self.memory_types or ():
-            if name not in MEMORY_TYPES and name not in _MEMORY_TYPE_NAMES:
-                raise ValueError(f"memory_types: expected any of {', '.join(MEMORY_TYPES)}, got {name!r:.60}")
-        return self
-
-    @property
-    def extracted_types(self) -> tuple[str, ...]:
-        if self.own and not self.own.enabled and not (self.peer and self.peer.enabled):
-            return ()
-        names = MEMORY_TYPES if self.memory_types is None else self.memory_types
-        return tuple(dict.fromkeys(_MEMORY_TYPE_NAMES.get(name, name) for name in names))
-
-
-class SessionConfig(Request):
-    """A field left out stays as it is; None turns it off. A policy is merged into the one in force."""
-
-    token_budget: Positive | None = None
-    auto_commit_policy: AutoCommitPolicy | None = None
-    memory_policy: MemoryPolicy | None = None
-    tool_output_limit_chars: Positive | None = Field(default=None, description="Store a longer output aside.")
-    turn_output_limit_chars: Positive | None = Field(default=None, description="The same, for a Turn's together.")
-
-
-class ContextRequest(Request):
+class ReadContext(Request, Ask[results.Context]):
     token_budget: Count | None = Field(
         default=None, description="Default: the session's, else 128,000. 0: stats alone."
     )
@@ -152,7 +83,11 @@ class ContextRequest(Request):
     cache_breakpoints: bool = Field(default=False, description="Mark the prefix for Anthropic's prompt cache.")
 
 
-class HistoryRequest(Request):
+class ReadSharedContext(ReadContext):
+    """The same without the copies, for a caller that only serialises the messages and never changes them."""
+
+
+class ReadHistory(Request, Ask[results.Page]):
     after: str | None = Field(default=None, description="Start after this message id.")
     limit: Annotated[int, Field(ge=1, le=10_000)] = 1000
     last: Count | None = Field(default=None, description="Start this many messages before the end.")
@@ -167,23 +102,51 @@ class HistoryRequest(Request):
         return self
 
 
-class ListToolResults(Request):
+class ListArchives(Request, Ask[list[results.ArchiveInfo]]):
+    pass
+
+
+class ReadArchive(Request, Ask[results.Archive]):
+    archive_id: str = Field(description="Such as archive_001.")
+    format: FormatName = "native"
+
+
+class Retry(Request, Ask[list[str]]):
+    from_archive: str | None = Field(default=None, description="Summarise again from this archive on.")
+
+
+class ListToolResults(Request, Ask[list[results.ToolResult]]):
     tool_name: str | None = None
     limit: Positive = 50
 
 
-class ReadToolResult(Request):
+class ReadToolResult(Request, Ask[results.ToolResultPage]):
+    tool_result_id: str
     offset: Count = 0
     limit: Annotated[int, Field(ge=-1, le=2**40)] = Field(default=20_000, description="In code points; -1 for all.")
 
 
-class SearchToolResult(Request):
+class SearchToolResult(Request, Ask[list[results.Match]]):
+    tool_result_id: str
     q: Annotated[str, Field(min_length=1, max_length=4000)]
     limit: Annotated[int, Field(ge=1, le=1000)] = 20
     context_chars: Annotated[int, Field(ge=0, le=10_000)] = 300
 
 
-class SearchRequest(Request):
+class Rewind(Request, Ask[results.SessionInfo]):
+    up_to_message_id: str | None = Field(description="The last message to keep. null removes them all.")
+
+
+class Fork(Request, Ask[None]):
+    session_id: str = Field(description="The copy's.")
+    up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
+
+
+class Delete(Request, Ask[None]):
+    pass
+
+
+class Search(Request, UserAsk[list[results.Hit]]):
     q: Annotated[str, Field(min_length=1, max_length=100_000, description="Plain text, never query syntax.")]
     limit: Annotated[int, Field(ge=1, le=1000)] = 10
     session_id: str | None = Field(default=None, description="Search only this session.")
@@ -191,13 +154,21 @@ class SearchRequest(Request):
     asking_session_id: str | None = Field(default=None, description="Leave out this session's live messages.")
 
 
-class ListSessions(Request):
+class ListSessions(Request, UserAsk[list[results.SessionEntry]]):
     after: str | None = Field(default=None, description="Start after this session id.")
     limit: Positive | None = None
 
 
-class TaskFilter(Request):
+class ListTasks(Request, UserAsk[list[results.Task]]):
     task_type: str | None = None
     status: str | None = None
     resource_id: str | None = None
     limit: Annotated[int, Field(ge=1, le=1000)] = 50
+
+
+class ReadTask(Request, UserAsk[results.Task]):
+    task_id: str
+
+
+class EraseUser(Request, UserAsk[None]):
+    pass

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from pydantic.alias_generators import to_camel
 
-from turnkeep.core.requests import AutoCommitPolicy, MemoryPolicy
+from turnkeep.core.policies import AutoCommitPolicy, MemoryPolicy
 from turnkeep.core.values import Json
 
 ArchiveState = Literal["pending", "failed", "invalid", "completed"]

@@ -10,7 +10,7 @@ import pytest
 
 import turnkeep
 from support.fake_provider import FakeProvider
-from turnkeep.core.transitions import TRANSITIONS
+from turnkeep.core.archive.retry import TRANSITIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

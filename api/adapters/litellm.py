@@ -7,11 +7,11 @@ from typing import Any
 from turnkeep.adapters.link import Link, budget_of
 from turnkeep.adapters.mirror import Dialect, Mirror
 from turnkeep.aio import AsyncSession
-from turnkeep.core.auto_commit import FIRE_SHARE, KEEP_SHARE, trigger_of
-from turnkeep.core.drafts import drafts_of
+from turnkeep.core.commit.auto_commit import FIRE_SHARE, KEEP_SHARE, trigger_of
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS
-from turnkeep.core.requests import AutoCommitPolicy, Retention, SessionConfig
+from turnkeep.core.messages.drafts import drafts_of
+from turnkeep.core.policies import AutoCommitPolicy, Retention, SessionConfig
 from turnkeep.core.values import Json
 from turnkeep.session import Commit, Session
 

@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 from turnkeep.chaos.model import REFUSED, THOUGHT, ids_given, is_by_model_alone
 from turnkeep.chaos.reference import State
 from turnkeep.chaos.report import Broken
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 from turnkeep.core.results import Context, Page
 from turnkeep.core.values import Json
 

@@ -15,8 +15,8 @@ from turnkeep.chaos.report import Broken
 from turnkeep.chaos.world import InjectedBug, Killed, Process, World
 from turnkeep.core import errors
 from turnkeep.core.results import Context, Page
-from turnkeep.core.store.layout import FAILED, REASONING
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files.layout import FAILED, REASONING
+from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.values import Json
 from turnkeep.session import Session
 

@@ -3,8 +3,9 @@
 from turnkeep.chaos import checks
 from turnkeep.chaos.client import Client
 from turnkeep.chaos.report import Broken
-from turnkeep.core.store import ids
-from turnkeep.core.store.layout import DONE, FAILED, LOG, META, OVERVIEW, SessionKey, session_dir
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.store.files import ids
+from turnkeep.core.store.files.layout import DONE, FAILED, LOG, META, OVERVIEW, session_dir
 
 
 def flip_in_derived(client: Client, name: str) -> None:

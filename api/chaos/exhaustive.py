@@ -15,7 +15,7 @@ from turnkeep.chaos.disk import Call, Coin
 from turnkeep.chaos.report import Broken, Failure, Report
 from turnkeep.chaos.scenarios import NAME, SCENARIOS, Act
 from turnkeep.chaos.world import Process, World
-from turnkeep.core.store.layout import LOCK
+from turnkeep.core.store.files.layout import LOCK
 
 ERRORS = ("disk_full", "io_error", "actor_death", "io_error_then_kill")
 

@@ -5,17 +5,15 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from turnkeep.actors import messages as m
 from turnkeep.actors.supervisor import Options
 from turnkeep.aio import AsyncSessions
 from turnkeep.chaos.disk import Call
 from turnkeep.chaos.model import MODEL_FAULTS, SimulatedModel
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import DISK_FAULTS, Killed, Process, World
+from turnkeep.core import requests
 from turnkeep.core.errors import Closed, InvalidArgument, Overloaded, Timeout, Unavailable
-from turnkeep.core.requests import SearchRequest, TaskFilter
-from turnkeep.core.results import Hit, SessionEntry, Task
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
 
@@ -23,7 +21,7 @@ R = TypeVar("R")
 
 WRITE_FAULTS = (*DISK_FAULTS, "lost_reply", "overloaded")
 
-_WRITES = (m.Append, m.Commit, m.Rewind, m.Fork, m.Delete)
+_WRITES = (requests.Append, requests.Commit, requests.Rewind, requests.Fork, requests.Delete)
 _SECONDS_PER_CALL = 1
 
 
@@ -88,23 +86,13 @@ class _FailingBackend:
         self.rate = 0.0
         self._closed = False
 
-    def ask(self, key: SessionKey, message: m.Ask[R]) -> R:
+    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
         return self._call(lambda engine: engine.ask(key, message), writes=isinstance(message, _WRITES))
 
-    def sessions(self, account: str, user: str, after: str | None, limit: int | None) -> list[SessionEntry]:
-        return self._call(lambda engine: engine.sessions(account, user, after, limit))
-
-    def task(self, account: str, user: str, task_id: str) -> Task:
-        return self._call(lambda engine: engine.task(account, user, task_id))
-
-    def tasks(self, account: str, user: str, filter: TaskFilter) -> list[Task]:
-        return self._call(lambda engine: engine.tasks(account, user, filter))
-
-    def search(self, account: str, user: str, request: SearchRequest) -> list[Hit]:
-        raise Unavailable("search needs a real disk, so a FailingRuntime has none")
-
-    def erase_user(self, account: str, user: str) -> None:
-        self._call(lambda engine: engine.erase_user(account, user))
+    def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
+        if isinstance(request, requests.Search):
+            raise Unavailable("search needs a real disk, so a FailingRuntime has none")
+        return self._call(lambda engine: engine.ask_user(owner, request))
 
     def close(self) -> None:
         self._closed = True

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 from turnkeep.core.summary.contract import Job, Outcome, SummaryFailed
 from turnkeep.core.summary.overview import BUILT_IN_LABEL
 from turnkeep.core.summary.prompt import Prompter, SummaryRequest

@@ -7,10 +7,10 @@ from typing import Any
 import pykka
 from pykka._envelope import Envelope
 
-from turnkeep.actors.base import Actor
+from turnkeep.actors.actor import Actor
 from turnkeep.actors.messages import Tick
-from turnkeep.actors.pool import Scheduler
 from turnkeep.actors.recovery import RecoveryActor
+from turnkeep.actors.scheduler import Scheduler
 
 Step = Callable[[], object]
 

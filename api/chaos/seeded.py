@@ -11,7 +11,7 @@ from turnkeep.chaos.disk import Call
 from turnkeep.chaos.model import MODEL_FAULTS
 from turnkeep.chaos.report import Broken, Failure, Report
 from turnkeep.chaos.world import DISK_FAULTS, Process, World
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey
 
 OPERATIONS = 40
 

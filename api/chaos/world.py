@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from random import Random
 
-from turnkeep.actors.base import logger
+from turnkeep.actors.failures import logger
 from turnkeep.actors.supervisor import Options
 from turnkeep.chaos.disk import Call, Coin, Platter, SimulatedDisk, os_error
 from turnkeep.chaos.model import REFUSED, THOUGHT, WINDOW_TOKENS, SimulatedModel
 from turnkeep.chaos.report import Broken, Promise, Report
 from turnkeep.chaos.scheduler import SteppedScheduler
+from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Overloaded, TurnkeepError, Unavailable
-from turnkeep.core.store.disk import Clock, Machine
-from turnkeep.core.store.locks import LOCK_TIMEOUT_SECONDS
+from turnkeep.core.store.files.disk import Machine
+from turnkeep.core.store.files.locks import LOCK_TIMEOUT_SECONDS
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
 

@@ -64,10 +64,10 @@ def commit(
 
     With no option, every message is archived but those that are pinned and a Step that is still open.
     """
-    from turnkeep.core.requests import CommitRequest
+    from turnkeep.core.requests import Commit
 
     given = locals()
-    request = CommitRequest.of({name: given[name] for name in CommitRequest.model_fields})
+    request = Commit.of({name: given[name] for name in Commit.model_fields})
     with common.open_sessions(data, url, user, account, summarise=wait, **common.model_settings(given)) as store:
         session = store.session(session_id, create=False)
         result = session.commit(**dict(request))

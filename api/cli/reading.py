@@ -29,7 +29,7 @@ def context(
     as_json: common.AsJson = False,
 ) -> None:
     """Show what the model would be sent."""
-    from turnkeep.core.requests import DEFAULT_TOKEN_BUDGET
+    from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET
 
     if explain is not None and url is not None:
         raise InvalidArgument("--explain reads the store itself; pass --data, on the daemon's machine")

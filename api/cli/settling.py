@@ -24,12 +24,12 @@ Patience = Annotated[
 
 def settle(session: "Session", patience_seconds: float) -> None:
     """Returns once every archive is covered. A long backlog may take its time, but a failing model is reported soon."""
-    from turnkeep.core.requests import TaskFilter
+    from turnkeep.core.requests import ListTasks
 
     info = session.info()
     if info.last_error:
         session.retry()
-    newest = TaskFilter(resource_id=session.id, limit=1)
+    newest = ListTasks(resource_id=session.id, limit=1)
     total = left = info.uncovered_archives
     with common.progress("Summarising", total) as advance:
         while left:
@@ -37,7 +37,7 @@ def settle(session: "Session", patience_seconds: float) -> None:
                 time.sleep(pause)
                 if (info := session.info()).uncovered_archives != left:
                     break
-                if info.last_error and session.backend.tasks(*session.key[:2], newest)[0].status == "failed":
+                if info.last_error and session.backend.ask_user(session.key.owner, newest)[0].status == "failed":
                     raise Unavailable(
                         f"the summariser keeps failing: {info.last_error}. The messages are safe, and stay in context; "
                         "the next commit, or a daemon, tries again."

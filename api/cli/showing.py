@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from turnkeep.cli import common
 
 if TYPE_CHECKING:
-    from turnkeep.core.parts import Part
+    from turnkeep.core.messages.parts import Part
     from turnkeep.core.results import ArchiveInfo, Context
     from turnkeep.core.values import Json
 
@@ -41,7 +41,7 @@ def role_and_text(message: Json, format: str) -> tuple[str, str]:
 
 
 def _spelled(parts: Iterable[Part]) -> Iterator[str]:
-    from turnkeep.core.parts import Call, Media, Opaque, Reasoning, Result, Text
+    from turnkeep.core.messages.parts import Call, Media, Opaque, Reasoning, Result, Text
 
     for part in parts:
         match part:

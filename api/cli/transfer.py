@@ -46,8 +46,8 @@ def import_(
     It reads the messages of OpenAI chat, OpenAI Responses and Anthropic, an export, and the logs of Claude Code and
     Codex. A file with a fault stores nothing. Importing a file again adds only what is new in it.
     """
-    from turnkeep.core.requests import SessionConfig
-    from turnkeep.core.store.layout import SessionKey
+    from turnkeep.core.keys import SessionKey
+    from turnkeep.core.policies import SessionConfig
     from turnkeep.transcripts import import_transcript, read_transcript
 
     settings = common.model_settings(locals())

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
-from turnkeep.actors import messages as m
 from turnkeep.client.caller import Caller
-from turnkeep.core import results
+from turnkeep.core import requests, results
 from turnkeep.core.errors import InvalidArgument, NotFound, Unavailable
-from turnkeep.core.requests import SearchRequest, TaskFilter
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.requests import ListTasks, Search
 from turnkeep.core.values import Json, own
 from turnkeep.runtime import DEFAULT
 
@@ -24,54 +23,55 @@ class HttpBackend:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
 
-    def ask(self, key: SessionKey, message: m.Ask[R]) -> R:
-        return cast(R, self._append(key, message) if type(message) is m.Append else self._ask(key, message))
+    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
+        return cast(R, self._append(key, message) if type(message) is requests.Append else self._ask(key, message))
 
-    def _ask(self, key: SessionKey, message: m.Ask[Any]) -> Any:
+    def _ask(self, key: SessionKey, message: requests.Ask[Any]) -> Any:
         get = partial(self._call, key, "GET", repeatable=True)
         # Repeated, these could archive, cut or remove what somebody has appended in between, or pay for a model twice.
         once = partial(self._call, key, "POST", repeatable=False)
+        request: Any
         match message:
-            case m.ReadContext(request):
+            case requests.ReadContext() as request:
                 fields = own(dict(request)) if request.tools else dict(request)
                 return results.Context.model_validate(self._call(key, "POST", "/context", fields, repeatable=True))
-            case m.ReadHistory(request):
+            case requests.ReadHistory() as request:
                 return results.Page.model_validate(get("/messages", dict(request)))
-            case m.Describe():
+            case requests.Describe():
                 return results.SessionInfo.model_validate(get(""))
-            case m.Open(config, create):
+            case requests.Open(config=config, create=create):
                 fields = {"config": config.model_dump(exclude_unset=True), "create": create}
                 opened = self._call(key, "POST", "/open", fields, repeatable=create != "must")
                 return results.SessionInfo.model_validate(opened)
-            case m.Commit(request):
+            case requests.Commit() as request:
                 repeatable = request.up_to_message_id is not None
                 committed = self._call(key, "POST", "/commit", dict(request), repeatable=repeatable)
                 return results.Committed.model_validate(committed)
-            case m.ListArchives():
+            case requests.ListArchives():
                 return _each(results.ArchiveInfo, get("/archives"))
-            case m.ReadArchive(id, format):
+            case requests.ReadArchive(archive_id=id, format=format):
                 return results.Archive.model_validate(get(f"/archives/{_segment(id, 'archive')}", {"format": format}))
-            case m.Retry(from_archive):
+            case requests.Retry(from_archive=from_archive):
                 return once("/archives/retry", {"from_archive": from_archive})["archive_ids"]
-            case m.ListToolResults(request):
+            case requests.ListToolResults() as request:
                 return _each(results.ToolResult, get("/tool-results", dict(request))["tool_results"])
-            case m.ReadToolResult(id, request):
+            case requests.ReadToolResult(tool_result_id=id) as request:
                 page = get(f"/tool-results/{_segment(id, 'tool_result')}", dict(request))
                 return results.ToolResultPage.model_validate(page)
-            case m.SearchToolResult(id, request):
+            case requests.SearchToolResult(tool_result_id=id) as request:
                 found = get(f"/tool-results/{_segment(id, 'tool_result')}/search", dict(request))
                 return _each(results.Match, found["matches"])
-            case m.Rewind(id):
+            case requests.Rewind(up_to_message_id=id):
                 return results.SessionInfo.model_validate(once("/rewind", {"up_to_message_id": id}))
-            case m.Fork(session_id, id):
+            case requests.Fork(session_id=session_id, up_to_message_id=id):
                 once("/fork", {"session_id": session_id, "up_to_message_id": id})
                 return None
-            case m.Delete():
+            case requests.Delete():
                 self._call(key, "DELETE", "", repeatable=False)
                 return None
         raise InvalidArgument(f"{type(message).__name__} needs the store itself; use Runtime, not connect")
 
-    def _append(self, key: SessionKey, message: m.Append) -> results.Appended:
+    def _append(self, key: SessionKey, message: requests.Append) -> results.Appended:
         """Every message goes with an id, so the daemon stores it once however often it arrives."""
         drafts = message.drafts
         format = drafts[0].format if drafts else "native"
@@ -94,16 +94,31 @@ class HttpBackend:
         appended.added = max(appended.added, sum(draft.id is None for draft in drafts))
         return appended
 
+    def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
+        answer: Any = None
+        match request:
+            case requests.ListSessions():
+                answer = self.sessions(*owner, request.after, request.limit)
+            case requests.ReadTask():
+                answer = self.task(*owner, request.task_id)
+            case requests.ListTasks():
+                answer = self.tasks(*owner, request)
+            case requests.Search():
+                answer = self.search(*owner, request)
+            case _:
+                self.erase_user(*owner)
+        return answer  # type: ignore[no-any-return]
+
     def sessions(self, account: str, user: str, after: str | None, limit: int | None) -> list[results.SessionEntry]:
         return _each(results.SessionEntry, self._get(account, user, "/sessions", {"after": after, "limit": limit}))
 
     def task(self, account: str, user: str, task_id: str) -> results.Task:
         return results.Task.model_validate(self._get(account, user, f"/tasks/{_segment(task_id, 'task')}", {}))
 
-    def tasks(self, account: str, user: str, filter: TaskFilter) -> list[results.Task]:
+    def tasks(self, account: str, user: str, filter: ListTasks) -> list[results.Task]:
         return _each(results.Task, self._get(account, user, "/tasks", dict(filter)))
 
-    def search(self, account: str, user: str, request: SearchRequest) -> list[results.Hit]:
+    def search(self, account: str, user: str, request: Search) -> list[results.Hit]:
         found = self._caller.call(account, user, "POST", f"{API}/search", dict(request), repeatable=True)
         return _each(results.Hit, found["hits"])
 

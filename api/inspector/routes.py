@@ -8,16 +8,17 @@ from fastapi import APIRouter, Query, Response
 
 from turnkeep.actors import messages as m
 from turnkeep.aio import AsyncRuntime
+from turnkeep.core import requests
 from turnkeep.core.errors import NotFound
 from turnkeep.core.formats import FormatName
+from turnkeep.core.messages.views import copies
 from turnkeep.core.operations import describe
 from turnkeep.core.operations.history import message_named, messages_after
-from turnkeep.core.requests import ContextRequest
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.views import copies
+from turnkeep.core.operations.placement import Placement
+from turnkeep.core.operations.timeline import STRETCH_MESSAGES, stretch
+from turnkeep.core.requests import ReadContext
+from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.engine import disk_errors
-from turnkeep.inspector.timeline import STRETCH_MESSAGES, stretch
-from turnkeep.maintenance.placement import Placement
 from turnkeep.server.common import Caller, CallerOf, RuntimeOf, ok
 
 router = APIRouter(prefix="/inspector", include_in_schema=False)
@@ -74,7 +75,7 @@ async def inspect_timeline(
 async def inspect_context(
     caller: CallerOf, runtime: RuntimeOf, session_id: str, token_budget: Positive, format: FormatName = "openai"
 ) -> Response:
-    request = ContextRequest.of({"token_budget": token_budget, "format": format})
+    request = ReadContext.of({"token_budget": token_budget, "format": format})
 
     def look(files: SessionFiles) -> dict[str, Any]:
         placement = Placement(files, request)
@@ -111,7 +112,9 @@ async def inspect_archive(caller: CallerOf, runtime: RuntimeOf, session_id: str,
 @router.post("/api/retry")
 async def inspect_retry(caller: CallerOf, runtime: RuntimeOf, session_id: str) -> Response:
     """A browser cannot put every id in a path: it takes ".." for a step up, however that is escaped."""
-    return await runtime.workers.run(lambda: _private(runtime.sync.engine.ask(caller.key(session_id), m.Retry())))
+    return await runtime.workers.run(
+        lambda: _private(runtime.sync.engine.ask(caller.key(session_id), requests.Retry()))
+    )
 
 
 async def _look(

@@ -2,7 +2,7 @@
 
 from turnkeep.maintenance.backups import Backup, backup
 from turnkeep.maintenance.checkup import doctor
+from turnkeep.maintenance.collection import Collected, gc
 from turnkeep.maintenance.findings import Finding, Report
-from turnkeep.maintenance.idle import Collected, gc
 
 __all__ = ["Backup", "Collected", "Finding", "Report", "backup", "doctor", "gc"]

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 from turnkeep.actors import messages as m
 from turnkeep.core.errors import AlreadyExists, Conflict, InvalidArgument, SessionNotFound
+from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.results import Reply
-from turnkeep.core.store import ids, locks
-from turnkeep.core.store.disk import Disk, ensure_dir, names_in, read_optional, replace_file, write_file
-from turnkeep.core.store.layout import LOCK, LOG, META, REASONING, SessionKey, archive_id
-from turnkeep.core.store.lines import document
-from turnkeep.core.store.root import Hint, Store
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files import ids, locks
+from turnkeep.core.store.files.disk import Disk, ensure_dir, names_in, read_optional, replace_file, write_file
+from turnkeep.core.store.files.layout import LOCK, LOG, META, REASONING
+from turnkeep.core.store.files.lines import document
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint, Store
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.maintenance.walk import engine_of, is_folder, places
 from turnkeep.runtime import Sessions

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from turnkeep.core.errors import PermissionDenied, SessionNotFound, TurnkeepError
-from turnkeep.core.store.root import Store
+from turnkeep.core.store.files.store import Store
 from turnkeep.engine import disk_errors
 from turnkeep.maintenance import store_checks
 from turnkeep.maintenance.findings import Finding, Report, Trouble

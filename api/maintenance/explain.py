@@ -8,16 +8,16 @@ from typing import Literal
 
 from turnkeep.actors import messages as m
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.messages import Message
+from turnkeep.core.keys import archive_id
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Media, Reasoning
 from turnkeep.core.operations.history import messages_after, restore
-from turnkeep.core.parts import Call, Media, Reasoning
-from turnkeep.core.requests import ContextRequest
+from turnkeep.core.operations.placement import Placement, State
+from turnkeep.core.requests import ReadContext
 from turnkeep.core.results import Gap, Reply
-from turnkeep.core.store.layout import archive_id
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.summary.ledger import HEADING
 from turnkeep.core.values import clean
-from turnkeep.maintenance.placement import Placement, State
 from turnkeep.maintenance.walk import engine_of
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
@@ -93,7 +93,7 @@ def explain(runtime: Sessions, session: Session, text: str, token_budget: int | 
     engine, pattern = engine_of(runtime), _pattern(text)
     if token_budget == 0:
         raise InvalidArgument("token_budget: 0 gives no context to explain")
-    request = ContextRequest.of({"token_budget": token_budget or session.token_budget, "format": session.format})
+    request = ReadContext.of({"token_budget": token_budget or session.token_budget, "format": session.format})
     placement = engine.ask(session.key, m.Inspect(lambda files: Placement(files, request)))
     head = placement.runs[-1].last_seq if placement.runs else 0
     found: deque[int] = deque(maxlen=MAX_PLACES)

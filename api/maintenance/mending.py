@@ -4,16 +4,16 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from turnkeep.core.coverage import DAMAGED_DONE, Done, Unsettled, survey
+from turnkeep.core.archive.coverage import DAMAGED_DONE, Done, Unsettled, survey
+from turnkeep.core.archive.retry import Attempt
 from turnkeep.core.operations.history import messages_after
 from turnkeep.core.operations.summarise import Order, Phase2
-from turnkeep.core.store import ids, locks
-from turnkeep.core.store.layout import REASONING
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files import ids, locks
+from turnkeep.core.store.files.layout import REASONING
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.contract import SummaryFailed
-from turnkeep.core.transitions import Attempt
 
 
 def repair_log(files: SessionFiles) -> None:

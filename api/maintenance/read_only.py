@@ -1,6 +1,6 @@
 """A disk that makes nothing. Opening a session would make its lock file and its history/ if they were missing."""
 
-from turnkeep.core.store.disk import File, LocalDisk
+from turnkeep.core.store.files.disk import File, LocalDisk
 
 
 class _Absent:

@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from turnkeep.actors import messages as m
-from turnkeep.core.coverage import DAMAGED_DONE, GapFields
+from turnkeep.core import requests
+from turnkeep.core.archive.coverage import DAMAGED_DONE, GapFields
 from turnkeep.core.errors import Damaged, NotFound
-from turnkeep.core.messages import Message
+from turnkeep.core.keys import SessionKey, archive_id
+from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.append import hint_idle
-from turnkeep.core.store import ids
-from turnkeep.core.store.disk import Machine, read_optional
-from turnkeep.core.store.layout import LOG, META, REASONING, SessionKey, archive_id
-from turnkeep.core.store.lines import Scan, scan
-from turnkeep.core.store.meta import read_meta
-from turnkeep.core.store.root import Store
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.store.tool_results import ToolResults
+from turnkeep.core.store.files import ids
+from turnkeep.core.store.files.disk import Machine, read_optional
+from turnkeep.core.store.files.layout import LOG, META, REASONING
+from turnkeep.core.store.files.lines import Scan, scan
+from turnkeep.core.store.files.meta import read_meta
+from turnkeep.core.store.files.outputs import ToolResults
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Store
 from turnkeep.engine import Engine
 from turnkeep.maintenance import mending
 from turnkeep.maintenance.findings import RESTORE, Trouble, note
@@ -109,7 +111,7 @@ class SessionCheck:
         archives, unsettled = self._files.archives, self._files.coverage.unsettled
         for archive in unsettled:
             if archive.invalid:
-                again = partial(self._engine.ask, self._key, m.Retry(archive_id(archive.number)))
+                again = partial(self._engine.ask, self._key, requests.Retry(from_archive=archive_id(archive.number)))
                 yield Trouble(
                     archives.path(archive.number),
                     "Its overview or its .done is missing or damaged.",

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from turnkeep import erasing
-from turnkeep.core.store import locks
-from turnkeep.core.store.disk import names_in
-from turnkeep.core.store.erasures import pending
-from turnkeep.core.store.index import IndexFile
-from turnkeep.core.store.root import Store
+from turnkeep.core.store.files import locks
+from turnkeep.core.store.files.disk import names_in
+from turnkeep.core.store.files.erasures import pending
+from turnkeep.core.store.files.index import IndexFile
+from turnkeep.core.store.files.store import Store
 from turnkeep.core.summary.llm import DEFAULT_WINDOW, model_limits
 from turnkeep.core.summary.summariser import Summariser
 from turnkeep.engine import Engine

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.store.disk import Disk, names_in
-from turnkeep.core.store.layout import SessionKey, session_dir, unescape
-from turnkeep.core.store.meta import read_meta
-from turnkeep.core.store.root import Store
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.store.files.disk import Disk, names_in
+from turnkeep.core.store.files.layout import session_dir, unescape
+from turnkeep.core.store.files.meta import read_meta
+from turnkeep.core.store.files.store import Store
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
 

@@ -5,9 +5,10 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from turnkeep.core import requests
+from turnkeep.core import policies, requests
 from turnkeep.core.formats import FormatName
-from turnkeep.core.requests import Request
+from turnkeep.core.keys import UserKey
+from turnkeep.core.policies import Request
 from turnkeep.core.results import Reply
 from turnkeep.core.values import Json
 from turnkeep.runtime import Sessions
@@ -43,7 +44,7 @@ class Append(SessionTool):
     ids: list[str | None] | None = Field(default=None, description="One for each. They make it safe to repeat.")
     created_at: list[str | None] | None = Field(default=None, description="One for each, in ISO 8601.")
     pinned: bool = Field(default=False, description="Keep these in context across commits.")
-    token_budget: requests.Positive | None = Field(
+    token_budget: policies.Positive | None = Field(
         default=None, description="Save this budget with the session, which then commits on its own."
     )
 
@@ -52,7 +53,7 @@ class Append(SessionTool):
         return session.append(self.messages, ids=self.ids, pinned=self.pinned, created_at=self.created_at)
 
 
-class Commit(requests.CommitRequest, SessionTool):
+class Commit(requests.Commit, SessionTool):
     """Archive old messages. They are summarised in the background, and stay in context until then.
 
     Choose what is archived in one way only: keep_recent_count, retention_mode, up_to_message_id, commit_message_count
@@ -66,7 +67,7 @@ class Commit(requests.CommitRequest, SessionTool):
         return self.session(store).commit(**self.model_dump(exclude={"session_id"}))
 
 
-class Context(requests.ContextRequest, SessionTool):
+class Context(requests.ReadContext, SessionTool):
     """Read a session as a model should see it: the overview of what is archived, and the newest messages that fit."""
 
     name = "context"
@@ -75,7 +76,7 @@ class Context(requests.ContextRequest, SessionTool):
         return self.session(store).context(**self.model_dump(exclude={"session_id"}))
 
 
-class History(requests.HistoryRequest, SessionTool):
+class History(requests.ReadHistory, SessionTool):
     """Read a page of a session's messages, archived or not. For the next, pass the last of message_ids as after."""
 
     name = "history"
@@ -89,7 +90,7 @@ class ListSessions(Tool):
 
     name = "sessions"
     after: str | None = Field(default=None, description="Start after this session id.")
-    limit: requests.Positive = 100
+    limit: policies.Positive = 100
 
     def run(self, store: Sessions) -> Json:
         return {"sessions": [entry.wire() for entry in store.sessions(after=self.after, limit=self.limit)]}
@@ -146,7 +147,7 @@ class SearchToolResult(requests.SearchToolResult, SessionTool):
         return {"tool_result_id": self.tool_result_id, "matches": [match.wire() for match in found]}
 
 
-class Search(requests.SearchRequest, Tool):
+class Search(requests.Search, Tool):
     """Find messages and memories by keywords, in one session or all of yours, archived or not. Best first."""
 
     name = "search"
@@ -155,7 +156,7 @@ class Search(requests.SearchRequest, Tool):
     def run(self, store: Sessions) -> Json:
         if self.session_id is not None:
             store.session(self.session_id, create=False).info()
-        return {"hits": [hit.wire() for hit in store.backend.search(store.account, store.user, self)]}
+        return {"hits": [hit.wire() for hit in store.backend.ask_user(UserKey(store.account, store.user), self)]}
 
 
 _ALL: list[type[Tool]] = [

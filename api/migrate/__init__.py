@@ -6,14 +6,15 @@ from contextlib import suppress
 
 from turnkeep.actors import messages as m
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.keys import SessionKey
 from turnkeep.core.results import Reply
-from turnkeep.core.store.layout import SessionKey, session_dir
-from turnkeep.core.store.root import Hint
+from turnkeep.core.store.files.layout import session_dir
+from turnkeep.core.store.files.store import Hint
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.maintenance.walk import engine_of
-from turnkeep.migrate import openviking
-from turnkeep.migrate.building import Builder
-from turnkeep.migrate.source import Folder, LeftBehind
+from turnkeep.openviking import session_files as openviking
+from turnkeep.openviking.folders import Folder, LeftBehind
+from turnkeep.openviking.importer import Builder
 from turnkeep.runtime import Sessions
 from turnkeep.sharding.shard import is_shard
 

@@ -7,13 +7,13 @@ from typing import TypeVar
 from turnkeep.actors.messages import Inspect
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core.errors import Closed, Damaged
-from turnkeep.core.requests import SearchRequest
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.requests import Search
 from turnkeep.core.results import Hit
-from turnkeep.core.store.index import Cursor, Index, Source, Span, unpack
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.search import query, ranking, uris
-from turnkeep.search.following import Follower
-from turnkeep.search.snippets import snippet
+from turnkeep.core.search import query, ranking, uris
+from turnkeep.core.search.indexer import Follower
+from turnkeep.core.search.snippets import snippet
+from turnkeep.core.store.files.index import Cursor, Index, Source, Span, unpack
 from turnkeep.search.upkeep import Upkeep
 
 R = TypeVar("R")
@@ -25,7 +25,7 @@ class Searcher:
         self._upkeep = Upkeep(supervisor)
         self._closed = False
 
-    def search(self, account: str, user: str, request: SearchRequest) -> list[Hit]:
+    def search(self, account: str, user: str, request: Search) -> list[Hit]:
         asked = query.parse(request.q)
         if request.session_id is not None:  # a missing session is an error
             self._supervisor.ask(SessionKey(account, user, request.session_id).checked(), Inspect(lambda _: None))
@@ -77,7 +77,7 @@ class Searcher:
             return []
 
 
-def _scope(memory: bool, cursors: dict[str, Cursor], request: SearchRequest) -> ranking.Scope | None:
+def _scope(memory: bool, cursors: dict[str, Cursor], request: Search) -> ranking.Scope | None:
     count = sum(cursor.memories if memory else cursor.messages for cursor in cursors.values())
     if not count:
         return None

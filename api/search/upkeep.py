@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from turnkeep.actors.pool import Pool
 from turnkeep.actors.supervisor import Supervisor
+from turnkeep.actors.threads import Pool
 from turnkeep.core.errors import TurnkeepError
-from turnkeep.core.store.layout import SessionKey
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.search.following import Follower
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.search.indexer import Follower
+from turnkeep.core.store.files.session import SessionFiles
 
 _SLICE_MESSAGES = 100
 _REST = 9  # times as long as the work, since it takes the GIL from appends

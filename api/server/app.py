@@ -11,7 +11,7 @@ from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError
 from turnkeep.core.values import spell
 from turnkeep.inspector import routes as inspector
-from turnkeep.server import recall
+from turnkeep.openviking import routes as recall
 from turnkeep.server.common import response
 from turnkeep.server.envelope import WrongMethod, failure
 from turnkeep.server.openapi import describe

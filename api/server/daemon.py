@@ -17,8 +17,8 @@ import uvloop
 
 from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
-from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.messages import tokens
 from turnkeep.server.gate import Gate
 from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr

@@ -12,8 +12,8 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from pydantic import Field, ValidationError
 
 from turnkeep.core.errors import InvalidArgument, PermissionDenied, Unauthenticated
-from turnkeep.core.requests import Request
-from turnkeep.core.store.layout import MAX_NAME_CHARS, SessionKey
+from turnkeep.core.keys import MAX_NAME_CHARS, SessionKey
+from turnkeep.core.policies import Request
 from turnkeep.core.values import spell
 from turnkeep.runtime import DEFAULT
 

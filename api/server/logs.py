@@ -4,7 +4,7 @@ import json
 import logging
 import traceback
 
-from turnkeep.core.messages import iso_time
+from turnkeep.core.messages.message import iso_time
 
 logger = logging.getLogger("turnkeep.server")
 

@@ -12,10 +12,10 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from turnkeep.actors.supervisor import Supervisor
-from turnkeep.core.coverage import survey
-from turnkeep.core.store.archives import Archives
-from turnkeep.core.store.layout import session_dir
-from turnkeep.core.store.root import Store
+from turnkeep.core.archive.coverage import survey
+from turnkeep.core.store.files.archives import Archives
+from turnkeep.core.store.files.layout import session_dir
+from turnkeep.core.store.files.store import Store
 from turnkeep.server.limits import Intake
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"

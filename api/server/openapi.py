@@ -94,6 +94,7 @@ def _operation(route: Route, references: dict[Any, Json], schemas: Json) -> Json
             parameters += [
                 {"name": name, "in": "query", "required": name in required, "schema": _never_null(schema)}
                 for name, schema in model["properties"].items()
+                if name not in route.pattern.groupindex
             ]
         else:
             operation["requestBody"] = _content("", references[route.takes]) | {"required": bool(required)}

@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qsl, unquote_to_bytes
 
-from turnkeep.actors.messages import Ask
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.requests import Request
-from turnkeep.core.store.layout import SessionKey
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.policies import Request
+from turnkeep.core.requests import Ask
 from turnkeep.core.values import Json, decode
 from turnkeep.engine import Engine
 from turnkeep.server.envelope import Answer, WrongMethod, success
@@ -61,6 +61,8 @@ class Route:
             raise InvalidArgument(f"{misplaced[0]}: this route reads it from the JSON body, not from the query")
         else:
             fields = _object(body)
+        if "tool_result_id" in call.path:
+            fields["tool_result_id"] = call.path["tool_result_id"]
         return success(self.handler(call, self.takes.of(fields)))
 
 

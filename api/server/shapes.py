@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
-from turnkeep.core import requests, results
+from turnkeep.core import policies, requests, results
 from turnkeep.core.formats import FormatName
-from turnkeep.core.messages import MessageKind
-from turnkeep.core.requests import AutoCommitPolicy, Count, Request, SessionConfig
+from turnkeep.core.messages.message import MessageKind
+from turnkeep.core.policies import AutoCommitPolicy, Count, Request, SessionConfig
 from turnkeep.core.results import Reply
 from turnkeep.core.values import Json
 from turnkeep.server.identity import AuthMode, Role
@@ -34,7 +34,7 @@ class CreateSession(FromOpenViking, SessionConfig):
 
 class ChangePolicy(FromOpenViking):
     auto_commit_policy: AutoCommitPolicy | None = Field(default=None, description="Merged in. null turns it off.")
-    token_budget: requests.Positive | None = None
+    token_budget: policies.Positive | None = None
 
 
 class OpenSession(Request):
@@ -77,7 +77,7 @@ class NewMessages(FromOpenViking):
     create: bool = Field(default=True, description="False makes a missing session a 404.")
 
 
-class CommitSession(FromOpenViking, requests.CommitRequest):
+class CommitSession(FromOpenViking, requests.Commit):
     staged: Annotated[bool, Field(description="Has no effect: every commit is cut into archives.")] = True
 
     @model_validator(mode="before")
@@ -87,7 +87,7 @@ class CommitSession(FromOpenViking, requests.CommitRequest):
 
 
 class ReadContext(Request):
-    token_budget: Count | None = requests.ContextRequest.model_fields["token_budget"]  # type: ignore[assignment]
+    token_budget: Count | None = requests.ReadContext.model_fields["token_budget"]  # type: ignore[assignment]
     format: FormatName = "native"
     cache_breakpoints: bool = False
 
@@ -101,8 +101,8 @@ class RetryArchives(Request):
 
 
 class SearchSession(Request):
-    q: str = requests.SearchRequest.model_fields["q"]  # type: ignore[assignment]
-    limit: int = requests.SearchRequest.model_fields["limit"]  # type: ignore[assignment]
+    q: str = requests.Search.model_fields["q"]  # type: ignore[assignment]
+    limit: int = requests.Search.model_fields["limit"]  # type: ignore[assignment]
 
 
 class RewindSession(Request):
@@ -114,7 +114,7 @@ class ForkSession(Request):
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
 
 
-class ListTasks(requests.TaskFilter):
+class ListTasks(requests.ListTasks):
     pagination: str | None = Field(default=None, description='"cursor" gives a page instead of a list.')
     cursor: Count = Field(default=0, description="The `next_cursor` of the page before.")
 

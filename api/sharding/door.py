@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from turnkeep.core.errors import PermissionDenied
-from turnkeep.core.requests import Request
+from turnkeep.core.policies import Request
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.server.identity import Caller
 from turnkeep.server.routing import Call, Found, Routes

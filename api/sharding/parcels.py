@@ -11,10 +11,10 @@ from zlib import crc32
 from pydantic import Field
 
 from turnkeep.core.errors import Damaged
-from turnkeep.core.requests import Count, Request
-from turnkeep.core.store import index
-from turnkeep.core.store.disk import Disk
-from turnkeep.core.store.layout import LOCK
+from turnkeep.core.policies import Count, Request
+from turnkeep.core.store.files import index
+from turnkeep.core.store.files.disk import Disk
+from turnkeep.core.store.files.layout import LOCK
 from turnkeep.core.values import encode
 
 PARCEL_BYTES = 4 * 2**20

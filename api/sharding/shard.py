@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from turnkeep.actors import messages as m
+from turnkeep.core import requests
 from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, Overloaded, SessionNotFound
-from turnkeep.core.store.disk import ensure_dir, names_in, replace_file
-from turnkeep.core.store.erasures import wait_for_writers
-from turnkeep.core.store.layout import unescape
-from turnkeep.core.store.root import Hint
+from turnkeep.core.store.files.disk import ensure_dir, names_in, replace_file
+from turnkeep.core.store.files.erasures import wait_for_writers
+from turnkeep.core.store.files.layout import unescape
+from turnkeep.core.store.files.store import Hint
 from turnkeep.engine import Engine, disk_errors
 from turnkeep.maintenance.walk import folders_in, is_folder, places_of
 from turnkeep.sharding import parcels
@@ -160,7 +160,7 @@ class Shard:
         for key in self._engine.supervisor.resident():
             if slot_of(*key[:2]) == slot:
                 with suppress(SessionNotFound):
-                    self._engine.ask(key, m.Describe())  # which closes its files
+                    self._engine.ask(key, requests.Describe())  # which closes its files
 
     def _bring_in(self, slot: int) -> None:
         """Every session gets a hint, since only its own folder can say whether work is due."""

@@ -15,9 +15,9 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from turnkeep.core.errors import Damaged, NotServed
-from turnkeep.core.requests import Request
-from turnkeep.core.store.disk import read_optional
-from turnkeep.core.store.root import Store
+from turnkeep.core.policies import Request
+from turnkeep.core.store.files.disk import read_optional
+from turnkeep.core.store.files.store import Store
 from turnkeep.sharding.slots import SHARD_NAME, SLOTS, slot_of
 
 Slot = Annotated[int, Field(ge=0, lt=SLOTS)]

@@ -1,6 +1,6 @@
 """The requests that an operator's commands make of a shard."""
 
-from turnkeep.core.requests import Request
+from turnkeep.core.policies import Request
 from turnkeep.sharding.parcels import Piece, Position
 from turnkeep.sharding.state import ShardName, Slot
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from turnkeep.core.drafts import drafts_of
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.values import Json, encode
 
 

@@ -24,7 +24,7 @@ from turnkeep.core.formats.base import (
     required_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant"}

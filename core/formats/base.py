@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.parts import Extra, Media, Opaque, Part, Result, Role, Text
+from turnkeep.core.messages.parts import Extra, Media, Opaque, Part, Result, Role, Text
 from turnkeep.core.values import MAX_DEPTH, Json, Path, own, spell, to_text, value_at
 
 T = TypeVar("T")

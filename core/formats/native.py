@@ -23,7 +23,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}

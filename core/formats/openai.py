@@ -25,7 +25,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Extra, Media, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.parts import Call, Extra, Media, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, removed, to_text
 
 _ROLES: dict[str, Role] = {

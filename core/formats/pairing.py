@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 
 from turnkeep.core.formats.base import NAMELESS
-from turnkeep.core.parts import Call, Part, Result, Role
+from turnkeep.core.messages.parts import Call, Part, Result, Role
 
 Waiting = dict[str, list[Call]]  # calls without a result, by id, oldest first
 

@@ -5,13 +5,13 @@ from collections.abc import Container, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from turnkeep.core.fences import fenced
+from turnkeep.core.context.fences import fenced
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.base import BLANK, Format, Piece, is_shown, result_text
 from turnkeep.core.formats.pairing import Waiting, paired
-from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Extra, Opaque, Part, Reasoning, Result, Role, Text
-from turnkeep.core.turns import Unit
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Extra, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.turns import Unit
 from turnkeep.core.values import Json, cleaned, encode
 
 MISSING_RESULT = "[No result was recorded for this call. Its outcome is unknown.]"

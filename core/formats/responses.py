@@ -26,7 +26,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
-from turnkeep.core.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

@@ -5,14 +5,14 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from turnkeep.core.drafts import Draft, digest_of
+from turnkeep.core.commit.tool_outputs import Aside, recounted, set_aside
 from turnkeep.core.errors import Conflict
-from turnkeep.core.messages import Message, infer_kind
+from turnkeep.core.messages.drafts import Draft, digest_of
+from turnkeep.core.messages.message import Message, infer_kind
+from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
 from turnkeep.core.operations.history import restore
-from turnkeep.core.parts import Reasoning, Result, message_tokens
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.tool_outputs import Aside, recounted, set_aside
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 
 Receipt = tuple[list[str], int]  # each message's id, and how many of them were new
 

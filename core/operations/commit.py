@@ -6,19 +6,19 @@ from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
-from turnkeep.core.chunking import Chunk, chunks_of
-from turnkeep.core.coverage import ArchiveMeta, Unsettled
+from turnkeep.core.archive.coverage import ArchiveMeta, Unsettled
+from turnkeep.core.commit.chunking import Chunk, chunks_of
+from turnkeep.core.commit.retention import Plan, plan_prefix, plan_retention, sparing_the_turn
+from turnkeep.core.commit.tool_outputs import thin_turns
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.messages import Message
+from turnkeep.core.keys import archive_id
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Reasoning
 from turnkeep.core.operations.tasks import task_id
-from turnkeep.core.parts import Reasoning
-from turnkeep.core.requests import CommitRequest
+from turnkeep.core.requests import Commit
 from turnkeep.core.results import Committed
-from turnkeep.core.retention import Plan, plan_prefix, plan_retention, sparing_the_turn
-from turnkeep.core.store.layout import archive_id
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.tool_outputs import thin_turns
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 
 Cause = Literal["host", "size", "idle"]  # who or what asked for a commit
 
@@ -31,9 +31,7 @@ class Archiver(Protocol):
     def unmark(self, number: int, names: tuple[str, ...]) -> None: ...
 
 
-def commit(
-    files: SessionFiles, request: CommitRequest, archiver: Archiver, chunk_tokens: int, cause: Cause
-) -> Committed:
+def commit(files: SessionFiles, request: Commit, archiver: Archiver, chunk_tokens: int, cause: Cause) -> Committed:
     policy = files.config.memory_policy
     working_memory = request.enable_working_memory
     if working_memory is None:
@@ -83,7 +81,7 @@ def commit(
     return result
 
 
-def _plan(files: SessionFiles, request: CommitRequest, cause: Cause) -> Plan | None:
+def _plan(files: SessionFiles, request: Commit, cause: Cause) -> Plan | None:
     """None if the boundary asked for is already archived."""
     live = files.live
     if request.reset_context:
@@ -113,7 +111,7 @@ def _thin(files: SessionFiles) -> bool:
     return bool(asides)
 
 
-def _chunks(files: SessionFiles, request: CommitRequest, plan: Plan, chunk_tokens: int) -> list[Chunk]:
+def _chunks(files: SessionFiles, request: Commit, plan: Plan, chunk_tokens: int) -> list[Chunk]:
     chunks = chunks_of(files.live, plan, files.archived, chunk_tokens)
     if not request.reset_context:
         return chunks if plan.freed_tokens(files.live) or request.has_boundary else []

@@ -5,17 +5,17 @@ from itertools import islice
 
 import msgspec
 
-from turnkeep.core.coverage import Done, Unsettled
+from turnkeep.core.archive.coverage import Done, Unsettled
+from turnkeep.core.commit.retention import plan_retention
 from turnkeep.core.errors import Damaged, NotFound
-from turnkeep.core.messages import iso_time
+from turnkeep.core.keys import archive_id, archive_number
+from turnkeep.core.messages.message import iso_time
+from turnkeep.core.messages.views import copies
 from turnkeep.core.requests import ListToolResults, ReadToolResult, SearchToolResult
 from turnkeep.core.results import Archive, ArchiveInfo, Match, Owner, SessionInfo, ToolResult, ToolResultPage
-from turnkeep.core.retention import plan_retention
-from turnkeep.core.store.layout import archive_id, archive_number
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.store.tool_results import ResultMeta, occurrences
+from turnkeep.core.store.files.outputs import ResultMeta, occurrences
+from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.values import clean
-from turnkeep.core.views import copies
 
 _ABSTRACT_CHARS = 200
 

@@ -2,20 +2,20 @@
 
 from itertools import chain
 
+from turnkeep.core.commit.tool_outputs import restored
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.formats import FORMATS
-from turnkeep.core.messages import Message
-from turnkeep.core.requests import HistoryRequest
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.views import copies, unlinked
+from turnkeep.core.requests import ReadHistory
 from turnkeep.core.results import Page
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.tool_outputs import restored
-from turnkeep.core.views import copies, unlinked
+from turnkeep.core.store.files.session import SessionFiles
 
 # A page ends early once it holds this much stored output.
 _PAGE_CHARS = 64 * 2**20
 
 
-def page(files: SessionFiles, request: HistoryRequest) -> Page:
+def page(files: SessionFiles, request: ReadHistory) -> Page:
     after, end = 0, files.head if request.through is None else message_named(files, request.through).seq
     if request.after is not None:
         after = message_named(files, request.after).seq

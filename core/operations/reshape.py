@@ -7,16 +7,17 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from turnkeep.core.errors import AlreadyExists
-from turnkeep.core.messages import Message
+from turnkeep.core.keys import archive_id
+from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.commit import Archiver
 from turnkeep.core.operations.history import message_named
-from turnkeep.core.store import ids, locks
-from turnkeep.core.store.disk import Disk, write_file
-from turnkeep.core.store.layout import DONE, FAILED, LOCK, LOG, MEMORIES, OVERVIEW, archive_id
-from turnkeep.core.store.lines import documents
-from turnkeep.core.store.meta import SessionMeta, write_meta
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files import ids, locks
+from turnkeep.core.store.files.disk import Disk, write_file
+from turnkeep.core.store.files.layout import DONE, FAILED, LOCK, LOG, MEMORIES, OVERVIEW
+from turnkeep.core.store.files.lines import documents
+from turnkeep.core.store.files.meta import SessionMeta, write_meta
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 
 
 def delete(files: SessionFiles) -> None:

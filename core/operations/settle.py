@@ -5,23 +5,23 @@ from msgspec import Struct
 from turnkeep.core.operations.append import hint_idle
 from turnkeep.core.operations.commit import Archiver
 from turnkeep.core.operations.describe import last_message_at
-from turnkeep.core.requests import CommitRequest
-from turnkeep.core.store.root import Hint
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.requests import Commit
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Hint
 
 
 class Idle(Struct, frozen=True):
     """`commit` is due now, or else the session should be looked at again in `seconds`, if ever."""
 
-    commit: CommitRequest | None = None
+    commit: Commit | None = None
     seconds: float | None = None
 
 
-def auto_commit_due(files: SessionFiles, idle_seconds: float = 0) -> CommitRequest | None:
+def auto_commit_due(files: SessionFiles, idle_seconds: float = 0) -> Commit | None:
     trigger = files.trigger
     if not trigger or not trigger.is_due(files.live, files.head - files.archived, idle_seconds) or _pause(files):
         return None
-    return CommitRequest(**dict(trigger.policy.retention()))
+    return Commit(**dict(trigger.policy.retention()))
 
 
 def idle_state(files: SessionFiles) -> Idle:

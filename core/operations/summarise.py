@@ -6,18 +6,19 @@ from zlib import crc32
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnkeep.core.coverage import Coverage, Done, Failure, GapFields, resurvey, survey
-from turnkeep.core.requests import MemoryPolicy, SessionConfig
-from turnkeep.core.store import locks
-from turnkeep.core.store.archives import Archives
-from turnkeep.core.store.disk import File
-from turnkeep.core.store.layout import FAILED, LOCK, REASONING, SessionKey, archive_id, session_dir
-from turnkeep.core.store.meta import SessionMeta, read_meta
-from turnkeep.core.store.root import Store
+from turnkeep.core.archive.coverage import Coverage, Done, Failure, GapFields, resurvey, survey
+from turnkeep.core.archive.retry import MAX_ROLLED, TRANSITIONS, Attempt, after_failure, next_attempt, wait_seconds
+from turnkeep.core.keys import SessionKey, archive_id
+from turnkeep.core.policies import MemoryPolicy, SessionConfig
+from turnkeep.core.store.files import locks
+from turnkeep.core.store.files.archives import Archives
+from turnkeep.core.store.files.disk import File
+from turnkeep.core.store.files.layout import FAILED, LOCK, REASONING, session_dir
+from turnkeep.core.store.files.meta import SessionMeta, read_meta
+from turnkeep.core.store.files.store import Store
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.contract import Job, Outcome, SummaryFailed
 from turnkeep.core.summary.summariser import Summariser
-from turnkeep.core.transitions import MAX_ROLLED, TRANSITIONS, Attempt, after_failure, next_attempt, wait_seconds
 
 _MAX_GAPS = 100
 

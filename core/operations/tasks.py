@@ -3,11 +3,11 @@
 import base64
 import re
 
+from turnkeep.core.archive.retry import MAX_ROLLED
 from turnkeep.core.errors import NotFound
+from turnkeep.core.keys import archive_id
 from turnkeep.core.results import Task, TaskResult
-from turnkeep.core.store.layout import archive_id
-from turnkeep.core.store.session import SessionFiles
-from turnkeep.core.transitions import MAX_ROLLED
+from turnkeep.core.store.files.session import SessionFiles
 
 # Clients take "failed" as final, so a passing outage should not show as one.
 _PATIENT_ATTEMPTS = 3

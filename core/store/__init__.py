@@ -1,1 +1,1 @@
-"""All that touches the disk."""
+"""Where sessions are kept. `interface` says what a store does, and `opening` picks one."""

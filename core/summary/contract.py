@@ -1,11 +1,11 @@
 """What Phase 2 is given, what it hands back, and how it fails."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
-
-from turnkeep.core.messages import Message
+from turnkeep.core.messages.message import Message
+from turnkeep.core.persistent import Persistent
 
 FailureKind = Literal["outage", "rejected", "bad_answer"]
 
@@ -14,7 +14,7 @@ FailureKind = Literal["outage", "rejected", "bad_answer"]
 class Job:
     """One call's worth of work: one archive, or several that roll forward together."""
 
-    messages: tuple[Message, ...]  # in order, without reasoning; stored outputs are previews
+    messages: Sequence[Message]  # in order, without reasoning; stored outputs are previews
     carried: tuple[Message, ...] = ()  # the anchor of a Turn that began earlier
     overview: str = ""  # the one before these messages
     anchor: Message | None = None  # set when the messages end inside a Turn, which then needs a checkpoint
@@ -24,7 +24,7 @@ class Job:
     shrink: int = 0  # how many times to halve the excerpts, after the model refused longer ones
 
 
-class Memory(Struct, frozen=True):
+class Memory(Persistent, frozen=True):
     type: str  # fact, preference or event
     text: str
     date: str

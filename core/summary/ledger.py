@@ -12,8 +12,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 
-from turnkeep.core import tokens
-from turnkeep.core.messages import Message
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.message import Message
 from turnkeep.core.summary.masking import is_secret_name
 from turnkeep.core.summary.mentions import (
     MAX_VALUE_CHARS,

@@ -9,9 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from turnkeep.core.messages import Message
-from turnkeep.core.pacing import give_way
-from turnkeep.core.parts import Call, Opaque, Result, Text
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Opaque, Result, Text
 from turnkeep.core.summary.masking import MASK, is_secret_name, mask
 from turnkeep.core.values import clean, to_text
 
@@ -102,7 +101,6 @@ def field_weight(value: str, key: str) -> float:
 def mentions_of(message: Message) -> tuple[Mention, ...]:
     """What the message shows, the weightiest first. Stored outputs count only as far as their previews go."""
     found: tuple[Mention, ...] | None = message.__dict__.get("mentions")
-    give_way()
     if found is None:
         found = message.__dict__["mentions"] = best(_in_parts(message), _PER_MESSAGE)
     return found

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from turnkeep.core.excerpts import abridged
+from turnkeep.core.context.shorten.text import abridged
 from turnkeep.core.formats.pairing import Waiting, paired
-from turnkeep.core.messages import Message
-from turnkeep.core.pacing import paced
-from turnkeep.core.parts import Call, Media, Result
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Media, Result
 from turnkeep.core.summary.mentions import has_value, one_line, sample
 from turnkeep.core.summary.outcomes import Returned, called, returned, undecorated
 from turnkeep.core.summary.overview import ITEM_TOKENS, Sections, joined
@@ -71,7 +70,7 @@ class Notes:
         self._failed: dict[str, str] = {}
         self._waiting: Waiting = {}
         self._called: dict[int, str] = {}  # by the identity of the call
-        for message in paced(messages):
+        for message in messages:
             self._add(message)
         unanswered = [_UNANSWERED + self._called[id(call)] for calls in self._waiting.values() for call in calls][-3:]
         self.steps += unanswered

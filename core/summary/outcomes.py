@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from turnkeep.core.excerpts import abridged, clip
-from turnkeep.core.messages import Message
-from turnkeep.core.parts import Call, Result
+from turnkeep.core.context.shorten.text import abridged, clip
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Result
 from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
 
 _QUOTED_CHARS = 4000

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from turnkeep.core import tokens
-from turnkeep.core.excerpts import abridged, head
-from turnkeep.core.messages import Message
+from turnkeep.core.context.shorten.text import abridged, head
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.message import Message
 from turnkeep.core.summary import ledger
 from turnkeep.core.summary.ledger import Ledger, cost
 from turnkeep.core.summary.masking import mask

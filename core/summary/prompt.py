@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from turnkeep.core import tokens
+from turnkeep.core.context.fences import fenced
+from turnkeep.core.context.shorten.text import excerpt
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.excerpts import excerpt
-from turnkeep.core.fences import fenced
 from turnkeep.core.formats.base import is_shown, placeholder, result_text
-from turnkeep.core.messages import Message, Remembered
-from turnkeep.core.parts import Call, Media, Opaque, Result, Text
-from turnkeep.core.requests import MEMORY_TYPES
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.message import Message, Remembered
+from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
+from turnkeep.core.policies import MEMORY_TYPES
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job
 from turnkeep.core.summary.ledger import values_in

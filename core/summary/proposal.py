@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from turnkeep.core import tokens
-from turnkeep.core.excerpts import clip
-from turnkeep.core.messages import Message, iso_time
+from turnkeep.core.context.shorten.text import clip
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job, Memory, Outcome, SummaryFailed
 from turnkeep.core.summary.masking import mask

@@ -11,7 +11,7 @@ from support.daemon import eventually
 from turnkeep import Closed, Overloaded, Runtime, Unavailable
 from turnkeep.actors import messages as m
 from turnkeep.actors.supervisor import Options
-from turnkeep.core.store.disk import LocalDisk, LocalFile, Machine
+from turnkeep.core.store.files.disk import LocalDisk, LocalFile, Machine
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions

@@ -8,7 +8,7 @@ from support.chat import archive_folder, folder, states, text_of, turns, user
 from support.daemon import eventually
 from turnkeep import Runtime, StorageError
 from turnkeep.actors.supervisor import Options
-from turnkeep.core.store.disk import LocalDisk, Machine
+from turnkeep.core.store.files.disk import LocalDisk, Machine
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions

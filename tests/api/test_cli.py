@@ -14,7 +14,7 @@ from support.fake_model import ERROR_TEXT, FakeModel
 from turnkeep import Runtime, __version__
 from turnkeep.cli import common, main
 from turnkeep.core.formats import FORMATS
-from turnkeep.core.requests import CommitRequest
+from turnkeep.core.requests import Commit
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = EXAMPLES / "transcript.json"
@@ -89,7 +89,7 @@ def test_version(cli):
 def test_the_options_keep_up_with_the_models(cli):
     assert set(get_args(common.FormatName)) == set(FORMATS)
     usage = cli("commit", "--help").out
-    assert [name for name in CommitRequest.model_fields if f"--{name.replace('_', '-')}" not in usage] == []
+    assert [name for name in Commit.model_fields if f"--{name.replace('_', '-')}" not in usage] == []
 
 
 def test_importing_again_adds_only_what_is_new(cli, saved):

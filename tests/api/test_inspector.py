@@ -5,8 +5,8 @@ from support.stores import fill, on_hooked_disk
 from support.summaries import reply, step, user
 from turnkeep import Runtime
 from turnkeep.actors.messages import Inspect
-from turnkeep.core.turns import MISSING_RESULT_TOKENS
-from turnkeep.inspector.timeline import STRETCH_MESSAGES, stretch
+from turnkeep.core.messages.turns import MISSING_RESULT_TOKENS
+from turnkeep.core.operations.timeline import STRETCH_MESSAGES, stretch
 
 ADA, BOB, ROOT = ({"X-API-Key": key} for key in ("ada-key", "bob-key", "root-key"))
 ROUTES = ["timeline", "context", "messages", "archive"]

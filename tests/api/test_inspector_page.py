@@ -10,9 +10,9 @@ from support.daemon import Daemon
 from support.stores import fill
 from support.summaries import reply, step, user
 from turnkeep import Runtime
-from turnkeep.core.coverage import Failure
-from turnkeep.core.store.archives import Archives
-from turnkeep.core.store.layout import session_dir
+from turnkeep.core.archive.coverage import Failure
+from turnkeep.core.store.files.archives import Archives
+from turnkeep.core.store.files.layout import session_dir
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from support.daemon import Daemon
 from turnkeep import connect
-from turnkeep.core.requests import CommitRequest
+from turnkeep.core.requests import Commit
 
 LOG = "".join(f"line {number}: ok\n" for number in range(3000)) + "E4471 disk\n"
 CALL = {"id": "c1", "type": "function", "function": {"name": "shell", "arguments": "{}"}}
@@ -89,7 +89,7 @@ def peer(request, daemon, tmp_path_factory):
 
 def test_commit_takes_every_parameter_and_no_tool_takes_a_user(peer):
     tools = {tool.name: tool for tool in peer.portal.call(peer.client.list_tools).tools}
-    assert tools["commit"].input_schema["properties"].keys() == {"session_id", *CommitRequest.model_fields}
+    assert tools["commit"].input_schema["properties"].keys() == {"session_id", *Commit.model_fields}
     assert {name for name, tool in tools.items() if not tool.annotations.read_only_hint} == {"append", "commit"}
     assert not any({"user", "account"} & tool.input_schema["properties"].keys() for tool in tools.values())
 

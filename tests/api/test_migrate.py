@@ -10,7 +10,7 @@ import pytest
 from support.openviking_data import SourceSession, jsonl, said, step, turn
 from turnkeep import Runtime
 from turnkeep.core.errors import DiskFull, InvalidArgument
-from turnkeep.core.store.disk import LocalFile
+from turnkeep.core.store.files.disk import LocalFile
 from turnkeep.maintenance import doctor
 from turnkeep.migrate import import_openviking
 

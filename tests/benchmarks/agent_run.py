@@ -20,7 +20,7 @@ from timing import HEADING, alone, faster, scratch
 from support import hosts
 from turnkeep import Runtime
 from turnkeep.adapters.langchain import TurnkeepMiddleware
-from turnkeep.core.auto_commit import FIRE_SHARE, KEEP_SHARE
+from turnkeep.core.commit.auto_commit import FIRE_SHARE, KEEP_SHARE
 
 BUDGET = 16_000
 

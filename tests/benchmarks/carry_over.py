@@ -13,7 +13,7 @@ from pathlib import Path
 from langchain_core.messages import convert_to_messages, trim_messages
 
 from turnkeep import Runtime
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 BUDGETS = {"support": 1000, "coding": 4000}

@@ -12,9 +12,9 @@ import atheris
 
 with atheris.instrument_imports(include=["turnkeep"]):
     from turnkeep import TurnkeepError
-    from turnkeep.core.drafts import drafts_of
-    from turnkeep.core.messages import Message
-    from turnkeep.core.store import lines
+    from turnkeep.core.messages.drafts import drafts_of
+    from turnkeep.core.messages.message import Message
+    from turnkeep.core.store.files import lines
     from turnkeep.transcripts import parse_transcript
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"q":1}'}}

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 from turnkeep import Runtime
-from turnkeep.core.store.layout import SessionKey, session_dir
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.store.files.layout import session_dir
 
 USERS = 100
 

@@ -13,7 +13,7 @@ from turnkeep.chaos.real.journal import Journal
 from turnkeep.chaos.real.writers import SHARED_USER, Writer, message
 from turnkeep.chaos.report import Broken, Report
 from turnkeep.cli import application
-from turnkeep.core.store.log import Log
+from turnkeep.core.store.files.log import Log
 
 
 def chaos(*arguments):

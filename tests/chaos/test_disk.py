@@ -4,7 +4,7 @@ from contextlib import closing
 from random import Random
 
 from turnkeep.chaos.disk import SECTOR_BYTES, Platter, SimulatedDisk
-from turnkeep.core.store.disk import LocalDisk, replace_file
+from turnkeep.core.store.files.disk import LocalDisk, replace_file
 
 A, B, ZERO = (byte * SECTOR_BYTES for byte in (b"a", b"b", b"\0"))
 

@@ -10,15 +10,16 @@ from turnkeep.chaos.exhaustive import run_crashes, run_errors
 from turnkeep.chaos.flatness import run_flatness
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.seeded import run_seed
-from turnkeep.core import context, coverage
+from turnkeep.core.archive import coverage
+from turnkeep.core.context import window as context
 from turnkeep.core.errors import BudgetTooSmall
-from turnkeep.core.messages import Message
+from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import append, commit
-from turnkeep.core.store import archives, lines, log
-from turnkeep.core.store.disk import replace_file
-from turnkeep.core.store.layout import DONE, LOG, OVERVIEW
-from turnkeep.core.store.root import Store
-from turnkeep.core.store.session import SessionFiles
+from turnkeep.core.store.files import archives, lines, log
+from turnkeep.core.store.files.disk import replace_file
+from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.files.store import Store
 from turnkeep.core.summary import prompt, summariser
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.proposal import Proposal

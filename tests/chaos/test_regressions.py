@@ -7,10 +7,11 @@ from turnkeep.chaos.checks import QUERY, REPLY
 from turnkeep.chaos.client import OPTIONS, Client
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import World
-from turnkeep.core.store import locks
-from turnkeep.core.store.disk import Clock, LocalDisk, Machine
-from turnkeep.core.store.lines import scan
-from turnkeep.core.store.root import Store
+from turnkeep.core.clock import Clock
+from turnkeep.core.store.files import locks
+from turnkeep.core.store.files.disk import LocalDisk, Machine
+from turnkeep.core.store.files.lines import scan
+from turnkeep.core.store.files.store import Store
 
 HELLO = {"role": "user", "content": "Hello there"}
 

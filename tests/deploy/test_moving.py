@@ -12,7 +12,7 @@ import pytest
 from support.daemon import eventually
 from turnkeep import Runtime
 from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, Unavailable
-from turnkeep.core.store.disk import LocalDisk
+from turnkeep.core.store.files.disk import LocalDisk
 from turnkeep.core.values import encode
 from turnkeep.maintenance import backup, doctor
 from turnkeep.server.identity import Caller

@@ -16,7 +16,7 @@ from support.daemon import eventually
 from turnkeep import connect
 from turnkeep.cli import application
 from turnkeep.core.errors import Conflict, NotServed
-from turnkeep.core.store.layout import escape
+from turnkeep.core.store.files.layout import escape
 from turnkeep.sharding.cluster import Remote
 from turnkeep.sharding.slots import slot_of
 

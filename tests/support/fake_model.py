@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 
 ERROR_TEXT = "FAKE-MODEL-ERROR"  # in every error body, beside the caller's key, so that tests can look for leaks
 

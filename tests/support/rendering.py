@@ -1,9 +1,9 @@
 """Renders whole conversations with the formats alone, without a store or a budget."""
 
 from turnkeep.core.formats import FORMATS, repair
-from turnkeep.core.messages import Message
-from turnkeep.core.parts import message_tokens
-from turnkeep.core.turns import Timeline
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import message_tokens
+from turnkeep.core.messages.turns import Timeline
 
 
 def parsed(format, bodies):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support.summaries import reply, step, user
 from turnkeep.actors.supervisor import Options
-from turnkeep.core.store.disk import LocalDisk, Machine
+from turnkeep.core.store.files.disk import LocalDisk, Machine
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions

@@ -1,9 +1,9 @@
 """Stored messages, made without a store, for tests of the pure rules."""
 
-from turnkeep.core.drafts import drafts_of
-from turnkeep.core.messages import Message
-from turnkeep.core.parts import message_tokens
-from turnkeep.core.turns import Timeline
+from turnkeep.core.messages.drafts import drafts_of
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import message_tokens
+from turnkeep.core.messages.turns import Timeline
 
 
 def stored(chat):

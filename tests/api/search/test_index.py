@@ -13,7 +13,9 @@ import pytest
 from support.chat import call, reply, result, turns, user
 from support.daemon import eventually
 from turnkeep import Runtime
-from turnkeep.search import following, passages, ranking, upkeep
+from turnkeep.core.search import indexer as following
+from turnkeep.core.search import passages, ranking
+from turnkeep.search import upkeep
 
 SECRET = "zq7xkw9vjp"
 

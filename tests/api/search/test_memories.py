@@ -4,9 +4,9 @@ from msgspec.structs import replace
 from support.chat import archive_folder, call, reply, result, text_of, user
 from support.fake_model import FakeModel
 from turnkeep import Runtime
-from turnkeep.core.coverage import Done
-from turnkeep.core.store.lines import document, read_document
-from turnkeep.search import following
+from turnkeep.core.archive.coverage import Done
+from turnkeep.core.search import indexer as following
+from turnkeep.core.store.files.lines import document, read_document
 
 KEY = "sk-ant-" + "a1B2c3D4e5F6g7H8i9J0k1L2"
 CREDENTIALS = {

@@ -5,7 +5,7 @@ from anthropic.types import Message
 from support import provider_rules
 from support.rendering import parsed, rendered, request
 from turnkeep.core.formats.anthropic import with_cache_breakpoints
-from turnkeep.core.parts import MEDIA_TOKENS
+from turnkeep.core.messages.parts import MEDIA_TOKENS
 from turnkeep.core.values import own
 
 ASK = {"role": "user", "content": "Go."}

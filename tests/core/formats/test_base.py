@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 from support import provider_rules
 from support.conversations import WRITERS, untidy
 from support.rendering import parsed, rendered
-from turnkeep.core.drafts import drafts_of
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS, repair
+from turnkeep.core.messages.drafts import drafts_of
 
 CALL = {"id": "a", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
 TELLING = {

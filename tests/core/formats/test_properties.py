@@ -10,7 +10,7 @@ from support.conversations import PIXELS, SECRET, WRITERS, untidy
 from support.rendering import by_unit, parsed, request
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS, repair
-from turnkeep.core.parts import Call, Extra, Media, Opaque, Reasoning, Result, Text, message_tokens
+from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Reasoning, Result, Text, message_tokens
 
 PROVIDERS = ["openai", "responses", "anthropic"]
 SEEDS = range(40)

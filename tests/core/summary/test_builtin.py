@@ -6,7 +6,7 @@ from support import corpus
 from support.conversations import words
 from support.rendering import parsed
 from support.summaries import chat, job, ledger, reply, section, step, user
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.contract import Job
 from turnkeep.core.summary.overview import CHECKPOINT_TOKENS, OVERVIEW_TOKENS

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.summaries import chat, job, ledger, reply, step, user
-from turnkeep.core import tokens
+from turnkeep.core.messages import tokens
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.ledger import Ledger, values_in
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.summaries import chat, job, reply, step, user
-from turnkeep.core.summary.brief import brief
+from turnkeep.core.context.shorten.overview import brief
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.ledger import values_in
 from turnkeep.core.summary.masking import MASK, mask

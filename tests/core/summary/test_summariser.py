@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from support.summaries import chat, job, ledger, reply, section, step, user
-from turnkeep.core import tokens
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.messages import tokens
 from turnkeep.core.summary.contract import Memory, SummaryFailed
 from turnkeep.core.summary.overview import OVERVIEW_TOKENS
 from turnkeep.core.summary.prompt import Prompter

@@ -1,0 +1,195 @@
+"""One user's memories and sessions, as the folders and files that OpenViking's clients walk. No URI becomes a path."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+from urllib.parse import unquote
+
+from turnkeep.actors import messages as m
+from turnkeep.core import requests
+from turnkeep.core.errors import InvalidArgument, NotFound
+from turnkeep.core.keys import SessionKey, archive_id, archive_number
+from turnkeep.core.messages.message import Message, Remembered, iso_time
+from turnkeep.core.messages.views import native_view
+from turnkeep.core.operations.describe import number_of
+from turnkeep.core.operations.history import message_named
+from turnkeep.core.results import Hit
+from turnkeep.core.search import passages, uris
+from turnkeep.core.store.files.layout import LOG, OVERVIEW
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.values import clean
+from turnkeep.engine import Engine, disk_errors
+
+R = TypeVar("R")
+
+ROOT = "viking://"
+
+_MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Node:
+    """A file if it has `text`. `find` reaches a child without listing them all, or one that is not listed."""
+
+    uri: str
+    changed_at: str = ""
+    text: Callable[[], str] | None = None
+    abstract: str = ""
+    children: Callable[[], Iterable["Node"]] = tuple
+    find: Callable[[str], "Node"] | None = None
+
+    def walk(self, depth: int = _MAX_DEPTH) -> Iterator["Node"]:
+        """What lies below it, but for what is deleted meanwhile."""
+        for child in self.children():
+            yield child
+            if depth > 1:
+                with suppress(NotFound):
+                    yield from child.walk(depth - 1)
+
+
+class Tree:
+    def __init__(self, engine: Engine, account: str, user: str) -> None:
+        self._engine, self._account, self._user = engine, account, user
+        self.home = f"{ROOT}user/{user}"
+
+    def spelled_out(self, uri: str) -> str:
+        if within(uri, f"{ROOT}~"):
+            uri = self.home + uri.removeprefix(f"{ROOT}~")
+        elif within(uri, f"{ROOT}user/memories") and not within(uri, self.home):  # older clients leave out the user
+            uri = self.home + uri.removeprefix(f"{ROOT}user")
+        return ROOT + uri.removeprefix(ROOT).strip("/")
+
+    def at(self, uri: str, type: str) -> Node:
+        """Another user's URI is as missing as any other."""
+        wanted = self.spelled_out(uri)
+        home = Node(self.home, children=lambda: (self._memories(), self._sessions()))
+        tops = (Node(f"{ROOT}user", children=lambda: [home]), Node(f"{ROOT}resources"))
+        node = Node(ROOT, children=lambda: tops)
+        try:
+            while node.uri != wanted:
+                if node.find:
+                    node = node.find(wanted[len(node.uri) + 1 :])
+                else:
+                    node = next(child for child in node.children() if within(wanted, child.uri))
+        except (StopIteration, NotFound, InvalidArgument):
+            raise NotFound(f"there is nothing at {uri!r:.300}", resource=uri, type=type) from None
+        return node
+
+    def session_in(self, path: str) -> SessionKey:
+        """An id may hold slashes, so the longest that names a session wins."""
+        names = path.split("/")[:_MAX_DEPTH]
+        for count in range(len(names), 0, -1):
+            with suppress(NotFound, InvalidArgument):
+                key = SessionKey(self._account, self._user, "/".join(names[:count])).checked()
+                return self._look(key, lambda files: files.key)
+        raise NotFound("there is no such session")
+
+    def _memories(self) -> Node:
+        def folders() -> Iterator[Node]:
+            for name in uris.CATEGORIES.values():
+                uri = f"{self.home}/memories/{name}"
+                if hits := [hit for hit in self._remembered if within(hit.uri, uri)]:
+                    yield Node(uri, _time(hits[0]), children=partial(map, _memory, hits))
+
+        def find(path: str) -> Node:
+            name = path.partition("/")[2]
+            nodes = map(_memory, self._recall(uris.session_of_memory(name))) if name else folders()
+            return next(node for node in nodes if node.uri == f"{self.home}/memories/{path}")
+
+        return Node(f"{self.home}/memories", children=folders, find=find)
+
+    @Remembered
+    def _remembered(self) -> list[Hit]:
+        return self._recall(None)
+
+    def _recall(self, session_id: str | None) -> list[Hit]:
+        if session_id is not None:
+            SessionKey(self._account, self._user, session_id).checked()
+        with disk_errors():
+            return self._engine.searcher.memories(self._account, self._user, session_id)
+
+    def _sessions(self) -> Node:
+        def children() -> Iterator[Node]:
+            for entry in self._engine.sessions(self._account, self._user, None, None):
+                yield self._session(SessionKey(self._account, self._user, entry.session_id), entry.mod_time)
+
+        return Node(f"{self.home}/sessions", children=children, find=lambda path: self._session(self.session_in(path)))
+
+    def _session(self, key: SessionKey, changed_at: str = "") -> Node:
+        def live() -> str:
+            return _lines(key, self._look(key, lambda files: list(files.live.messages)))
+
+        def archives() -> Iterator[Node]:
+            count = self._look(key, lambda files: files.coverage.count)
+            return (self._archive(key, number) for number in range(1, count + 1))
+
+        def archive(path: str) -> Node:
+            return self._archive(key, archive_number(path.partition("/")[0]) or 0)
+
+        def message(id: str) -> Node:
+            found = self._look(key, lambda files: message_named(files, unquote(id)))
+            return Node(f"{key.uri}/messages/{id}", found.timestamp, partial(passages.text_of, found))
+
+        def outputs() -> Iterator[Node]:
+            for result in self._engine.ask(key, requests.ListToolResults(limit=2**40))[::-1]:
+                yield Node(result.storage_uri, result.created_at, partial(output, result.tool_result_id))
+
+        def output(id: str) -> str:
+            return self._engine.ask(key, requests.ReadToolResult(tool_result_id=id, limit=-1)).content
+
+        listed = [
+            Node(f"{key.uri}/history", changed_at, children=archives, find=archive),
+            Node(f"{key.uri}/{LOG}", changed_at, live),
+            Node(f"{key.uri}/tool-results", changed_at, children=outputs),
+        ]
+
+        def find(path: str) -> Node:
+            if path.startswith("messages/"):
+                return message(path.removeprefix("messages/"))
+            return next(node for node in listed if within(f"{key.uri}/{path}", node.uri))
+
+        return Node(key.uri, changed_at, children=lambda: listed, find=find)
+
+    def _archive(self, key: SessionKey, number: int) -> Node:
+        def look(read: Callable[[SessionFiles], R]) -> R:
+            def checked(files: SessionFiles) -> R:
+                number_of(files, archive_id(number))  # raises if there is no such archive
+                return read(files)
+
+            return self._look(key, checked)
+
+        def overview(files: SessionFiles) -> str | None:
+            done = files.archives.done(number)
+            return files.archives.overview(number, done) if done else None
+
+        def children() -> Iterator[Node]:
+            if text := look(overview):
+                yield Node(f"{uri}/{OVERVIEW}", sealed_at, partial(str, text))
+            yield Node(f"{uri}/{LOG}", sealed_at, lambda: _lines(key, look(lambda f: f.contents(number).messages)))
+
+        uri = f"{key.uri}/history/{archive_id(number)}"
+        sealed_at = iso_time(look(lambda files: files.archives.meta(number).at))
+        return Node(uri, sealed_at, children=children)
+
+    def _look(self, key: SessionKey, look: Callable[[SessionFiles], R]) -> R:
+        return self._engine.ask(key, m.Inspect(look))
+
+
+def within(uri: str, folder: str) -> bool:
+    return folder in (uri, ROOT) or uri.startswith(f"{folder}/")
+
+
+def _memory(hit: Hit) -> Node:
+    return Node(hit.uri, _time(hit), lambda: hit.snippet, hit.snippet)
+
+
+def _time(memory: Hit) -> str:
+    return f"{memory.created_at}T00:00:00.000Z" if len(memory.created_at) == len("2025-01-31") else ""
+
+
+def _lines(key: SessionKey, messages: list[Message]) -> str:
+    views = (native_view(message.without_reasoning(), key.uri) for message in messages)
+    return clean("".join(json.dumps(view, ensure_ascii=False) + "\n" for view in views))

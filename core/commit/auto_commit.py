@@ -1,0 +1,73 @@
+"""When a session commits on its own."""
+
+from msgspec import Struct
+
+from turnkeep.core.commit.retention import plan_retention, sparing_the_turn
+from turnkeep.core.messages.turns import Timeline
+from turnkeep.core.policies import TURN_FIELDS, AutoCommitPolicy, SessionConfig
+
+FIRE_SHARE = 0.7
+KEEP_SHARE = 0.3
+
+
+class Trigger(Struct, frozen=True):
+    policy: AutoCommitPolicy
+    from_budget: bool = False
+
+    def is_due(self, live: Timeline, unarchived: int, idle_seconds: float = 0) -> bool:
+        """Never when nothing can be freed."""
+        policy = self.policy
+        threshold = policy.pending_token_threshold
+        full = 0 < threshold <= live.costs[-1]
+        counted = 0 < policy.message_count_threshold <= unarchived
+        idle = 0 < policy.idle_timeout_seconds <= idle_seconds
+        if not (full or counted or idle):
+            return False
+        plan = plan_retention(live, policy)
+        if not idle and live.units:
+            plan = sparing_the_turn(live, plan)
+        freed = plan.freed_tokens(live)
+        if not freed:
+            return False
+        # When what must stay fills most of a trigger, waiting for a fair batch spares a model call for each append.
+        leaving = unarchived - len(live.messages) + live.start_of(plan.boundary)
+        if leaving <= 0:  # only a carried anchor would go, and that makes no archive
+            return False
+        if idle or (counted and leaving * 4 >= policy.message_count_threshold):
+            return True
+        stays = live.costs[-1] - freed
+        return full and freed >= (threshold // 4 if self.from_budget and stays < threshold else threshold)
+
+    def is_outgrown(self, live: Timeline) -> bool:
+        """Whether what must stay is itself over the token threshold."""
+        threshold = self.policy.pending_token_threshold
+        return 0 < threshold <= live.costs[-1] and (
+            live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live) >= threshold
+        )
+
+
+def trigger_of(config: SessionConfig) -> Trigger | None:
+    """A policy of the host's own wins over the budget's, and so does turning it off."""
+    if config.auto_commit_policy:
+        return Trigger(config.auto_commit_policy)
+    if not config.token_budget or "auto_commit_policy" in config.model_fields_set:
+        return None
+    policy = AutoCommitPolicy(
+        pending_token_threshold=max(1, int(config.token_budget * FIRE_SHARE)),
+        message_count_threshold=0,
+        idle_timeout_seconds=0,
+        retention_mode="turn_budget",
+        keep_recent_turn_count=1000,
+        retained_message_token_budget=int(config.token_budget * KEEP_SHARE),
+    )
+    return Trigger(policy, from_budget=True)
+
+
+def merged(config: SessionConfig, change: SessionConfig) -> SessionConfig:
+    fields = config.model_dump(exclude_unset=True) | change.model_dump(exclude_unset=True)
+    if config.auto_commit_policy and change.auto_commit_policy:
+        policy = config.auto_commit_policy.model_dump(exclude_unset=True) | fields["auto_commit_policy"]
+        if not policy.get("retention_mode"):
+            policy |= dict.fromkeys(policy.keys() & TURN_FIELDS)
+        fields["auto_commit_policy"] = policy
+    return SessionConfig.of(fields)

@@ -1,0 +1,59 @@
+"""Cuts what a commit archives into chunks that the summariser can take: between Turns, or else between Steps."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+
+from msgspec import Struct
+
+from turnkeep.core.commit.retention import Plan
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.turns import Timeline, newest
+
+
+class Chunk(Struct, frozen=True):
+    messages: tuple[Message, ...] = ()  # one contiguous range
+    carried: tuple[Message, ...] = ()  # the anchor of a Turn that began before it
+    carry: tuple[int, ...] = ()  # the seqs, up to its last, that stay live after it
+    anchor: int | None = None  # the seq of the query whose Turn it cuts
+
+
+def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Chunk]:
+    """A unit that is over `budget` on its own gets a chunk to itself."""
+    position = live.position_after(archived)
+    first = live.unit_of(position) if position < len(live.messages) else len(live.units)
+    if first >= plan.boundary:
+        return []
+    edges = [first, *_edges(live, first, plan.boundary, budget), plan.boundary]
+    chunks = []
+    for start, stop in pairwise(edges):
+        before = _cut_anchor(live, start)
+        after = plan.anchor if stop == plan.boundary else _cut_anchor(live, stop)
+        staying = {*live.pins[: bisect_right(live.pins, stop - 1)], *(() if after is None else (after,))}
+        chunks.append(
+            Chunk(
+                messages=tuple(live.messages[max(position, live.starts[start]) : live.start_of(stop)]),
+                carried=() if before is None else tuple(live.units[before].messages),
+                carry=tuple(message.seq for index in sorted(staying) for message in live.units[index].messages),
+                anchor=None if after is None else live.units[after].messages[-1].seq,
+            )
+        )
+    return chunks
+
+
+def _cut_anchor(live: Timeline, edge: int) -> int | None:
+    return None if live.units[edge].is_anchor else newest(live.anchors, edge)
+
+
+def _edges(live: Timeline, first: int, boundary: int, budget: int) -> Iterator[int]:
+    def room_from(start: int) -> int:
+        anchor = _cut_anchor(live, start)
+        return budget if anchor is None else budget - min(live.units[anchor].cost, budget // 2)
+
+    start = first
+    while (edge := max(start + 1, bisect_right(live.costs, live.costs[start] + room_from(start)) - 1)) < boundary:
+        following = bisect_right(live.anchors, edge)
+        turn = live.anchors[following - 1] if following else first
+        turn_end = min(boundary, live.anchors[following]) if following < len(live.anchors) else boundary
+        start = turn if turn > start and live.cost(turn, turn_end) <= budget else edge
+        yield start

@@ -1,0 +1,108 @@
+"""Checks what a host appends. A batch with one bad message stores nothing."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import date
+from typing import Any, get_args
+
+from msgspec import Struct
+
+from turnkeep.core.errors import InvalidArgument, TooLarge
+from turnkeep.core.formats import format_named
+from turnkeep.core.formats.base import Format, expect
+from turnkeep.core.formats.native import with_parts
+from turnkeep.core.messages.message import MessageKind
+from turnkeep.core.messages.parts import Part, Role
+from turnkeep.core.values import Json, clean, encode, own
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_BATCH_MESSAGES = 100_000
+MAX_ID_CHARS = 256
+
+_NATIVE_FIELDS = ("id", "created_at", "pinned", "message_kind", "turn_id", "source_message_ids", "peer_id")
+_TEXT_FIELDS = ("id", "created_at", "turn_id", "peer_id")
+
+
+class Draft(Struct, frozen=True):
+    """A checked message that has no place in a session yet. `fields` are those of Message that the host gave."""
+
+    format: Any
+    role: Role
+    body: Json
+    parts: tuple[Part, ...]
+    id: str | None
+    digest: str | None
+    fields: Json
+
+
+def drafts_of(
+    messages: Sequence[Any],
+    format: str,
+    ids: Sequence[str | None] | None = None,
+    pinned: bool = False,
+    created_at: Sequence[Any] | None = None,
+) -> list[Draft]:
+    parser = format_named(format)
+    if len(messages) > MAX_BATCH_MESSAGES:
+        raise TooLarge(f"messages: a batch holds at most {MAX_BATCH_MESSAGES:,}, got {len(messages):,}")
+    for name, column in (("ids", ids), ("created_at", created_at)):
+        if column is not None and (not isinstance(column, list | tuple) or len(column) != len(messages)):
+            raise InvalidArgument(f"{name}: expected a list with one for each of the {len(messages)} messages")
+    drafts = []
+    for index, message in enumerate(messages):
+        given: Json = {"pinned": pinned} if pinned else {}
+        if ids and ids[index] is not None:
+            given["id"] = ids[index]
+        if created_at and (time := created_at[index]) is not None:
+            given["created_at"] = time.isoformat() if isinstance(time, date) else time
+        try:
+            drafts.append(_draft(message, parser, given))
+        except InvalidArgument as error:
+            raise type(error)(f"messages[{index}]: {error.message}", index=index) from None
+    return drafts
+
+
+def digest_of(format: str, body: Json) -> str:
+    return hashlib.blake2b(encode([format, body], sort_keys=True), digest_size=8).hexdigest()
+
+
+def _draft(message: Any, format: Format, given: Json) -> Draft:
+    body = expect(own(message), dict, ())
+    if len(encode(body)) > MAX_MESSAGE_BYTES:
+        raise TooLarge(f"the message is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB")
+    fields = own(given) if given else given
+    if format.name == "native":
+        body.pop("seq", None)
+        inside = {name: value for name in _NATIVE_FIELDS if (value := body.pop(name, None)) is not None}
+        if "id" in fields and inside.get("id", fields["id"]) != fields["id"]:
+            raise InvalidArgument("id: differs from its entry in ids")
+        fields = inside | fields
+        body = with_parts(body)
+    elif len(body) > 2:
+        if body.get("pinned") is not None:
+            fields.setdefault("pinned", body["pinned"])
+        if isinstance(body.get("created_at"), str):
+            fields.setdefault("created_at", body["created_at"])
+    role, parts = format.parse(body)
+    if not fields:
+        return Draft(format.name, role, body, parts, None, None, fields)
+    _check(fields, role)
+    id = fields.pop("id", None)
+    return Draft(format.name, role, body, parts, id, digest_of(format.name, body) if id else None, fields)
+
+
+def _check(fields: Json, role: Role) -> None:
+    for name in _TEXT_FIELDS:
+        if name in fields:
+            value = expect(fields[name], str, (name,))
+            if len(value) > MAX_ID_CHARS or clean(value) != value or (name == "id" and not value):
+                raise InvalidArgument(f"{name}: expected 1 to {MAX_ID_CHARS} characters of valid Unicode")
+    expect(fields.get("pinned", False), bool, ("pinned",))
+    if "source_message_ids" in fields:
+        sources = enumerate(expect(fields["source_message_ids"], list, ("source_message_ids",)))
+        fields["source_message_ids"] = tuple(expect(id, str, ("source_message_ids", i)) for i, id in sources)
+    kind = fields.get("message_kind")
+    if kind is not None and kind not in get_args(MessageKind):
+        raise InvalidArgument(f"message_kind: expected one of {', '.join(get_args(MessageKind))}, got {kind!r:.60}")
+    if kind == "user_query" and role != "user":
+        raise InvalidArgument(f"message_kind: a user_query has the role user, not {role}")

@@ -1,0 +1,139 @@
+"""A stored message: the body as the host sent it, and what turnkeep knows about it."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import structs
+
+from turnkeep.core.formats import FORMATS, FormatName
+from turnkeep.core.messages.parts import Call, Extra, Part, Reasoning, Result, Role, Text, message_tokens
+from turnkeep.core.persistent import Persistent
+from turnkeep.core.values import Json, copier, removed
+
+MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpoint"]
+
+
+T = TypeVar("T")
+
+
+class Remembered(Generic[T]):
+    """In Python 3.11, `cached_property` takes one lock for all instances, which a forked child may find held."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            raise AttributeError(self._compute.__name__)
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
+
+
+class Stored(Persistent, frozen=True):
+    """Stands for a tool output that was stored aside."""
+
+    id: str
+    result: int  # which of the message's results
+    lengths: tuple[int, ...]  # of the strings that the output was joined from
+    values: tuple[str, ...] = ()  # what the ledger found in the whole output
+    at_commit: bool = False
+
+    @property
+    def chars(self) -> int:
+        return sum(self.lengths) + len(self.lengths) - 1
+
+
+class Message(Persistent, frozen=True, dict=True):
+    """The fields are one line of a log. Nobody changes `body`: hosts get copies."""
+
+    seq: int
+    id: str
+    role: Role
+    format: FormatName
+    body: Json
+    tokens: int
+    at: float  # when turnkeep took it
+    created_at: str | None = None  # when the host says that it was written
+    pinned: bool = False
+    message_kind: MessageKind | None = None
+    turn_id: str | None = None
+    source_message_ids: tuple[str, ...] | None = None
+    peer_id: str | None = None
+    digest: str | None = None  # of what the host sent, when it also chose the id
+    stored: tuple[Stored, ...] = ()
+    prefix: str | None = None  # names the context that signed reasoning was made in
+    batch: tuple[int, int] | None = None  # index and size
+    shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
+
+    @Remembered
+    def parts(self) -> tuple[Part, ...]:
+        return FORMATS[self.format].parse(self.body)[1] if self.body else ()
+
+    @Remembered
+    def copy_body(self) -> Callable[[], Json]:
+        return copier(self.body)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [part for part in self.parts if type(part) is Call]
+
+    @property
+    def results(self) -> list[Result]:
+        return [part for part in self.parts if type(part) is Result]
+
+    @property
+    def text(self) -> str:
+        """The words of its author, without reasoning or tool traffic."""
+        return "\n".join(part.text for part in self.parts if type(part) is Text)
+
+    @property
+    def kind(self) -> MessageKind | None:
+        """As given, or else inferred. A system message has none."""
+        return self.message_kind or infer_kind(self.role, self.parts)
+
+    @property
+    def timestamp(self) -> str:
+        return self.created_at or iso_time(self.at)
+
+    def with_parts(self, parts: tuple[Part, ...]) -> "Message":
+        """For a message just made, whose parts are known already."""
+        self.__dict__["parts"] = parts
+        return self
+
+    def without_reasoning(self) -> "Message":
+        """A message that was nothing else keeps its place in the sequence, with an empty body."""
+        paths = [part.path for part in self.parts if type(part) is Reasoning]
+        if not paths:
+            return self
+        body = self.body
+        for path in reversed(paths):
+            body = removed(body, path) if path else {}
+        return structs.replace(self, body=body)
+
+    def without_extras(self) -> "Message":
+        """A context's own version, without the unknown fields that were counted."""
+        if not self.parts or type(extra := self.parts[-1]) is not Extra:
+            return self
+        body = self.body
+        for path in extra.paths:
+            body = removed(body, path)
+        parts = FORMATS[self.format].parse(body)[1]
+        return structs.replace(self, body=body, tokens=message_tokens(parts), shortened=True).with_parts(parts)
+
+
+def infer_kind(role: Role, parts: tuple[Part, ...]) -> MessageKind | None:
+    if role == "user":
+        if not parts or (len(parts) == 1 and type(parts[0]) is Text):
+            return "user_query"
+        said = any(
+            part.text.strip() if type(part) is Text else type(part) not in (Call, Result, Extra) for part in parts
+        )
+        return "user_query" if said or not any(type(part) is Result for part in parts) else "tool_transport"
+    if role == "assistant":
+        return "assistant_step"
+    return "tool_transport" if role == "tool" else None
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,103 @@
+"""What a message holds, in terms that no provider owns. Each format parses its messages into these.
+
+`source` is the provider's own block. Rendering to the same format builds on it, so unknown fields survive a repair.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from turnkeep.core.messages import tokens
+from turnkeep.core.values import Json, Path
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+MESSAGE_TOKENS = 4
+TOOL_TOKENS = 4  # a call or a result may become a message of its own in another format
+MEDIA_TOKENS = 1000
+
+
+class Text(Struct, frozen=True):
+    text: str
+    source: Json | None = None
+    thought: str = ""  # a <think> block that stood before `text`: sent with it, but nothing is derived from it
+
+
+class Media(Struct, frozen=True):
+    """An image, a file or a sound. `url` may be a data URL, and is empty when only one provider can fetch it."""
+
+    kind: Literal["image", "file", "audio"]
+    url: str = ""
+    name: str = ""
+    source: Json | None = None
+
+
+class Call(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text, as far as the model managed
+    source: Json | None = None
+    whole_arguments: str = ""  # what `arguments` were, once they are shortened
+
+
+class Result(Struct, frozen=True):
+    """A tool's output. `text` is the strings at `slots` in the message's body, joined by newlines."""
+
+    id: str
+    text: str
+    slots: tuple[Path, ...] = ()  # empty once `text` is not what `source` holds
+    name: str = ""
+    is_error: bool = False
+    attachments: tuple["Media | Opaque", ...] = ()
+    inline: bool = False  # it came in one part with the call just before it
+    source: Json | None = None
+
+
+class Reasoning(Struct, frozen=True):
+    """Private to the model. `path` is where it stands in the body; an empty one means the whole body."""
+
+    text: str
+    path: Path
+    signed: bool = False  # valid only while all before it stays as it was
+    source: Json | None = None
+
+
+class Opaque(Struct, frozen=True):
+    """A block that only its own format understands. `text` stands in for it everywhere else."""
+
+    text: str
+    source: Json | None = None
+
+
+class Extra(Struct, frozen=True):
+    """The unknown fields at `paths` in the body. They are sent with it, so they are counted, but never read."""
+
+    text: str
+    paths: tuple[Path, ...]
+    media: int = 0  # how many pieces of encoded data `text` leaves out
+    source: None = None
+
+
+Part = Text | Media | Call | Result | Reasoning | Opaque | Extra
+
+
+def part_tokens(part: Part) -> int:
+    match part:
+        case Text():
+            return tokens.count(part.thought + part.text) + 1
+        case Opaque() | Reasoning():
+            return tokens.count(part.text) + 1
+        case Call():
+            return tokens.count(f"{part.name} {part.arguments}") + TOOL_TOKENS
+        case Result():
+            return tokens.count(part.text) + TOOL_TOKENS + sum(map(part_tokens, part.attachments))
+        case Media():
+            return MEDIA_TOKENS
+        case Extra():
+            return tokens.count(part.text) + part.media * MEDIA_TOKENS
+
+
+def message_tokens(parts: Iterable[Part]) -> int:
+    """What a message costs in any format. A blank one is charged for the words that rendering puts in it."""
+    return MESSAGE_TOKENS + max(sum(map(part_tokens, parts)), 3)

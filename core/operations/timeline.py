@@ -1,0 +1,162 @@
+"""A stretch of one session as Turns, Steps and archives, with the size that its context had at each message."""
+
+from functools import cache
+from itertools import groupby
+from typing import Literal
+
+from turnkeep.core.archive.coverage import Base, survey
+from turnkeep.core.context.records import CHECKPOINT_LABEL, OVERVIEW_LABEL, record
+from turnkeep.core.keys import archive_id
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Call, Result, Text
+from turnkeep.core.messages.turns import Timeline, Unit
+from turnkeep.core.operations import describe
+from turnkeep.core.operations.history import messages_after
+from turnkeep.core.results import ArchiveState, Reply, SessionInfo
+from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.values import clean
+
+STRETCH_MESSAGES = 400
+
+_LABEL_CHARS = 120
+
+
+class Span(Reply):
+    first_seq: int
+    last_seq: int
+
+
+class Band(Span):
+    state: ArchiveState | Literal["live"]
+
+
+class ArchiveSpan(Band):
+    archive_id: str
+    tokens: int
+
+
+class UnitSpan(Span):
+    kind: Literal["anchor", "step", "other"]
+    label: str
+    tokens: int
+    created_at: str
+
+
+class Stretch(Span):
+    """`bands` span the whole session. `sizes` are pairs of a seq and the tokens of the context at an ample budget."""
+
+    info: SessionInfo
+    bands: list[Band]
+    archives: list[ArchiveSpan]
+    units: list[UnitSpan]
+    sizes: list[tuple[int, int]]
+    tokens_now: int
+    archive_count: int
+
+
+def stretch(files: SessionFiles, around: int | None) -> Stretch:
+    """The messages around a seq, or else the newest. It opens only the archives that hold them."""
+    files.look_at_archives()
+    last = files.head if around is None else min(files.head, max(STRETCH_MESSAGES, around + STRETCH_MESSAGES // 2))
+    first, count = max(1, last - STRETCH_MESSAGES + 1), files.coverage.count
+    messages = messages_after(files, first - 1, STRETCH_MESSAGES, reasoning=False, whole=False)
+    messages = [message for message in messages if message.seq <= last]
+    states = {archive.number: archive.state for archive in files.coverage.unsettled}
+    numbers = range(files.archives.holding(first, count), min(count, files.archives.holding(last, count)) + 1)
+    archives = [
+        ArchiveSpan(
+            archive_id=archive_id(number),
+            first_seq=(meta := files.archives.meta(number)).first_seq,
+            last_seq=meta.last_seq,
+            tokens=meta.tokens,
+            state=states.get(number, "completed"),
+        )
+        for number in numbers
+    ]
+    visible = files.coverage.visible()
+    return Stretch(
+        first_seq=first,
+        last_seq=last,
+        info=describe.info(files),
+        bands=_bands(files),
+        archives=archives,
+        units=[_unit(unit) for unit in Timeline(messages).units],
+        sizes=_sizes(files, messages),
+        tokens_now=_records_tokens(visible.base)
+        + sum(archive.meta.tokens for archive in visible.raw)
+        + files.live.costs[-1],
+        archive_count=count,
+    )
+
+
+def _bands(files: SessionFiles) -> list[Band]:
+    """Later ones lie over earlier ones."""
+    bands = [Band(first_seq=1, last_seq=files.archived, state="completed")]
+    for state, group in groupby(files.coverage.unsettled, lambda archive: archive.state):
+        metas = [archive.meta for archive in group]
+        bands.append(Band(first_seq=metas[0].first_seq, last_seq=metas[-1].last_seq, state=state))
+    return [*bands, Band(first_seq=files.archived + 1, last_seq=files.head, state="live")]
+
+
+def _unit(unit: Unit) -> UnitSpan:
+    first, last = unit.messages[0], unit.messages[-1]
+    parts = last.parts if unit.is_anchor else [part for message in unit.messages for part in message.parts]
+    words = next((part.text for part in parts if isinstance(part, Text) and part.text.strip()), "")
+    words = words or ", ".join(part.name for part in parts if isinstance(part, Call))
+    words = words or next((part.text for part in parts if isinstance(part, Result)), "")
+    return UnitSpan(
+        first_seq=first.seq,
+        last_seq=last.seq,
+        kind="anchor" if unit.is_anchor else "step" if unit.is_step else "other",
+        label=clean(" ".join(words[:_LABEL_CHARS].split())),
+        tokens=unit.tokens,
+        created_at=first.timestamp,
+    )
+
+
+def _records_tokens(base: Base | None) -> int:
+    if base is None:
+        return 0
+    return record(OVERVIEW_LABEL, base.overview).tokens + record(CHECKPOINT_LABEL, base.done.checkpoint).tokens
+
+
+def _sizes(files: SessionFiles, messages: list[Message]) -> list[tuple[int, int]]:
+    """An archive left the context when it was covered, or if it is hidden, when it was made."""
+    if not messages:
+        return []
+    archives, count = files.archives, files.coverage.count
+
+    @cache
+    def left_at(number: int) -> float | None:
+        if archives.meta(number).hidden:
+            return archives.meta(number).at
+        return done.at if (done := archives.done(number)) else None
+
+    @cache
+    def tokens_of(seq: int) -> int:
+        return sum(message.tokens for message in messages_after(files, seq - 1, 1, reasoning=False, whole=False))
+
+    def standing(number: int) -> int:
+        """What stands in for the archives through this one."""
+        records = _records_tokens(survey(archives, number).visible().base)
+        return records + sum(map(tokens_of, archives.meta(number).carry))
+
+    def newest_gone(among: range, now: float) -> int | None:
+        return next((number for number in reversed(among) if (at := left_at(number)) is not None and at <= now), None)
+
+    holder = archives.holding(messages[0].seq, count)
+    own = files.contents(holder).messages if holder <= count else files.live.messages
+    start = archives.meta(holder - 1).last_seq
+    gone = newest_gone(range(1, holder), messages[0].at) or 0
+    raw = sum(archives.meta(number).tokens for number in range(gone + 1, holder))
+    raw += sum(message.tokens for message in own if start < message.seq < messages[0].seq)
+    fixed, sizes = standing(gone), []
+    for message in messages:
+        while holder <= count and archives.meta(holder).last_seq < message.seq:
+            holder += 1
+        if newest := newest_gone(range(gone + 1, holder), message.at):
+            raw -= sum(archives.meta(number).tokens for number in range(gone + 1, newest + 1))
+            gone, fixed = newest, standing(newest)
+        raw += message.tokens
+        sizes.append((message.seq, fixed + max(0, raw)))
+    return sizes

@@ -1,0 +1,197 @@
+"""The one interface to the disk, the clock and chance. The chaos kit replaces all three."""
+
+import fcntl
+import os
+import shutil
+import sys
+import weakref
+from collections.abc import Hashable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from turnkeep.core.clock import Clock
+
+
+class File(Protocol):
+    """An open file, or a directory that is open to be locked. Every method may raise OSError."""
+
+    def read(self, offset: int, size: int) -> bytes: ...
+    def write(self, offset: int, data: bytes) -> None: ...
+    def truncate(self, size: int) -> None: ...
+    def sync(self) -> None: ...
+    def try_lock(self) -> bool: ...
+    def unlock(self) -> None: ...
+    def is_at(self, path: str) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Disk(Protocol):
+    """Nothing is durable before `File.sync`, and no name is before `sync_dir`. Every method may raise OSError."""
+
+    def open(self, path: str, *, create: bool = False) -> File: ...
+    def open_dir(self, path: str) -> File: ...
+    def read(self, path: str) -> bytes: ...
+    def names(self, path: str) -> list[str]: ...
+    def make_dir(self, path: str) -> None: ...
+    def sync_dir(self, path: str) -> None: ...
+    def rename(self, source: str, target: str) -> None: ...
+
+    def remove(self, path: str) -> None:
+        """Removes a file or a whole tree, if it is there."""
+
+    def stamp(self, path: str) -> tuple[Hashable, float] | None:
+        """Something that changes when a directory's names or a file's bytes do, and when; None if it is missing."""
+
+
+_open_files: weakref.WeakSet["LocalFile"] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # A child's copy of a descriptor would keep the lock of a parent that has died.
+    for file in list(_open_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+if sys.platform == "darwin":
+
+    def _sync_data(fd: int) -> None:
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # plain fsync stops at the drive's cache
+
+    _sync_all = _sync_data
+else:
+    _sync_data, _sync_all = os.fdatasync, os.fsync
+
+
+class LocalFile:
+    _fd = -1
+
+    def __init__(self, path: str, flags: int) -> None:
+        self._fd = os.open(path, flags, 0o600)
+        _open_files.add(self)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._fd, size, offset)
+
+    def write(self, offset: int, data: bytes) -> None:
+        written = os.pwrite(self._fd, data, offset)
+        while written < len(data):
+            written += os.pwrite(self._fd, memoryview(data)[written:], offset + written)
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
+    def sync(self) -> None:
+        _sync_data(self._fd)
+
+    def try_lock(self) -> bool:
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._fd), os.stat(path))
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = close
+
+
+class LocalDisk:
+    def open(self, path: str, *, create: bool = False) -> File:
+        return LocalFile(path, os.O_RDWR | (os.O_CREAT if create else 0))
+
+    def open_dir(self, path: str) -> File:
+        return LocalFile(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def read(self, path: str) -> bytes:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+
+    def names(self, path: str) -> list[str]:
+        return os.listdir(path)
+
+    def make_dir(self, path: str) -> None:
+        os.mkdir(path, 0o700)
+
+    def sync_dir(self, path: str) -> None:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _sync_all(fd)
+        finally:
+            os.close(fd)
+
+    def rename(self, source: str, target: str) -> None:
+        os.rename(source, target)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+
+    def stamp(self, path: str) -> tuple[Hashable, float] | None:
+        try:
+            stat = os.stat(path)
+        except FileNotFoundError:
+            return None
+        return (stat.st_ino, stat.st_mtime_ns, stat.st_size), stat.st_mtime
+
+
+@dataclass(frozen=True)
+class Machine:
+    disk: Disk = field(default_factory=LocalDisk)
+    clock: Clock = field(default_factory=Clock)
+
+
+def write_file(disk: Disk, path: str, data: bytes) -> None:
+    """Durable but for its name, which is the caller's to sync."""
+    disk.remove(path)  # the pages of a leftover may have failed an fsync
+    with closing(disk.open(path, create=True)) as file:
+        file.write(0, data)
+        file.sync()
+
+
+def replace_file(disk: Disk, path: str, data: bytes) -> None:
+    """Atomic and durable. Only one writer at a time may call it for one path."""
+    draft = f"{path}.tmp"
+    try:
+        write_file(disk, draft, data)
+    except OSError:
+        with suppress(OSError):
+            disk.remove(draft)
+        raise
+    disk.rename(draft, path)
+    disk.sync_dir(os.path.dirname(path))
+
+
+def read_optional(disk: Disk, path: str) -> bytes | None:
+    try:
+        return disk.read(path)
+    except FileNotFoundError:
+        return None
+
+
+def names_in(disk: Disk, path: str) -> list[str]:
+    try:
+        return sorted(disk.names(path))
+    except FileNotFoundError:
+        return []
+
+
+def ensure_dir(disk: Disk, path: str) -> None:
+    """Syncs the name even if it was there: whoever made it may have died first."""
+    with suppress(FileExistsError):
+        disk.make_dir(path)
+    disk.sync_dir(os.path.dirname(path))

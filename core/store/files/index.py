@@ -1,0 +1,327 @@
+"""A user's `index.sqlite`: passages of text under FTS5, and how far each session has been read.
+
+It is opened for one piece of work at a time, under an flock, with a rollback journal that is gone at each commit.
+So no connection outlives its file or crosses a fork, and what has been removed lingers in no second file.
+"""
+
+import errno
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from typing import NamedTuple, Self
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from turnkeep.core.errors import Damaged
+from turnkeep.core.pacing import paced
+from turnkeep.core.store.files import locks
+from turnkeep.core.store.files.disk import File, Machine
+
+FILE = "index.sqlite"
+MAX_PIECES = 1 << 16  # of one message, or memories of one archive
+
+_VERSION = 3  # of the tables, and of how text becomes terms
+_MAX_OPEN = 8
+_ROWS_PER_INSERT = 200
+_WITHIN = "FROM passages WHERE id BETWEEN ? AND ?"
+_MAX_SESSIONS = 1 << 20
+_LAST_PLACE = (1 << 26) - 1
+_ERRNO = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO, sqlite3.SQLITE_CANTOPEN: errno.EIO}
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE cursors (number INTEGER PRIMARY KEY, session_id TEXT NOT NULL UNIQUE, cursor TEXT NOT NULL);
+CREATE TABLE passages (id INTEGER PRIMARY KEY, terms TEXT NOT NULL, source BLOB NOT NULL, text TEXT NOT NULL);
+CREATE VIRTUAL TABLE words USING fts5(terms, content=passages, content_rowid=id, tokenize="ascii tokenchars '_'");
+PRAGMA user_version = {_VERSION};
+PRAGMA application_id = %d;
+COMMIT;
+"""
+
+
+class Source(Struct, frozen=True, omit_defaults=True, array_like=True):
+    """The message or the memory that a passage is part of."""
+
+    message_id: str
+    created_at: str
+    role: str | None = None
+    at: float = 0
+    tool_result_id: str | None = None
+    memory_type: str | None = None
+    source_message_ids: tuple[str, ...] = ()
+
+
+class Passage(Struct, frozen=True):
+    place: int  # a message's seq, or the number of a memory's archive
+    piece: int
+    terms: str
+    source: Source
+    text: str
+
+
+class Cursor(Struct, frozen=True, array_like=True, gc=False):
+    """How far a session has been read."""
+
+    number: int
+    session_id: str
+    name: str  # of the session's folder
+    stamp: int = 0  # while its files still have this one, it has nothing new
+    incarnation: str = ""
+    seq: int = 0
+    archived: int = 0
+    carried: tuple[int, ...] = ()  # archived, and still live
+    settled: int = 0  # memories have been read through this archive
+    settled_at: float = 0
+    messages: int = 0
+    memories: int = 0
+    recalls: tuple[str, ...] = ()  # ids of calls to the recall tools, whose results are yet to come
+
+
+class Span(NamedTuple):
+    """A range of passage ids. An id's bits are: whether it is a memory, the session's number, place, piece."""
+
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, memory: bool, number: int | None = None, first: int = 0, last: int = _LAST_PLACE) -> Self:
+        low, high = (0, _MAX_SESSIONS - 1) if number is None else (number, number)
+        return cls(passage_id(memory, low, first, 0), passage_id(memory, high, last, MAX_PIECES - 1))
+
+
+def passage_id(memory: bool, number: int, place: int, piece: int) -> int:
+    return memory << 62 | number << 42 | place << 16 | piece
+
+
+def unpack(id: int) -> tuple[bool, int, int, int]:
+    return bool(id >> 62), id >> 42 & _MAX_SESSIONS - 1, id >> 16 & _LAST_PLACE, id & MAX_PIECES - 1
+
+
+_encode = msgspec.msgpack.encode
+_cursors = msgspec.json.Decoder(list[Cursor]).decode
+_terms = msgspec.json.Decoder(dict[int, str]).decode
+_source = msgspec.msgpack.Decoder(Source).decode
+
+
+class Index:
+    """One transaction. Rows travel many to a statement, since sqlite3 has to win the GIL back after each step."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self.has_removed = False
+
+    @property
+    def identity(self) -> int:
+        """A rebuilt index has another."""
+        return int(self._one("PRAGMA application_id")[0])
+
+    def cursors(self, only: str | None = None) -> dict[str, Cursor]:
+        query = "SELECT group_concat(cursor) FROM cursors"
+        row = self._one(query) if only is None else self._one(f"{query} WHERE session_id = ?", only)
+        return {cursor.session_id: cursor for cursor in _cursors(f"[{row[0] or ''}]")}
+
+    def cursor(self, session_id: str) -> Cursor | None:
+        return self.cursors(session_id).get(session_id)
+
+    def session_id(self, id: int) -> str:
+        """Of the session that a passage belongs to."""
+        return str(self._one("SELECT session_id FROM cursors WHERE number = ?", unpack(id)[1])[0])
+
+    def new_number(self) -> int:
+        number = int(self._one("SELECT coalesce(max(number), 0) + 1 FROM cursors")[0])
+        if number >= _MAX_SESSIONS:
+            raise sqlite3.DatabaseError(f"an index holds {_MAX_SESSIONS - 1:,} sessions")  # a new one starts from 1
+        return number
+
+    def save(self, cursor: Cursor) -> None:
+        row = (cursor.number, cursor.session_id, msgspec.json.encode(cursor).decode())
+        self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", row)
+
+    def drop(self, session_id: str) -> None:
+        if cursor := self.cursor(session_id):
+            for memory in (False, True):
+                self.remove(Span.of(memory, cursor.number))
+            self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
+
+    def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
+        """They come in order, after all that the session has."""
+        rows = [
+            (passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in paced(passages)
+        ]
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            some = rows[start : start + _ROWS_PER_INSERT]
+            self._db.execute(f"INSERT INTO passages VALUES {','.join(['(?,?,?,?)'] * len(some))}", [*chain(*some)])
+        if rows and not self.has_removed:
+            self._db.execute(f"INSERT INTO words (rowid, terms) SELECT id, terms {_WITHIN}", (rows[0][0], rows[-1][0]))
+
+    def remove(self, span: Span) -> int:
+        count = self._db.execute(f"DELETE {_WITHIN}", span).rowcount
+        self.has_removed |= count > 0
+        return count
+
+    def count(self, term: str, span: Span, at_most: int = -1) -> int:
+        matches = "SELECT 1 FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? LIMIT ?"
+        return int(self._one(f"SELECT count(*) FROM ({matches})", f'"{term}"', *span, at_most)[0])
+
+    def best(self, groups: Iterable[Iterable[str]], span: Span, left_out: Span, among: int, limit: int) -> list[int]:
+        """By BM25, the best passage of each of `limit` messages, or the memories, with a term of every group.
+
+        Only the newest `among` passages that match are ranked.
+        """
+        query = " AND ".join("(" + " OR ".join(f'"{term}"' for term in group) + ")" for group in groups)
+        matches = (
+            "SELECT rowid AS id, bm25(words) AS cost FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? "
+            "AND rowid NOT BETWEEN ? AND ? ORDER BY rowid DESC LIMIT ?"
+        )
+        ranked = f"SELECT id, min(cost) FROM ({matches}) GROUP BY id >> ? ORDER BY 2, 1 DESC LIMIT ?"
+        shift = 0 if unpack(span.first)[0] else 16
+        ids = self._one(f"SELECT json_group_array(id) FROM ({ranked})", query, *span, *left_out, among, shift, limit)
+        return msgspec.json.decode(ids[0], type=list[int])
+
+    def terms(self, ids: Iterable[int]) -> dict[int, str]:
+        """Of those that exist."""
+        query = (
+            "SELECT json_group_object(CAST(id AS TEXT), terms) FROM passages "
+            "WHERE id IN (SELECT value FROM json_each(?))"
+        )
+        return _terms(self._one(query, str(list(ids)))[0])
+
+    def passage(self, id: int) -> tuple[Source, str]:
+        source, text = self._one("SELECT source, text FROM passages WHERE id = ?", id)
+        return _source(source), text
+
+    def passages(self, span: Span) -> list[tuple[int, Source, str]]:
+        rows = self._db.execute(f"SELECT id, source, text {_WITHIN}", span)
+        return [(id, _source(source), text) for id, source, text in rows]
+
+    def last(self, span: Span) -> int | None:
+        id: int | None = self._one(f"SELECT max(id) {_WITHIN}", *span)[0]
+        return id
+
+    def commit(self) -> None:
+        if self.has_removed:  # FTS5's 'delete' would only note the removal, and keep the words
+            self._db.execute("INSERT INTO words (words) VALUES ('rebuild')")
+        self._db.execute("COMMIT")
+
+    def copy_to(self, path: str) -> None:
+        self._db.execute("VACUUM INTO ?", (path,))
+
+    def _one(self, query: str, *values: object) -> sqlite3.Row:
+        row: sqlite3.Row | None = self._db.execute(query, values).fetchone()
+        if row is None:
+            raise sqlite3.DatabaseError("a row is missing")
+        return row
+
+
+class IndexFile:
+    def __init__(self, machine: Machine, user_folder: str) -> None:
+        self._machine = machine
+        self.sessions_folder, self.path = f"{user_folder}/sessions", f"{user_folder}/{FILE}"
+
+    @property
+    def exists(self) -> bool:
+        return self._machine.disk.stamp(self.path) is not None
+
+    @contextmanager
+    def open(self) -> Iterator[Index]:
+        """Raises FileNotFoundError if there is no such user, and Damaged once it has removed an unreadable index."""
+        with locks.guard(self._machine, self.sessions_folder, wait=True) as present, _gate.slots:
+            if not present:
+                raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+            try:
+                with self._sealed() as file, closing(self._connect()) as db:
+                    stamp = self._machine.disk.stamp(self.path)
+                    yield (index := Index(db))
+                    if not db.total_changes and self._machine.disk.stamp(self.path) not in (stamp, None):
+                        raise sqlite3.DatabaseError("another program wrote to it while it was read")
+                    index.commit()
+                    if index.has_removed:
+                        self._replace_with_copy(index, file)
+            except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+                if number := _ERRNO.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+                    os.stat(self.sessions_folder)
+                    raise OSError(number, os.strerror(number)) from None
+                self._remove()
+                raise Damaged("the search index could not be read or rebuilt; try again") from None
+
+    def remove(self) -> None:
+        """Needs no free space."""
+        with locks.guard(self._machine, self.sessions_folder, wait=True):
+            self._remove()
+
+    def _remove(self) -> None:
+        for suffix in (".tmp-journal", ".tmp", "-journal", ""):
+            self._machine.disk.remove(self.path + suffix)
+        self._machine.disk.sync_dir(os.path.dirname(self.path))
+
+    def _replace_with_copy(self, index: Index, original: File) -> None:
+        """A page that has been split keeps old rows in its unused room, even under `secure_delete`."""
+        disk, draft = self._machine.disk, f"{self.path}.tmp"
+        try:
+            disk.remove(draft)
+            with closing(disk.open(draft, create=True)) as file:
+                index.copy_to(draft)
+                file.sync()
+            if not original.is_at(self.path):
+                raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+            disk.rename(draft, self.path)
+            disk.sync_dir(os.path.dirname(self.path))
+        except BaseException:
+            self._remove()
+            raise
+
+    @contextmanager
+    def _sealed(self) -> Iterator[File]:
+        """SQLite has no checksums. So the file is left with a round mtime, which a stray write or a crash spoils."""
+        if (stamp := self._machine.disk.stamp(self.path)) and stamp[1] % 1:
+            self._remove()
+        file = self._machine.disk.open(self.path, create=True)  # private, and the journal takes the same mode
+        try:
+            yield file
+        finally:
+            file.close()
+            if (changed_at := os.stat(self.path).st_mtime) % 1:
+                os.utime(self.path, (int(changed_at),) * 2)
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(f"file:{quote(os.fsencode(self.path))}?mode=rw", uri=True, isolation_level=None)
+        try:
+            db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            if version == 0:
+                db.executescript(_SCHEMA % int(self._machine.clock.nonce()[:7], 16))
+            elif version != _VERSION:
+                raise sqlite3.DatabaseError("another version made it")
+            db.execute("BEGIN")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+
+class _Gate:
+    """Bounds the open connections. A fork waits until there are none: a child would inherit SQLite's mutexes held."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.slots, self._forking = threading.Semaphore(_MAX_OPEN), threading.Lock()
+
+    def _shut(self) -> None:
+        self._forking.acquire()
+        for _ in range(_MAX_OPEN):
+            self.slots.acquire()
+
+    def _reopen(self) -> None:
+        self.slots.release(_MAX_OPEN)
+        self._forking.release()
+
+
+_gate = _Gate()
