@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnkeep.core.context.shorten.text import excerpt
+from turnkeep.core.context.shorten.text import shorten_text
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message, Stored
 from turnkeep.core.messages.parts import Call, Result, message_tokens
@@ -79,7 +79,7 @@ def set_aside(
     id = f"tr_{message.seq}_{result_tag(former_id or [message.id, index])}"
     values = values_in(result.text)
     notice = f"[… {len(result.text):,} characters in all. Use read_tool_result or search_tool_result on {id} …]"
-    preview = excerpt(result.text, limits.preview_tokens, notice, values)
+    preview = shorten_text(result.text, limits.preview_tokens, notice, values)
     if len(preview) >= len(result.text):
         return None
     body = message.body

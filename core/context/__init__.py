@@ -1,1 +1,4 @@
-"""The rules of what a model is sent: where a context starts, what it holds, and how that is made to fit a budget."""
+"""The rules of what a model is sent. Start with `window`, which has the theory.
+
+`cut` decides where a context starts, `fit` what it holds, and `shorten` makes things smaller when they must be.
+"""

@@ -1,7 +1,31 @@
-"""Where a context starts. The cut is a fold over the units, so it depends only on the log and the budget.
+"""Where a context starts.
 
-While the messages fit, it stays put, and each context extends the one before. When they overflow it jumps forward,
-leaving about half of their room free, so that the prefix changes seldom.
+A conversation that outgrows its budget is shown as a *head* and a *tail*. The tail is every unit from some point to
+the newest, unbroken. The head is the few earlier units that stay: the pinned ones, the newest anchor and the newest
+Step. A Cut is that choice. The rest is left out, and the records (overview and checkpoint) stand in for it.
+
+    units    0  1  2  3  4  5  6  7  8  9        P pinned, A the newest anchor
+             P  .  .  A  .  .  [----tail----]
+                               start
+
+Why it jumps
+------------
+Showing as much as fits would move the start at every append, and a provider's prompt cache would never hit. So a cut
+stays put while everything fits, and each context extends the one before. When a unit overflows the budget, the cut
+jumps forward until the tail fills about half of its room. The other half takes many appends to fill.
+
+Why it is a fold
+----------------
+A cut that stays put depends on its past. If that past were the reads that one process happened to serve, two
+processes would disagree, and so would one process after a restart. Instead the cut is defined as if a context had been
+read after every unit:
+
+    cut = Cut(records_tokens=records_tokens)
+    for last in range(len(timeline.units)):
+        cut = advance(cut, timeline, last, budget, records_tokens)
+
+`advance` is pure and looks at no unit after `last`. So anyone with the same messages, records and budget arrives at
+the same cut, and nothing about it is stored. It reads only running totals, never text, so the whole fold is cheap.
 """
 
 from bisect import bisect_left
@@ -11,33 +35,41 @@ from msgspec import Struct
 from turnkeep.core.messages.turns import Timeline, newest
 
 RECORDS_SHARE = 0.55  # of what pinned messages and the anchor leave: the most for overview, ledger and checkpoint
-LEDGER_SHARE = 1 / 3
+LEDGER_SHARE = 1 / 3  # of the budget
 MAX_LEDGER_TOKENS = 2500
-RECORD_FRAME_TOKENS = 60
+RECORD_FRAME_TOKENS = 60  # a record's fence and label
 LEAST_CHECKPOINT_TOKENS = 100
-SQUEEZED_SHARE = 2 / 3
+SQUEEZED_SHARE = 2 / 3  # of the budget: what the head is shortened to, when it alone is over the budget
 
 
 class Cut(Struct, frozen=True):
+    """Which units a context shows, by their index in the timeline, and how it divides the budget.
+
+    It is hashed, field names included, into the prefix that is stored with signed reasoning. Renaming a field would
+    drop that reasoning from the contexts of existing sessions.
+    """
+
     start: int = 0  # the first unit of the unbroken tail
     kept: tuple[int, ...] = ()  # the earlier units that stay, besides the pinned
     head_tokens: int = 0  # what those and the pinned are charged
     squeezed: bool = False  # they have to be shortened to that
-    records_tokens: int = 0
-    moved_at: int = -1  # the unit that overflowed
+    records_tokens: int = 0  # the room for the overview and the checkpoint
+    moved_at: int = -1  # the unit whose arrival made the cut jump here, or -1 if it never has
 
 
 def ledger_tokens(budget: int) -> int:
+    """The most that the ledger may take in a context of this budget."""
     return min(int(budget * LEDGER_SHARE), MAX_LEDGER_TOKENS)
 
 
 def checkpoint_tokens(room: int, budget: int) -> int:
-    """Its part of the records' `room`. It gives way to the ledger, down to its first item and its last."""
+    """The checkpoint's share of the records' `room`. It gives way to the ledger, down to its first and last items."""
     beside_the_ledger = room - ledger_tokens(budget) - RECORD_FRAME_TOKENS
     return min(room // 2, max(beside_the_ledger, LEAST_CHECKPOINT_TOKENS))
 
 
 def fits(cut: Cut, timeline: Timeline, last: int, budget: int) -> bool:
+    """Whether the head, the records and the tail up to unit `last` are within `budget`."""
     return cut.head_tokens + timeline.cost(cut.start, last + 1) + cut.records_tokens <= budget
 
 
@@ -46,28 +78,43 @@ def advance(cut: Cut, timeline: Timeline, last: int, budget: int, records_tokens
     if fits(cut, timeline, last, budget):
         return cut
     anchor = newest(timeline.anchors, last)
+    # What stays wherever the tail starts is paid for first. The records and the tail share what it leaves free.
     standing = timeline.pinned_cost(last)
     if anchor is not None and anchor < last and not timeline.units[anchor].pinned:
         standing += timeline.units[anchor].cost
     squeezed = standing > budget
-    free = budget - (int(budget * SQUEEZED_SHARE) if squeezed else standing)
+    if squeezed:
+        standing = int(budget * SQUEEZED_SHARE)
+    free = budget - standing
     records = min(records_tokens + ledger_tokens(budget) + RECORD_FRAME_TOKENS, int(free * RECORDS_SHARE))
-    target = (free - records) // 2
+    tail_tokens = (free - records) // 2
 
-    def cut_at(start: int, lead: int | None) -> Cut:
-        wanted = {anchor, newest(timeline.steps, last), lead}
+    def cut_at(start: int, earlier_anchor: int | None) -> Cut:
+        wanted = {anchor, newest(timeline.steps, last), earlier_anchor}
         kept = sorted(i for i in wanted if i is not None and i < start and not timeline.units[i].pinned)
-        head = timeline.pinned_cost(start) + sum(timeline.units[index].cost for index in kept)
-        return Cut(start, tuple(kept), min(head, budget - free) if squeezed else head, squeezed, records, last)
+        head_tokens = timeline.pinned_cost(start) + sum(timeline.units[index].cost for index in kept)
+        if squeezed:
+            head_tokens = min(head_tokens, standing)
+        return Cut(start, tuple(kept), head_tokens, squeezed, records, moved_at=last)
 
-    start = max(cut.start, min(last, bisect_left(timeline.costs, timeline.costs[last + 1] - target, hi=last + 1)))
-    following = bisect_left(timeline.anchors, start)
-    turn = timeline.anchors[following] if following < len(timeline.anchors) else last + 1
-    if start and turn <= last and timeline.cost(turn, last + 1) * 2 >= target:
-        start = turn
-    # The end of an earlier Turn makes more sense under its query.
-    lead = newest(timeline.anchors, start)
-    if lead is not None and timeline.units[lead].cost * 2 > target:
-        lead = None
-    moved = cut_at(start, lead)
-    return moved if fits(moved, timeline, last, budget) else cut_at(last, None)
+    start = _tail_start(timeline, cut.start, last, tail_tokens)
+    # The end of an earlier Turn makes more sense under its query, unless that query is long.
+    earlier_anchor = newest(timeline.anchors, start)
+    if earlier_anchor is not None and timeline.units[earlier_anchor].cost * 2 > tail_tokens:
+        earlier_anchor = None
+    moved = cut_at(start, earlier_anchor)
+    if fits(moved, timeline, last, budget):
+        return moved
+    return cut_at(last, None)
+
+
+def _tail_start(timeline: Timeline, earliest: int, last: int, tail_tokens: int) -> int:
+    """Where a tail of about `tail_tokens` starts: with a Turn, if that leaves it at least half of them."""
+    first_that_fits = bisect_left(timeline.costs, timeline.costs[last + 1] - tail_tokens, hi=last + 1)
+    start = max(earliest, min(last, first_that_fits))
+    position = bisect_left(timeline.anchors, start)
+    if start > 0 and position < len(timeline.anchors):
+        next_turn = timeline.anchors[position]
+        if next_turn <= last and timeline.cost(next_turn, last + 1) * 2 >= tail_tokens:
+            return next_turn
+    return start

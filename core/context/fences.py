@@ -7,5 +7,8 @@ _TAG = re.compile(r"[<＜](?=[\s/\\]{0,8}(?:generated[-_ ]?record|tool[-_ ]?outp
 
 
 def fenced(tag: str, label: str, text: str) -> str:
-    """`tag` is `generated-record`, `tool-output` or `transcript`. Nothing in `text` can open or close one."""
+    """`text` under `label`, between tags that nothing in `text` can open or close.
+
+    `tag` is `generated-record`, `tool-output` or `transcript`.
+    """
     return f"<{tag}>\n{label}\n{_TAG.sub('(', text)}\n</{tag}>"

@@ -1,4 +1,7 @@
-"""The overview and the checkpoint as a context shows them: fenced, labelled, and cut to their share."""
+"""Records: the generated texts in a context, which are the overview and the checkpoint.
+
+Each is fenced and labelled, so that a model does not take it for the user's words.
+"""
 
 from collections.abc import Callable
 
@@ -17,12 +20,15 @@ _LEAST_USEFUL_TOKENS = 8
 
 
 class Record(Struct, frozen=True):
+    """A generated text, bare and `framed` by its fence and label. `tokens` is its cost as a message."""
+
     text: str = ""
     framed: str = ""
     tokens: int = 0
 
 
 def record(label: str, text: str) -> Record:
+    """`text` as a Record under `label`."""
     if not text:
         return Record()
     text = clean(text)
@@ -31,7 +37,7 @@ def record(label: str, text: str) -> Record:
 
 
 def record_within(label: str, write: Callable[[int], str], budget: int) -> Record:
-    """`write` gives the text for a number of tokens."""
+    """A Record that costs at most `budget`, or an empty one. `write` gives the text for a number of tokens."""
     room = budget - record(label, "x").tokens
     while room >= _LEAST_USEFUL_TOKENS:
         made = record(label, write(room))

@@ -1,4 +1,40 @@
-"""Builds contexts. A Window remembers its last one, so a read costs only what was appended since."""
+"""Builds contexts, and remembers the last one so that a read costs only what was appended since.
+
+Theory of operation
+===================
+
+A context is made in three stages:
+
+1. cut.py chooses the units: a few early ones (the head), and all from some point on (the tail).
+2. fit.py shortens what must be shortened, and writes the overview and the checkpoint to size.
+3. This file renders them in the host's format, in this order: the leading system messages, the overview, the rest of
+   the head, the tail. The checkpoint follows the anchor whose work it describes.
+
+The same in every process
+-------------------------
+A context is a pure function of the stored messages, the newest summary, the format, the budget and the tools. No stage
+reads a clock, draws a random number or depends on earlier reads: cut.py explains how the cut manages that. A Window is
+therefore only a cache. One that has followed every append and one made just now give the same messages and the same
+epoch, so a restart or a second worker does not cost the host its provider's prompt cache.
+
+What is kept between reads
+--------------------------
+Only the last unit can grow, as when a Step gains a result. All before it are *closed*. The Window keeps the cut folded
+over the closed units, and those units rendered. A read adds any that have closed since, then applies the last unit to
+a copy of each. It starts the rendering again only when the cut has moved. When something earlier does change (a new
+summary, or a rise in `Timeline.revisions`), the Window's owner makes a new Window.
+
+Prefix and epoch
+----------------
+Both are hashes of the inputs above, so they too are the same in every process.
+
+The *prefix* names the opening of a context: the Window's identity and the cut. It is stored with a reply that has
+signed reasoning, which a provider takes back only after the very messages that it was made after.
+
+The *epoch* is the host's promise: while it stays the same, each context is the one before plus messages at the end.
+It changes with the prefix, and in two more cases. Rendering may *rewrite* a message that was already shown, as when a
+format joins two in a row. And a call that has no result yet is shown with a stand-in, which the real one will replace.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -20,26 +56,28 @@ from turnkeep.core.messages.turns import Timeline, Unit
 from turnkeep.core.messages.views import native_view
 from turnkeep.core.values import Json, cleaned, copier, encode
 
+# The user's first message, for a provider that wants one where the context has none.
 _OPENING = "(The conversation continues.)"
 _OPENING_TOKENS = 12
 
 
 class Shown(Struct, frozen=True):
-    """`bodies` are shared with the Window. Each of `copiers` makes the host a copy of one."""
+    """One context, as a Window hands it over. The module's docstring explains `prefix` and `epoch`."""
 
-    bodies: list[Json]
-    copiers: list[Callable[[], Json]]
+    bodies: list[Json]  # shared with the Window, so nobody may change them
+    copiers: list[Callable[[], Json]]  # each makes the host a copy of one body
     overview: str
     message_tokens: int
     overview_tokens: int
-    omitted: int
-    shortened: int
+    omitted: int  # how many messages were left out
+    shortened: int  # and how many were shortened
     prefix: str
     epoch: str
 
 
 @lru_cache(maxsize=16)
 def tools_tokens(schemas: bytes) -> int:
+    """What the host's tool schemas, encoded as JSON, take of the budget."""
     return tokens.count(schemas.decode()) if schemas else 0
 
 
@@ -47,35 +85,37 @@ def _hash(*values: Any) -> str:
     return hashlib.blake2b(encode(values), digest_size=8).hexdigest()
 
 
-class _Sheet:
-    """Rendered messages, and all that rendering the next unit depends on."""
+class _Rendering:
+    """The messages rendered so far, and all that rendering the next unit depends on."""
 
     def __init__(self, format: Format, uri: str, prefix: str, pristine: bool) -> None:
         self.format, self.uri, self.prefix = format, uri, prefix
         self.pristine = pristine  # so far, this is the conversation just as the host had it
         self.bodies: list[Json] = []
         self.copiers: list[Callable[[], Json]] = []
-        self.taken: set[str] = set()
-        self.leading = 0  # system messages
-        self.opened = False  # by a user message
-        self.tokens = self.messages = self.shortened = self.rewrites = 0
+        self.used_ids: set[str] = set()  # of calls and items, which a provider refuses to see twice
+        self.leading = 0  # how many system messages it opens with
+        self.opened = False  # whether a user message has been added
+        self.rewrites = 0  # how often a message that had been added was changed by a later one
+        self.tokens = self.messages = self.shortened = 0
 
-    def fork(self) -> "_Sheet":
-        twin = _Sheet.__new__(_Sheet)
+    def copy(self) -> "_Rendering":
+        """A rendering to which the last unit can be added without changing this one."""
+        twin = _Rendering.__new__(_Rendering)
         twin.__dict__.update(self.__dict__, bodies=self.bodies.copy(), copiers=self.copiers.copy())
         return twin
 
     def add_unit(self, unit: Unit) -> None:
-        """Leaves `taken` alone, which a fork shares."""
+        """Renders a unit at the end. It leaves `used_ids` alone, because a copy shares that set."""
         self.tokens += unit.cost
         self.messages += len(unit.messages)
         self.shortened += sum(message.shortened for message in unit.messages)
-        if self.format.name == "native":
+        if not self.format.for_provider:
             for message in unit.messages:
                 self.add(cleaned(native_view(message, self.uri)))
             return
         signed_in = (self.prefix, None) if self.pristine else (self.prefix,)
-        for body in render_unit(unit, self.format, self.taken, signed_in):
+        for body in render_unit(unit, self.format, self.used_ids, signed_in):
             self.add(body)
         if unit.repair_tokens or any(message.stored for message in unit.messages):
             self.pristine = False
@@ -83,19 +123,26 @@ class _Sheet:
             self.rewrites += max(0, sum(message.role == "assistant" for message in unit.messages) - 1)
 
     def add_words(self, text: str) -> None:
+        """Adds text of turnkeep's own, as a user message."""
         for body in self.format.render([Piece("user", (Text(text),))]):
             self.add(body)
 
     def add(self, body: Json) -> None:
+        """Adds one rendered message, joined to the one before or given an opening if the provider needs that."""
         format = self.format
-        self.rewrites += bool(self.bodies and format.revises(self.bodies[-1], body))
-        while self.bodies and (joined := format.join(self.bodies[-1], body)):
+        if self.bodies and format.revises(self.bodies[-1], body):
+            self.rewrites += 1
+        while self.bodies:
+            joined = format.join(self.bodies[-1], body)
+            if not joined:
+                break
             body = joined
             del self.bodies[-1], self.copiers[-1]
             self.rewrites += 1
         if len(self.bodies) == self.leading and body.get("role") in ("system", "developer"):
             self.leading += 1
-            self.rewrites += format.system_apart
+            if format.system_apart:  # it becomes part of the one system text
+                self.rewrites += 1
         elif not self.opened:
             self.opened = body.get("role") == "user"
             if not self.opened and not format.opens(body):
@@ -112,7 +159,9 @@ class Window:
         self, timeline: Timeline, visible: Visible, identity: str, uri: str, format: Format, budget: int, tools: bytes
     ) -> None:
         self._timeline, self._base, self._uri, self._format = timeline, visible.base, uri, format
-        self._reserved = tools_tokens(tools) + (0 if format.name == "native" else _OPENING_TOKENS)
+        self._reserved = tools_tokens(tools)
+        if format.for_provider:
+            self._reserved += _OPENING_TOKENS
         self._budget = budget - self._reserved
         self._records = Records.of(visible.base, timeline)
         self._whole = not visible.base and not visible.hidden and not timeline.revisions
@@ -123,42 +172,45 @@ class Window:
         )
         self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.tokens)
-        self._folded = 0  # the last unit may still grow, so it is never folded in for good
+        self._folded = 0  # how many closed units `_cut` has taken in
+        # What `_rendering` was laid out for: a cut and, if it has no tail, the number of messages.
         self._layout: tuple[Cut, int | None] | None = None
-        self._shown: tuple[int, Shown] | None = None
+        self._shown: Shown | None = None  # the last result,
+        self._shown_size = 0  # and how many messages the timeline had then
 
     def read(self) -> Shown:
+        """The context for the timeline as it is now."""
         timeline = self._timeline
         size = len(timeline.messages)
-        if self._shown and self._shown[0] == size:
-            return self._shown[1]
+        if self._shown is not None and self._shown_size == size:
+            return self._shown
         last = len(timeline.units) - 1
         cut = self._current_cut(last)
-        tight = not fits(cut, timeline, last, self._budget)
-        if self._layout != (cut, size if tight else None):
-            self._lay_out(cut, tight)
-        sheet = self._sheet
-        while self._next < last:
-            self._add(sheet, self._next, timeline.units[self._next])
-            sheet.taken.update(call_ids(timeline.units[self._next]))
-            self._next += 1
-        if self._next == last:
-            sheet = sheet.fork()
-            self._add(sheet, last, timeline.units[last])
-        # A result supplied for an open Step will give way to the real one.
-        provisional = size if last >= 0 and timeline.units[last].waiting and self._format.name != "native" else 0
+        overflows = not fits(cut, timeline, last, self._budget)
+        if self._layout != (cut, size if overflows else None):
+            self._lay_out(cut, overflows)
+        rendering = self._rendering
+        while self._next_unit < last:
+            self._add_for_good(self._next_unit, timeline.units[self._next_unit])
+            self._next_unit += 1
+        if self._next_unit == last:
+            rendering = rendering.copy()
+            self._add(rendering, last, timeline.units[last])
+        stand_in_at = 0
+        if last >= 0 and timeline.units[last].waiting and self._format.for_provider:
+            stand_in_at = size  # whatever comes next starts a new epoch
         shown = Shown(
-            sheet.bodies,
-            sheet.copiers,
+            rendering.bodies,
+            rendering.copiers,
             self._fit.overview.text,
-            sheet.tokens,
+            rendering.tokens,
             self._fit.overview.tokens,
-            size - sheet.messages,
-            sheet.shortened,
-            sheet.prefix,
-            _hash(sheet.prefix, sheet.rewrites, provisional),
+            omitted=size - rendering.messages,
+            shortened=rendering.shortened,
+            prefix=rendering.prefix,
+            epoch=_hash(rendering.prefix, rendering.rewrites, stand_in_at),
         )
-        self._shown = (size, shown)
+        self._shown, self._shown_size = shown, size
         return shown
 
     def selection(self) -> tuple[list[Message], Fit]:
@@ -168,43 +220,57 @@ class Window:
         return [message for unit in units for message in unit.messages], self._fit
 
     def _current_cut(self, last: int) -> Cut:
+        """Folds in the units that have closed, and gives the cut once the last unit is in too."""
         timeline, budget, records = self._timeline, self._budget, self._records.tokens
         for index in range(self._folded, last):
             self._cut = advance(self._cut, timeline, index, budget, records)
         self._folded = max(last, 0)
-        return advance(self._cut, timeline, last, budget, records) if last >= 0 else self._cut
+        if last < 0:
+            return self._cut
+        return advance(self._cut, timeline, last, budget, records)
 
-    def _lay_out(self, cut: Cut, tight: bool) -> None:
+    def _lay_out(self, cut: Cut, overflows: bool) -> None:
+        """Starts a new rendering for `cut`, with its head and the overview. `read` adds the tail."""
         timeline = self._timeline
-        self._layout = None
-        fitted: Fit = fit(timeline, cut, self._records, self._budget, tight, self._reserved)
-        transient = len(timeline.messages) if fitted.start == len(timeline.units) and fitted.start else None
-        prefix = _hash(self._identity, cut, transient)
-        sheet = _Sheet(self._format, self._uri, prefix, self._whole and cut.moved_at < 0)
-        self._fit, self._sheet, self._next = fitted, sheet, fitted.start
+        self._layout = None  # so that an error on the way leaves nothing half made
+        fitted: Fit = fit(timeline, cut, self._records, self._budget, overflows, self._reserved)
+        only_at_size = None
+        if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
+            only_at_size = len(timeline.messages)
+        prefix = _hash(self._identity, cut, only_at_size)
+        self._rendering = _Rendering(self._format, self._uri, prefix, pristine=self._whole and cut.moved_at < 0)
+        self._fit, self._next_unit = fitted, fitted.start
+
+        # System messages that are older than the overview go before it, even when they are in the tail.
         head = list(fitted.head.items())
         covered = self._base.meta.last_seq if self._base else 0
-        while self._next < len(timeline.units) and _is_system(unit := timeline.units[self._next], covered):
-            head.append((self._next, unit))
-            self._next += 1
+        while self._next_unit < len(timeline.units) and _is_system(timeline.units[self._next_unit], covered):
+            head.append((self._next_unit, timeline.units[self._next_unit]))
+            self._next_unit += 1
         leading = next((n for n, (_, unit) in enumerate(head) if not _is_system(unit)), len(head))
-        for position in range(len(head) + 1):
-            if position == leading and fitted.overview.text and self._format.name != "native":
-                sheet.add_words(fitted.overview.framed)
-            if position < len(head):
-                self._add(sheet, *head[position])
-                sheet.taken.update(call_ids(head[position][1]))
-        self._layout = (cut, transient)
+        for index, unit in head[:leading]:
+            self._add_for_good(index, unit)
+        if fitted.overview.text and self._format.for_provider:
+            self._rendering.add_words(fitted.overview.framed)
+        for index, unit in head[leading:]:
+            self._add_for_good(index, unit)
+        self._layout = (cut, only_at_size)
 
-    def _add(self, sheet: _Sheet, index: int, unit: Unit) -> None:
-        sheet.add_unit(unit)
+    def _add_for_good(self, index: int, unit: Unit) -> None:
+        """Adds a unit to the rendering that is kept between reads."""
+        self._add(self._rendering, index, unit)
+        self._rendering.used_ids.update(call_ids(unit))
+
+    def _add(self, rendering: _Rendering, index: int, unit: Unit) -> None:
+        """Renders a unit, and after it the checkpoint if this is its anchor."""
+        rendering.add_unit(unit)
         checkpoint = self._fit.checkpoint
         if index == self._records.anchor and checkpoint.text and self._base:
-            sheet.tokens += checkpoint.tokens
-            if self._format.name == "native":
-                sheet.add(_native_checkpoint(checkpoint, unit, self._base, self._uri))
+            rendering.tokens += checkpoint.tokens
+            if self._format.for_provider:
+                rendering.add_words(checkpoint.framed)
             else:
-                sheet.add_words(checkpoint.framed)
+                rendering.add(_native_checkpoint(checkpoint, unit, self._base, self._uri))
 
 
 def _is_system(unit: Unit, through_seq: float = float("inf")) -> bool:
@@ -212,6 +278,7 @@ def _is_system(unit: Unit, through_seq: float = float("inf")) -> bool:
 
 
 def _native_checkpoint(checkpoint: Record, anchor: Unit, base: Base, uri: str) -> Json:
+    """The checkpoint as a native message, which says what it is and where it came from."""
     query = anchor.messages[-1]
     part = {"uri": f"{uri}/history/archive_{base.number:03}", "context_type": "memory", "abstract": checkpoint.text}
     return {

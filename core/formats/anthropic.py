@@ -46,6 +46,9 @@ _CONVERTED = "converted"
 
 class Anthropic(Format):
     name = "anthropic"
+    title = "Anthropic messages"
+    own_blocks = ("tool_use", "tool_result", "server_tool_use", "mcp_tool_use", "image")
+    calls_field = "content"
     usable_id = re.compile(r"[a-zA-Z0-9_-]{1,64}")
     user_first = system_apart = True
     signature_field = "signature"
@@ -58,6 +61,12 @@ class Anthropic(Format):
         image="source",
         document="source title citations",
     )
+
+    def tool_schema(self, name: str, description: str | None, parameters: Json) -> Json:
+        return {"name": name, "description": description, "input_schema": parameters}
+
+    def with_cache_breakpoints(self, system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
+        return with_cache_breakpoints(system, messages)
 
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)

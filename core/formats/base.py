@@ -28,13 +28,8 @@ _JSON_NAMES: dict[type, str] = {
     type(None): "nothing",
 }
 
-# Block types that give a format away.
-_OWNERS = {
-    **dict.fromkeys(("image_url", "file"), "openai"),
-    **dict.fromkeys(("tool_use", "tool_result", "server_tool_use", "mcp_tool_use", "image"), "anthropic"),
-    **dict.fromkeys(("input_text", "output_text", "input_image", "input_file"), "responses"),
-    "tool": "native",
-}
+# The name of the format that each telltale block type belongs to. Every Format adds its `own_blocks`.
+_OWNERS: dict[str, str] = {}
 
 _THOUGHT = re.compile(r"(?:\s*+<(think|thinking)>.*?(?:</\1>\s*|\Z))+", re.DOTALL)  # unclosed if it was cut off
 
@@ -58,8 +53,14 @@ class Piece(Struct, frozen=True):
 
 
 class Format(ABC):
-    name: ClassVar[str]
-    usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)
+    name: ClassVar[str]  # what a host passes as `format`
+    title: ClassVar[str]  # what its messages are called, for a person
+    # Its contexts go straight to a model, so they are repaired and hold the overview as a message.
+    # Otherwise they show messages as they are stored, with turnkeep's own fields.
+    for_provider: ClassVar[bool] = True
+    own_blocks: ClassVar[tuple[str, ...]] = ()  # block types that give it away when a host names another format
+    calls_field: ClassVar[str]  # the list, in an assistant's message, that holds its calls
+    usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)  # the call ids that the provider takes
     itemised: ClassVar[bool] = False  # one reply is several messages
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
     system_apart: ClassVar[bool] = False  # the leading system messages are a field of the request
@@ -68,6 +69,10 @@ class Format(ABC):
     # The fields that the parts account for, or that no model reads, by the type of a block or the name of its holder.
     # A block of any other type is counted whole.
     known_fields: ClassVar[dict[str, frozenset[str]]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _OWNERS.update(dict.fromkeys(cls.own_blocks, cls.name))
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         """Raises InvalidArgument, naming the field, for anything that is not a message of this format."""
@@ -105,6 +110,18 @@ class Format(ABC):
                         inner = key if key == "tool_calls" else block.get("type") or "text"
                         self._find_unknown(block, inner, (*path, key, index), found)
 
+    def take_fields(self, body: Json, given: Json) -> tuple[Json, Json]:
+        """Splits an appended message into the body to store and turnkeep's own fields, such as `pinned`.
+
+        `given` are the fields that the host passed beside the message, and they win. Either argument may be changed.
+        """
+        if len(body) > 2:
+            if body.get("pinned") is not None:
+                given.setdefault("pinned", body["pinned"])
+            if isinstance(body.get("created_at"), str):
+                given.setdefault("created_at", body["created_at"])
+        return body, given
+
     @abstractmethod
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         """The share of `parse` that is this format's own."""
@@ -127,6 +144,20 @@ class Format(ABC):
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
         """Makes rendered messages a request's. Splits off the system text, for a provider that takes it apart."""
         return None, messages
+
+    def with_cache_breakpoints(self, system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
+        """What `finish` returned, marked for a provider that caches a prompt only where it is told to."""
+        raise InvalidArgument('cache_breakpoints: only format="anthropic" has them')
+
+    def tool_schema(self, name: str, description: str | None, parameters: Json) -> Json:
+        """A tool as a request declares it. The default is OpenAI chat's shape."""
+        return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+    def message_with_call(self, call: Json) -> Json:
+        """An assistant's message that holds only `call`, so that a lone call can be parsed."""
+        if "role" in call:
+            raise InvalidArgument("call: expected one call, got a whole message; pass each of its calls in turn")
+        return {"role": "assistant", self.calls_field: [call]}
 
     def revises(self, earlier: Json, later: Json) -> bool:
         """Whether `finish` may treat a message differently now that this one follows it."""

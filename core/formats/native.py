@@ -27,10 +27,15 @@ from turnkeep.core.messages.parts import Call, Media, Opaque, Part, Reasoning, R
 from turnkeep.core.values import Json, Path, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_OWN_FIELDS = ("id", "created_at", "pinned", "message_kind", "turn_id", "source_message_ids", "peer_id")
 
 
 class Native(Format):
     name = "native"
+    title = "turnkeep messages"
+    for_provider = False
+    own_blocks = ("tool",)
+    calls_field = "parts"
     known_fields = field_sets(
         "type",
         message="role parts",
@@ -40,6 +45,17 @@ class Native(Format):
         tool="tool_id tool_name tool_input tool_output tool_status "
         "tool_output_ref tool_output_truncated tool_output_original_chars",
     )
+
+    def take_fields(self, body: Json, given: Json) -> tuple[Json, Json]:
+        body.pop("seq", None)
+        inside = {}
+        for name in _OWN_FIELDS:
+            value = body.pop(name, None)
+            if value is not None:
+                inside[name] = value
+        if "id" in given and inside.get("id", given["id"]) != given["id"]:
+            raise InvalidArgument("id: differs from its entry in ids")
+        return with_parts(body), inside | given
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         match body:  # most messages are only this

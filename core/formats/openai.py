@@ -41,6 +41,9 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "rea
 
 class OpenAIChat(Format):
     name = "openai"
+    title = "OpenAI chat messages"
+    own_blocks = ("image_url", "file")
+    calls_field = "tool_calls"
     usable_id = re.compile(r"[!-~]{1,40}")
     known_fields = field_sets(
         "type cache_control",

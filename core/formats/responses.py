@@ -56,6 +56,8 @@ _BOOKKEEPING = ("type", "id", "call_id", "approval_request_id", "status", "execu
 
 class Responses(Format):
     name = "responses"
+    title = "OpenAI Responses items"
+    own_blocks = ("input_text", "output_text", "input_image", "input_file")
     usable_id = re.compile(r"[!-~]{1,64}")
     itemised = True
     known_fields = field_sets(
@@ -71,6 +73,12 @@ class Responses(Format):
         input_image="image_url file_id detail",
         input_file="file_data file_url file_id filename detail",
     )
+
+    def tool_schema(self, name: str, description: str | None, parameters: Json) -> Json:
+        return {"type": "function", "name": name, "description": description, "parameters": parameters, "strict": False}
+
+    def message_with_call(self, call: Json) -> Json:
+        return call  # a call is an item of its own
 
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)

@@ -10,7 +10,6 @@ from msgspec import Struct
 from turnkeep.core.errors import InvalidArgument, TooLarge
 from turnkeep.core.formats import format_named
 from turnkeep.core.formats.base import Format, expect
-from turnkeep.core.formats.native import with_parts
 from turnkeep.core.messages.message import MessageKind
 from turnkeep.core.messages.parts import Part, Role
 from turnkeep.core.values import Json, clean, encode, own
@@ -19,7 +18,6 @@ MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_BATCH_MESSAGES = 100_000
 MAX_ID_CHARS = 256
 
-_NATIVE_FIELDS = ("id", "created_at", "pinned", "message_kind", "turn_id", "source_message_ids", "peer_id")
 _TEXT_FIELDS = ("id", "created_at", "turn_id", "peer_id")
 
 
@@ -70,19 +68,7 @@ def _draft(message: Any, format: Format, given: Json) -> Draft:
     body = expect(own(message), dict, ())
     if len(encode(body)) > MAX_MESSAGE_BYTES:
         raise TooLarge(f"the message is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB")
-    fields = own(given) if given else given
-    if format.name == "native":
-        body.pop("seq", None)
-        inside = {name: value for name in _NATIVE_FIELDS if (value := body.pop(name, None)) is not None}
-        if "id" in fields and inside.get("id", fields["id"]) != fields["id"]:
-            raise InvalidArgument("id: differs from its entry in ids")
-        fields = inside | fields
-        body = with_parts(body)
-    elif len(body) > 2:
-        if body.get("pinned") is not None:
-            fields.setdefault("pinned", body["pinned"])
-        if isinstance(body.get("created_at"), str):
-            fields.setdefault("created_at", body["created_at"])
+    body, fields = format.take_fields(body, own(given) if given else given)
     role, parts = format.parse(body)
     if not fields:
         return Draft(format.name, role, body, parts, None, None, fields)

@@ -1,17 +1,18 @@
-"""The one token counter: o200k_base, with no network."""
+"""Counts tokens. Every budget in turnkeep is measured here, in OpenAI's o200k_base encoding.
 
-import binascii
+tiktoken would download the vocabulary, so a copy ships beside this file (see o200k_base.LICENSE). It is loaded by the
+first count, which spares a process that counts nothing.
+"""
+
 import os
 import threading
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
+
+import msgspec
 
 # tiktoken panics on very long runs of one character, so it only ever sees slices.
 _SLICE_CHARS = 8192
-
-# tiktoken would download the vocabulary. litellm's wheel ships it, under the name of tiktoken's cache entry.
-_VOCABULARY = "litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790"
 
 # How o200k_base splits text before it merges bytes. This is part of the encoding's definition.
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -28,16 +29,20 @@ _loading = threading.Lock()
 os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
+def vocabulary() -> list[bytes]:
+    """The bytes of every token of o200k_base, in order of rank."""
+    packed = Path(__file__).with_name("o200k_base.msgpack").read_bytes()
+    return msgspec.msgpack.decode(packed, type=list[bytes])
+
+
 def _load_and_encode(text: str) -> list[int]:
+    """Stands in for `_encode` until the first call, which loads the real encoder and puts it in its place."""
     global _encode
     with _loading:
         if _encode is _load_and_encode:
             import tiktoken
 
-            spec = find_spec("litellm")
-            assert spec and spec.origin, "litellm is a dependency"
-            with Path(spec.origin).parent.joinpath(_VOCABULARY).open("rb") as lines:
-                ranks = {binascii.a2b_base64(token): int(rank) for token, rank in map(bytes.split, lines)}
+            ranks = {token: rank for rank, token in enumerate(vocabulary())}
             encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
             _encode = encoding.encode_ordinary
     return _encode(text)
@@ -47,16 +52,20 @@ _encode: Callable[[str], list[int]] = _load_and_encode
 
 
 def _slices(text: str) -> Iterator[str]:
+    """`text` in pieces that tiktoken can take, split at a space where one is near."""
     start = 0
     while start < len(text):
         end = start + _SLICE_CHARS
-        if end < len(text) and (space := text.rfind(" ", end - 256, end)) > 0:
-            end = space
+        if end < len(text):
+            space = text.rfind(" ", end - 256, end)
+            if space > 0:
+                end = space
         yield text[start:end]
         start = end
 
 
 def count(text: str) -> int:
+    """The number of tokens in `text`."""
     if len(text) <= _SLICE_CHARS:
         return len(_encode(text))
     # One more for each seam, so that the sum errs on the high side.
@@ -65,10 +74,17 @@ def count(text: str) -> int:
 
 def exceeds(text: str, limit: int) -> bool:
     """Whether `text` has more than `limit` tokens, without counting much further than that."""
-    if len(text) * (1 if text.isascii() else 4) <= limit:
+    most_bytes = len(text) if text.isascii() else 4 * len(text)
+    if most_bytes <= limit:  # a token is at least one byte
         return False
     if len(text) <= _SLICE_CHARS:
         head = 6 * limit + 64  # usually enough to tell, give or take the word that it cuts
-        return (len(text) > 2 * head and count(text[:head]) > limit + 8) or count(text) > limit
+        if len(text) > 2 * head and count(text[:head]) > limit + 8:
+            return True
+        return count(text) > limit
     total = 0
-    return any((total := total + len(_encode(piece)) + 1) > limit for piece in _slices(text))
+    for piece in _slices(text):
+        total += len(_encode(piece)) + 1
+        if total > limit:
+            return True
+    return False

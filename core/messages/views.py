@@ -42,7 +42,7 @@ def native_view(message: Message, uri: str) -> Json:
 
 def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
     """The host may change them."""
-    if format == "native":
+    if not FORMATS[format].for_provider:
         return [copier(native_view(message, uri))() for message in messages]
     if all(message.format == format and message.body for message in messages):
         return [message.copy_body() for message in messages]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from turnkeep.core.context.shorten.text import abridged
+from turnkeep.core.context.shorten.text import shorten_line
 from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Media, Result
@@ -138,13 +138,13 @@ def _digest(message: Message) -> _Digest:
         calls, results = tuple(map(called, message.calls)), tuple(returned(message))
         if message.role == "assistant":
             sentences = list(_sentences(undecorated(text)))
-            words = abridged(" ".join(s for s in sentences if _says_something(s, bool(calls))), _REPLY_TOKENS)
+            words = shorten_line(" ".join(s for s in sentences if _says_something(s, bool(calls))), _REPLY_TOKENS)
             is_report = not calls and (not any(map(_is_question, sentences)) or has_value(words))
             is_finding = is_report or bool(_FINDING.search(words))
             digest = _Digest(words, is_finding, tuple(_left_open(sentences))[-8:], calls, results)
         else:
             words = "" if _MERE_NUDGE.fullmatch(text[:40]) and len(text) < 40 else one_line(text)
-            digest = _Digest(abridged(words, ITEM_TOKENS - 5), False, tuple(_rules(text))[:8], calls, results)
+            digest = _Digest(shorten_line(words, ITEM_TOKENS - 5), False, tuple(_rules(text))[:8], calls, results)
         message.__dict__["notes"] = digest
     return digest
 
@@ -171,5 +171,5 @@ def _rules(text: str) -> Iterator[str]:
 
 
 def _left_open(sentences: list[str]) -> Iterator[str]:
-    yield from (_TO_DO + abridged(sentence.lstrip("-* "), 60) for sentence in sentences if _PENDING.match(sentence))
-    yield from (_ASKED + abridged(sentence, 60) for sentence in sentences[-2:] if _is_question(sentence))
+    yield from (_TO_DO + shorten_line(sentence.lstrip("-* "), 60) for sentence in sentences if _PENDING.match(sentence))
+    yield from (_ASKED + shorten_line(sentence, 60) for sentence in sentences[-2:] if _is_question(sentence))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from turnkeep.core.context.shorten.text import abridged, clip
+from turnkeep.core.context.shorten.text import clip, shorten_line
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Result
 from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
@@ -76,7 +76,7 @@ def _returned(result: Result) -> Returned:
     failure = _FAILURE_LINE.search(text)
     if failure or result.is_error or _FAILS_AT_ONCE.match(text):
         return Returned(result.id, True, clip(one_line(failure[0] if failure else text), 45) or "(no output)")
-    gist = abridged(one_line(text), 40 if text.count("\n") < _SHORT_LINES else 26)
+    gist = shorten_line(one_line(text), 40 if text.count("\n") < _SHORT_LINES else 26)
     return Returned(result.id, False, gist or "(no output)")
 
 

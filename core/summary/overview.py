@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from turnkeep.core.context.shorten.text import abridged, head
+from turnkeep.core.context.shorten.text import shorten_line, start_of
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.summary import ledger
@@ -80,7 +80,7 @@ def items_in(text: str) -> Iterator[str]:
         line = line.strip().removeprefix("- ").removeprefix("* ")
         start = 0
         while len(line) - start > _LINE_CHARS:
-            piece = head(line[start : start + _LINE_CHARS], 150) or line[start : start + 300]
+            piece = start_of(line[start : start + _LINE_CHARS], 150) or line[start : start + 300]
             yield piece.strip()
             start += len(piece)
         if rest := line[start:].strip():
@@ -106,10 +106,10 @@ def written(
 
 
 def extended_checkpoint(checkpoint: str, items: Sequence[str]) -> str:
-    return fitted_checkpoint([*items_in(mask(clean(checkpoint))), *items], CHECKPOINT_TOKENS) or NOTHING
+    return shorten_items([*items_in(mask(clean(checkpoint))), *items], CHECKPOINT_TOKENS) or NOTHING
 
 
-def fitted_checkpoint(items: Sequence[str], max_tokens: int) -> str:
+def shorten_items(items: Sequence[str], max_tokens: int) -> str:
     return _fitted({_CHECKPOINT: _distinct([item for item in items if item != NOTHING], _CHECKPOINT)}, max_tokens)
 
 
@@ -165,7 +165,7 @@ def _by_worth(items: Sequence[str], section: Section, longest: int) -> Iterator[
     while first <= last:
         from_start = section.oldest_share > 0 and on_oldest <= total * section.oldest_share
         index, first, last = (first, first + 1, last) if from_start else (last, first, last - 1)
-        item = _abridged(items[index], longest) if cost(items[index]) > longest else items[index]
+        item = _shorten_line(items[index], longest) if cost(items[index]) > longest else items[index]
         needed = cost(item) + 2
         on_oldest += needed * from_start
         total += needed
@@ -173,7 +173,7 @@ def _by_worth(items: Sequence[str], section: Section, longest: int) -> Iterator[
             yield index, item, needed
 
 
-_abridged = lru_cache(maxsize=1024)(abridged)
+_shorten_line = lru_cache(maxsize=1024)(shorten_line)
 
 
 def _block(section: Section, items: Sequence[str], kept: dict[int, str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from turnkeep.core.context.fences import fenced
-from turnkeep.core.context.shorten.text import excerpt
+from turnkeep.core.context.shorten.text import shorten_text
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import is_shown, placeholder, result_text
 from turnkeep.core.messages import tokens
@@ -126,13 +126,13 @@ def _notes(job: Job, room: int) -> str:
     carried = {message.id: message for message in (*job.carried, *filter(None, [job.anchor]))}.values()
     blocks = []
     if text := "\n".join(_body(message, room) for message in carried):
-        blocks.append(f"Asked earlier, or still unfinished:\n{excerpt(text, room // 4, _CUT)}")
+        blocks.append(f"Asked earlier, or still unfinished:\n{shorten_text(text, room // 4, _CUT)}")
     if job.checkpoint:
         lines = list(overview.items_in(mask(clean(job.checkpoint))))
-        blocks.append(f"Checkpoint so far:\n{overview.fitted_checkpoint(lines, room // 4)}")
+        blocks.append(f"Checkpoint so far:\n{overview.shorten_items(lines, room // 4)}")
     blocks.append(overview.render(overview.parse(job.overview).sections, room - tokens.count("\n\n".join(blocks)) - 2))
     text = "\n\n".join(filter(None, blocks))
-    return fenced("generated-record", "Notes so far:", excerpt(text, room, _CUT)) if text else ""
+    return fenced("generated-record", "Notes so far:", shorten_text(text, room, _CUT)) if text else ""
 
 
 def _transcript(job: Job, room: int) -> str:
@@ -147,10 +147,10 @@ def _transcript(job: Job, room: int) -> str:
     sizes = [tokens.count(body) for body in bodies]
     most = max(_level(sizes, room - sum(map(tokens.count, headers)) - len(headers)), 12)
     bodies = [
-        b if size <= most else excerpt(b, most, _CUT, values_in(b)[: most // 16])
+        b if size <= most else shorten_text(b, most, _CUT, values_in(b)[: most // 16])
         for b, size in zip(bodies, sizes, strict=True)
     ]
-    return excerpt("\n".join(map(str.__add__, headers, bodies)), room, _CUT)
+    return shorten_text("\n".join(map(str.__add__, headers, bodies)), room, _CUT)
 
 
 def _level(sizes: Sequence[int], room: int) -> int:

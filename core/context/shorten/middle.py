@@ -1,4 +1,4 @@
-"""Leaves out the middle of a unit that has too many parts to show even a notice for each."""
+"""Shortens a unit that has too many parts to show even a notice for each, by leaving out those in the middle."""
 
 from msgspec.structs import replace
 
@@ -30,8 +30,8 @@ def items_of(unit: Unit) -> list[list[Place]]:
     return items
 
 
-def narrowed(unit: Unit, items: list[list[Place]], keep: int) -> Unit:
-    """With `keep` of its `items`, half from each end, and one notice where the others began."""
+def without_middle(unit: Unit, items: list[list[Place]], keep: int) -> Unit:
+    """The unit with only `keep` of its `items`, half from each end, and one notice where the others began."""
     middle = items[keep // 2 : len(items) - (keep - keep // 2)]
     gone = {place for item in middle for place in item}
     first, last = unit.messages[min(gone)[0]].id, unit.messages[max(gone)[0]].id
@@ -41,7 +41,7 @@ def narrowed(unit: Unit, items: list[list[Place]], keep: int) -> Unit:
     thought = max((n for n, index in gone if type(unit.messages[n].parts[index]) is Reasoning), default=None)
     spoken = (place for item in middle for place in item if type(_part(unit, place)) is not Reasoning)
     notice_at = next(spoken, middle[0][0])
-    narrow = Unit(unit.is_step)
+    shorter = Unit(unit.is_step)
     for number, message in enumerate(unit.messages):
         kept = [index for index in range(len(message.parts)) if (number, index) not in gone]
         if len(kept) < len(message.parts):
@@ -50,16 +50,17 @@ def narrowed(unit: Unit, items: list[list[Place]], keep: int) -> Unit:
                 parts.insert(sum(index < notice_at[1] for index in kept), notice)
             if not parts and number != thought:
                 continue
-            message = _holding(message, kept, tuple(parts))
-        narrow.add(message, is_query=False)
-    return narrow
+            message = _with_only(message, kept, tuple(parts))
+        shorter.add(message, is_query=False)
+    return shorter
 
 
 def _part(unit: Unit, place: Place) -> Part:
     return unit.messages[place[0]].parts[place[1]]
 
 
-def _holding(message: Message, kept: list[int], parts: tuple[Part, ...]) -> Message:
+def _with_only(message: Message, kept: list[int], parts: tuple[Part, ...]) -> Message:
+    """The message with `parts` in place of its own. Its stored outputs are renumbered to match those `kept`."""
     before = [index for index, part in enumerate(message.parts) if type(part) is Result]
     now = {index: n for n, index in enumerate(i for i in kept if type(message.parts[i]) is Result)}
     stored = tuple(replace(s, result=now[before[s.result]]) for s in message.stored if before[s.result] in now)

@@ -1,4 +1,4 @@
-"""The overview and the checkpoint as one context shows them: within its budget, and with what its cut left out."""
+"""Shortens the overview and the checkpoint for one context, and adds notes on the messages that it leaves out."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -16,20 +16,24 @@ from turnkeep.core.summary.overview import (
     OVERVIEW_TOKENS,
     SHORTENED_LABEL,
     Sections,
-    fitted_checkpoint,
     items_in,
     parse,
     render,
+    shorten_items,
 )
 
 _LEAST_PROSE_TOKENS = 40  # the first request; beyond that the ledger comes first, since a value cannot be guessed
 _LABELLED_FROM_TOKENS = 400
 
 
-def brief(
+def shorten_overview(
     overview: str, left_out: Iterable[Message], shown: Sequence[Message], max_tokens: int, ledger_tokens: int
 ) -> str:
-    """`left_out` comes newest first, and is read only as far as the budget can use it."""
+    """The overview within `max_tokens`, of which its ledger takes at most `ledger_tokens`.
+
+    `left_out` are messages that neither the overview nor the context holds, so notes on them are added. They come
+    newest first, and are read only as far as the budget can use them. What the `shown` messages say is not repeated.
+    """
     newest_first = list(islice(left_out, 50 + min(ledger_tokens, max_tokens, LEDGER_TOKENS) // 2))
     if not newest_first and not tokens.exceeds(overview, max_tokens) and ledger_fits(overview, ledger_tokens):
         return overview
@@ -58,20 +62,21 @@ def brief(
     return clip("\n".join(filter(None, (label, prose, last))), max_tokens)
 
 
-def brief_checkpoint(text: str, max_tokens: int) -> str:
-    """Its first items and its last."""
+def shorten_checkpoint(text: str, max_tokens: int) -> str:
+    """The checkpoint within `max_tokens`: its first items and its last."""
     if not tokens.exceeds(text, max_tokens):
         return text
-    return fitted_checkpoint(list(items_in(text)), max_tokens) or (GAP if max_tokens >= cost(GAP) else "")
+    return shorten_items(list(items_in(text)), max_tokens) or (GAP if max_tokens >= cost(GAP) else "")
 
 
 def ledger_fits(overview: str, ledger_tokens: int) -> bool:
+    """Whether the overview's ledger, if it has one, is within `ledger_tokens`."""
     start = f"\n{overview}".find(f"\n{ledger.HEADING}")
     return start < 0 or not tokens.exceeds(overview[start:], ledger_tokens)
 
 
 def _quotable(newest_first: list[Message], max_tokens: int) -> list[Message]:
-    """As many whole Steps as the prose could hold, and before those only the user's queries."""
+    """The messages worth taking notes on: as many whole Steps as the prose could hold, and the queries before them."""
     recent = 20 + min(max_tokens, OVERVIEW_TOKENS) // 16
     while recent < len(newest_first) and newest_first[recent - 1].results:
         recent += 1
@@ -80,7 +85,7 @@ def _quotable(newest_first: list[Message], max_tokens: int) -> list[Message]:
 
 
 def _prose(sections: Sections, max_tokens: int) -> str:
-    """A rule need not be repeated while the request that it came from is shown."""
+    """The sections as text. A rule is not repeated while the request that it came from is shown."""
     text = render(sections, max_tokens)
     rules = sections.get("instructions", ())
     unsaid = [rule for rule in rules if rule == GAP or text.count(rule) < 2]

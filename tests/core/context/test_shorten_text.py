@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.conversations import WORDS
-from turnkeep.core.context.shorten.text import abridged, clip, excerpt
+from turnkeep.core.context.shorten.text import clip, shorten_line, shorten_text
 from turnkeep.core.messages import tokens
 
 NOTICE = "[… the whole is in tr_7 …]"
@@ -16,11 +16,11 @@ texts = st.lists(st.tuples(st.sampled_from(WORDS), st.integers(1, 200)), max_siz
 
 
 def test_text_that_fits_is_returned_whole():
-    assert excerpt("a few words", 3, NOTICE, ["other"]) == "a few words"
+    assert shorten_text("a few words", 3, NOTICE, ["other"]) == "a few words"
 
 
 def test_both_ends_stand_around_the_notice_and_use_most_of_the_room():
-    result = excerpt(TEXT, 200, NOTICE)
+    result = shorten_text(TEXT, 200, NOTICE)
     first, notice, last = result.split("\n")
     assert (notice, TEXT.startswith(first), TEXT.endswith(last)) == (NOTICE, True, True)
     assert 170 <= tokens.count(result) <= 200
@@ -28,21 +28,21 @@ def test_both_ends_stand_around_the_notice_and_use_most_of_the_room():
 
 @pytest.mark.parametrize("budget", range(20, 60))
 def test_no_identifier_is_cut_in_two(budget):
-    assert set(excerpt(TEXT, budget, NOTICE).replace(NOTICE, "").split()) <= set(ORDERS)
+    assert set(shorten_text(TEXT, budget, NOTICE).replace(NOTICE, "").split()) <= set(ORDERS)
 
 
 def test_only_the_values_that_the_ends_do_not_show_are_listed():
-    result = excerpt(TEXT, 200, NOTICE, [ORDERS[0], ORDERS[1000], ORDERS[-1]])
+    result = shorten_text(TEXT, 200, NOTICE, [ORDERS[0], ORDERS[1000], ORDERS[-1]])
     assert [result.count(ORDERS[index]) for index in (0, 1000, -1)] == [1, 1, 1]
 
 
 def test_a_budget_below_the_notice_gives_the_notice():
-    assert excerpt(TEXT, 2, NOTICE) == NOTICE
+    assert shorten_text(TEXT, 2, NOTICE) == NOTICE
 
 
 @pytest.mark.parametrize("unit", ["x", " ", "漢", "😀"])
 def test_thirty_megabytes_without_a_break_are_excerpted(unit):
-    result = excerpt(unit * 30_000_000, 100, NOTICE)
+    result = shorten_text(unit * 30_000_000, 100, NOTICE)
     assert NOTICE in result
     assert tokens.count(result) <= 100
     assert unit == " " or result.startswith(unit)
@@ -51,12 +51,12 @@ def test_thirty_megabytes_without_a_break_are_excerpted(unit):
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(texts, st.integers(tokens.count(NOTICE), 300), st.lists(texts, max_size=4))
 def test_an_excerpt_fits_and_is_whole_or_says_so(text, budget, values):
-    result = excerpt(text, budget, NOTICE, values)
+    result = shorten_text(text, budget, NOTICE, values)
     assert tokens.count(result) <= budget
     assert result == text or NOTICE in result
 
 
-@pytest.mark.parametrize("shorten", [clip, abridged])
+@pytest.mark.parametrize("shorten", [clip, shorten_line])
 def test_a_shortened_line_shows_an_ellipsis(shorten):
     result = shorten(TEXT, 30)
     assert result.startswith(ORDERS[0])
