@@ -69,6 +69,10 @@ class Overloaded(TurnkeepError):
     retryable = True
 
 
+class Stale(Overloaded):
+    """A write was planned on a version of the session that is gone. Nothing was done, and its actor plans it again."""
+
+
 class NotServed(Overloaded):
     """The user's shard is down, or their slot is elsewhere. Nothing was done. Try again shortly."""
 
