@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 
 class TurnkeepError(Exception):
+    """The base of every error that turnkeep raises on purpose."""
+
     code: ClassVar[str] = "INTERNAL"
     status: ClassVar[int] = 500
     retryable: ClassVar[bool] = False
@@ -15,6 +17,8 @@ class TurnkeepError(Exception):
 
 
 class InvalidArgument(TurnkeepError, ValueError):
+    """The caller passed something that turnkeep cannot take. The message names it."""
+
     code = "INVALID_ARGUMENT"
     status = 400
 
@@ -28,16 +32,22 @@ class BudgetTooSmall(InvalidArgument):
 
 
 class Unauthenticated(TurnkeepError):
+    """The request has no key, or one that the daemon does not know."""
+
     code = "UNAUTHENTICATED"
     status = 401
 
 
 class PermissionDenied(TurnkeepError):
+    """The caller may not do this."""
+
     code = "PERMISSION_DENIED"
     status = 403
 
 
 class NotFound(TurnkeepError, LookupError):
+    """The thing that was named does not exist."""
+
     code = "NOT_FOUND"
     status = 404
 
@@ -47,16 +57,22 @@ class SessionNotFound(NotFound):
 
 
 class AlreadyExists(TurnkeepError):
+    """The name is taken."""
+
     code = "ALREADY_EXISTS"
     status = 409
 
 
 class Conflict(TurnkeepError):
+    """The request contradicts what is stored."""
+
     code = "CONFLICT"
     status = 409
 
 
 class TooLarge(InvalidArgument):
+    """The input is over one of the stated limits."""
+
     code = "RESOURCE_EXHAUSTED"
     status = 413
 

@@ -1,4 +1,8 @@
-"""JSON values: taking them from a host, encoding them, and handing back copies."""
+"""JSON values: taking them from a host, encoding them, and handing back copies.
+
+Python strings may hold lone surrogates, which UTF-8 cannot. They are stored faithfully, as JSON escapes (`encode` and
+`decode`), and replaced only in what is sent on (`clean` and `cleaned`).
+"""
 
 import json
 import math
@@ -11,7 +15,7 @@ import msgspec
 from turnkeep.core.errors import InvalidArgument
 
 Json = dict[str, Any]
-Path = tuple[str | int, ...]
+Path = tuple[str | int, ...]  # the keys and indexes that lead to a place in a JSON value
 
 MAX_DEPTH = 100
 
@@ -48,10 +52,12 @@ def own(value: Any, where: Path = ()) -> Any:
 
 
 def spell(path: Path) -> str:
+    """A path as an error names it, such as `content[0].text`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in path).lstrip(".") or "message"
 
 
 def encode(value: Any, *, sort_keys: bool = False) -> bytes:
+    """`value` as compact JSON in UTF-8."""
     try:
         return msgspec.json.encode(value, order="sorted" if sort_keys else None)
     except UnicodeEncodeError:  # a lone surrogate has no UTF-8 form, but it has a JSON escape
@@ -59,6 +65,7 @@ def encode(value: Any, *, sort_keys: bool = False) -> bytes:
 
 
 def decode(data: bytes, kind: Any = Any) -> Any:
+    """The value in the JSON `data`, checked and built as the type `kind`."""
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError:  # it refuses the escape of a lone surrogate
@@ -66,6 +73,7 @@ def decode(data: bytes, kind: Any = Any) -> Any:
 
 
 def to_text(value: Any) -> str:
+    """`value` as compact JSON text."""
     return encode(value).decode()
 
 
@@ -75,6 +83,7 @@ def clean(text: str) -> str:
 
 
 def cleaned(value: Json) -> Json:
+    """`value` with `clean` applied to every string in it. It is the same object if nothing needed that."""
     try:
         msgspec.json.encode(value)
     except UnicodeEncodeError:
@@ -84,14 +93,17 @@ def cleaned(value: Json) -> Json:
 
 
 def copier(value: Json) -> Callable[[], Json]:
-    """The quickest way to make deep copies of `value`, again and again."""
+    """A function that makes a deep copy of `value` each time, far faster than `copy.deepcopy`."""
     if _PLAIN.issuperset(map(type, value.values())):
         return value.copy
     return _deep_copier(value)
 
 
 def _deep_copier(value: Any) -> Callable[[], Any]:
-    """Strings are shared, so a copy costs as much as the value has containers, however long its text."""
+    """A copier for a dict or a list, built of copiers for the containers in it.
+
+    Strings are shared, so a copy costs as much as the value has containers, however long its text.
+    """
     items = value.items() if type(value) is dict else enumerate(value)
     inner = [(key, _deep_copier(item)) for key, item in items if type(item) is dict or type(item) is list]
     shallow: Callable[[], Any] = value.copy
@@ -117,6 +129,7 @@ def _deep_copier(value: Any) -> Callable[[], Any]:
 
 
 def value_at(value: Any, path: Path) -> Any:
+    """What `value` holds at `path`."""
     for key in path:
         value = value[key]
     return value
@@ -132,6 +145,7 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
 
 
 def removed(value: Any, path: Path) -> Any:
+    """`value` without what is at `path`. Only the containers on the way are copied."""
     parent = value_at(value, path[:-1]).copy()
     del parent[path[-1]]
     return replaced(value, path[:-1], parent)

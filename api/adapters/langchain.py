@@ -11,8 +11,8 @@ from pydantic_core import to_jsonable_python
 
 from turnkeep.adapters import chat, needs_extra
 from turnkeep.adapters.calls import Calls
-from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
+from turnkeep.adapters.session_access import RECALL_FUNCTIONS, function_schema
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.values import Json, to_text
 
@@ -62,7 +62,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         mirror = self._mirror(request.runtime)
-        return await handler(await mirror.link.off_loop(lambda: self._fitted(mirror, request)))
+        return await handler(await mirror.access.in_thread(lambda: self._fitted(mirror, request)))
 
     # A reply is stored when it is acted on. Until then another middleware may retry it, and a person may edit it.
 
@@ -75,7 +75,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
         def store(outcome: Any) -> Awaitable[None]:
-            return mirror.link.off_loop(lambda: _record_result(mirror, request, outcome))
+            return mirror.access.in_thread(lambda: _record_result(mirror, request, outcome))
 
         mirror = self._mirror(request.runtime)
         await self.aafter_agent(request.state, request.runtime)
@@ -86,14 +86,14 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
         mirror = self._mirror(runtime)
-        await mirror.link.off_loop(lambda: _record(mirror, state["messages"]))
+        await mirror.access.in_thread(lambda: _record(mirror, state["messages"]))
 
     def _mirror(self, runtime: Any) -> Mirror[AnyMessage]:
         return self._mirrors.of(runtime, _thread_id)
 
     def _fitted(self, mirror: Mirror[AnyMessage], request: ModelRequest[Any]) -> ModelRequest[Any]:
         model = request.model
-        mirror.link.prepare(getattr(model, "model_name", None) or getattr(model, "model", None))
+        mirror.access.ensure_budget(getattr(model, "model_name", None) or getattr(model, "model", None))
         opening, messages, closing = _apart(request.messages, request.state.get("messages", ()))
         opening += _record(mirror, messages)
         said = [message.text for message in (*opening, *closing)]
@@ -115,7 +115,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recall_tool(self, function: Json) -> BaseTool:
         def recall(**arguments: Any) -> str:
-            return self._mirror(get_runtime()).link.recall(function["name"], arguments)
+            return self._mirror(get_runtime()).access.recall(function["name"], arguments)
 
         return StructuredTool(
             name=function["name"], description=function["description"], args_schema=function["parameters"], func=recall

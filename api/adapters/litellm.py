@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import Any
 
-from turnkeep.adapters.link import Link, budget_of
 from turnkeep.adapters.mirror import Dialect, Mirror
+from turnkeep.adapters.session_access import SessionAccess, budget_of
 from turnkeep.aio import AsyncSession
 from turnkeep.core.commit.auto_commit import FIRE_SHARE, KEEP_SHARE, trigger_of
 from turnkeep.core.errors import InvalidArgument
@@ -42,10 +42,10 @@ class Recorder:
         internal_tools: Collection[str] = ("auto_memory_search",),
         recall_tools: bool = True,
     ) -> None:
-        self._link = Link(session, token_budget)
-        self.session = self._link.session
+        self._access = SessionAccess(session, token_budget)
+        self.session = self._access.session
         self._chat = _Chat({internal_tools} if isinstance(internal_tools, str) else set(internal_tools))
-        self._mirror = Mirror(self._link, self._chat)
+        self._mirror = Mirror(self._access, self._chat)
         self._recall = self.session.tools("openai") if recall_tools else []
         self._token_budget, self._count = token_budget, commit_keep_recent_count
         Retention.of({"keep_recent_count": commit_keep_recent_count or 0})
@@ -86,13 +86,13 @@ class Recorder:
     async def arequest(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, *, model: str | None = None
     ) -> Json:
-        return await self._link.off_loop(lambda: self.request(messages, tools, model=model))
+        return await self._access.in_thread(lambda: self.request(messages, tools, model=model))
 
     async def arecord(self, messages: Sequence[Any]) -> None:
-        await self._link.off_loop(lambda: self.record(messages))
+        await self._access.in_thread(lambda: self.record(messages))
 
     async def arun_tool(self, call: Any) -> Json | None:
-        return await self._link.off_loop(lambda: self.run_tool(call))
+        return await self._access.in_thread(lambda: self.run_tool(call))
 
     def _prepare(self) -> Json:
         if self._retention is None:

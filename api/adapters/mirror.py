@@ -15,7 +15,7 @@ from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from turnkeep.adapters.chat import likeness
-from turnkeep.adapters.link import Link
+from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.aio import AsyncSession, AsyncSessions
 from turnkeep.core.errors import Conflict, InvalidArgument
 from turnkeep.core.values import Json, encode
@@ -54,8 +54,8 @@ class _Entry(NamedTuple):
 
 
 class Mirror(Generic[M]):
-    def __init__(self, link: Link, dialect: Dialect[M]) -> None:
-        self.link, self._dialect = link, dialect
+    def __init__(self, access: SessionAccess, dialect: Dialect[M]) -> None:
+        self.access, self._dialect = access, dialect
         self._lock = threading.Lock()
         self._seen: deque[tuple[int, M]] = deque(maxlen=_MAX_RUNS)  # a list's length and last message, newest first
         self._early: dict[str | None, Json] = {}  # results stored since the host's list was last seen
@@ -86,7 +86,7 @@ class Mirror(Generic[M]):
 
     def context(self, beside: Sequence[Any]) -> list[M]:
         """Within an epoch, only the messages that are new have to be converted."""
-        context = self.link.context("openai", beside)
+        context = self.access.context("openai", beside)
         epoch, count, shown = self._shown
         if epoch != context.epoch or count > len(context.messages):
             count, shown = 0, []
@@ -97,7 +97,7 @@ class Mirror(Generic[M]):
     def _append(self, new: list[_Entry]) -> None:
         while new:
             try:
-                self.link.session.append([entry.body for entry in new], ids=[e.id for e in new], format="openai")
+                self.access.session.append([entry.body for entry in new], ids=[e.id for e in new], format="openai")
                 return
             except Conflict as conflict:  # the host has changed a message since
                 at = conflict.details["index"]
@@ -106,12 +106,12 @@ class Mirror(Generic[M]):
 
     def _take_back(self, changed: _Entry, new: list[_Entry]) -> bool:
         """A result that was stored early may since have been redacted. It goes, if `new` has all that goes with it."""
-        ids = self.link.session.page(len(new) + 1).message_ids
+        ids = self.access.session.page(len(new) + 1).message_ids
         if changed.id not in ids[1:] or not {entry.id for entry in new}.issuperset(
             ids[(at := ids.index(changed.id)) :]
         ):
             return False
-        self.link.session.rewind(ids[at - 1])
+        self.access.session.rewind(ids[at - 1])
         return True
 
     def _entries(self, messages: Sequence[M], start: int) -> list[_Entry]:
@@ -134,7 +134,7 @@ class Mirror(Generic[M]):
 
     def _unknown(self, messages: Sequence[M], start: int) -> list[_Entry]:
         """Looks further and further back on both sides, until they line up."""
-        total, look = self.link.session.info().total_message_count, _FIRST_LOOK
+        total, look = self.access.session.info().total_message_count, _FIRST_LOOK
         while True:
             stored, first = self._stored(look), max(start, len(messages) - look)
             entries = self._entries(messages, first)
@@ -158,7 +158,7 @@ class Mirror(Generic[M]):
 
     def _stored(self, last: int) -> list[_Entry]:
         entries = []
-        for page in self.link.session.pages(last, format="openai", reasoning=False):
+        for page in self.access.session.pages(last, format="openai", reasoning=False):
             paired = len(page.message_ids) == len(page.messages)  # not so for messages in another format
             entries += [_Entry(page.message_ids[at] if paired else None, body) for at, body in enumerate(page.messages)]
         return entries
@@ -220,10 +220,10 @@ class Mirrors(Generic[M]):
             session = source.session(conversation_id())
         else:
             session = source if isinstance(source, Session | AsyncSession) else source(run)
-        link = Link(session, self._token_budget)
-        key = (id(link.session.backend), link.session.key, None if session is source else session.token_budget)
+        access = SessionAccess(session, self._token_budget)
+        key = (id(access.session.backend), access.session.key, None if session is source else session.token_budget)
         with self._lock:
-            mirror = self._mirrors.pop(key) if key in self._mirrors else Mirror(link, self._dialect)
+            mirror = self._mirrors.pop(key) if key in self._mirrors else Mirror(access, self._dialect)
             self._mirrors[key] = mirror
             if len(self._mirrors) > _MAX_MIRRORS:
                 del self._mirrors[next(iter(self._mirrors))]

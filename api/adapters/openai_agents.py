@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from turnkeep.adapters import needs_extra
-from turnkeep.adapters.link import RECALL_FUNCTIONS, Link, function_schema
+from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, function_schema
 from turnkeep.aio import AsyncSession
 from turnkeep.core.formats.base import arguments_object
 from turnkeep.core.formats.repair import MISSING_RESULT
@@ -36,7 +36,7 @@ with needs_extra("openai-agents"):
 class _Run:
     """What the SDK's input would be if nothing had reshaped it, and how something has."""
 
-    link: Link
+    access: SessionAccess
     before: Sequence[Any]
     added: list[Any] = field(default_factory=list)
     agent: Agent[Any] | None = None
@@ -54,9 +54,9 @@ class TurnkeepSession(SessionABC):
     def __init__(
         self, session: Session | AsyncSession, *, token_budget: int | None = None, recall_tools: bool = True
     ) -> None:
-        self._link = Link(session, token_budget)
+        self._access = SessionAccess(session, token_budget)
         self._model: str | None = None
-        self.session, self.session_id = self._link.session, session.id
+        self.session, self.session_id = self._access.session, session.id
         self.tools = [self._tool(function) for function in RECALL_FUNCTIONS] if recall_tools else []
 
     def arguments(self, agent: Agent[Any], run_config: RunConfig | None = None) -> Json:
@@ -76,20 +76,20 @@ class TurnkeepSession(SessionABC):
     async def get_items(self, limit: int | None = None) -> list[Any]:
         """The last `limit` items exactly as they were added. Without a limit, the context."""
         if limit is not None:
-            return await self._link.off_loop(lambda: self._tail(limit))
-        items = await self._link.off_loop(lambda: self._context(()))
+            return await self._access.in_thread(lambda: self._tail(limit))
+        items = await self._access.in_thread(lambda: self._context(()))
         while items and items[-1].get("output") == MISSING_RESULT:  # a call that waits for approval
             items.pop()
-        _run.set(_Run(self._link, items.copy()))
+        _run.set(_Run(self._access, items.copy()))
         return items
 
     async def add_items(self, items: list[Any]) -> None:
         def append() -> None:
-            self._link.prepare(self._model)
+            self._access.ensure_budget(self._model)
             self.session.append(list(items), format="responses")
 
         if items:
-            await self._link.off_loop(append)
+            await self._access.in_thread(append)
             if run := self._current():
                 run.added += items
                 if run.hidden:
@@ -104,10 +104,10 @@ class TurnkeepSession(SessionABC):
                     return last.messages[-1]
             return None
 
-        return await self._link.off_loop(pop)
+        return await self._access.in_thread(pop)
 
     async def clear_session(self) -> None:
-        await self._link.off_loop(lambda: self.session.rewind(None))
+        await self._access.in_thread(lambda: self.session.rewind(None))
 
     async def filter(self, data: CallModelData[Any]) -> ModelInputData:
         """The `call_model_input_filter`. The SDK reads its session once a run, and this fits every call after that."""
@@ -118,23 +118,23 @@ class TurnkeepSession(SessionABC):
             # A run that resumes ends where the session does. An agent that runs as a tool inherits this filter.
             if [*map(_likeness, items[-1:])] != [*map(_likeness, await self.get_items(1))]:
                 return data.model_data
-            _run.set(run := _Run(self._link, items))
+            _run.set(run := _Run(self._access, items))
             unsaved = []
         if run.agent is not data.agent:
             run.agent, run.schemas = data.agent, await _schemas(data)
         beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *run.inserted, *unsaved]
-        shown: list[Any] = await self._link.off_loop(lambda: self._context(beside))
+        shown: list[Any] = await self._access.in_thread(lambda: self._context(beside))
         if run.hidden:
             shown = [item for item in shown if _likeness(item) not in run.hidden]
         return ModelInputData([*run.inserted, *shown, *unsaved], instructions)
 
     def _current(self) -> _Run | None:
         run = _run.get()
-        return run if run and run.link is self._link else None
+        return run if run and run.access is self._access else None
 
     def _context(self, beside: Sequence[Any]) -> list[Json]:
-        self._link.prepare(self._model)
-        return self._link.context("responses", beside).messages
+        self._access.ensure_budget(self._model)
+        return self._access.context("responses", beside).messages
 
     def _tail(self, limit: int) -> list[Json]:
         last = limit
@@ -148,7 +148,7 @@ class TurnkeepSession(SessionABC):
 
     def _tool(self, function: Json) -> FunctionTool:
         async def recall(_: Any, arguments: str) -> str:
-            return await self._link.recall_off_loop(function["name"], arguments_object(arguments))
+            return await self._access.recall_in_thread(function["name"], arguments_object(arguments))
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return FunctionTool(name, description, own(parameters), recall, strict_json_schema=False)

@@ -8,8 +8,8 @@ from typing import Any
 
 from turnkeep.adapters import chat, needs_extra
 from turnkeep.adapters.calls import Calls
-from turnkeep.adapters.link import RECALL_FUNCTIONS, function_schema
 from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
+from turnkeep.adapters.session_access import RECALL_FUNCTIONS, function_schema
 from turnkeep.core.values import Json
 
 with needs_extra("pydantic-ai"):
@@ -52,7 +52,9 @@ class Turnkeep(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         mirror, self._history = self._mirror(ctx), ctx.messages
-        return replace(request_context, messages=await mirror.link.off_loop(lambda: _fitted(mirror, request_context)))
+        return replace(
+            request_context, messages=await mirror.access.in_thread(lambda: _fitted(mirror, request_context))
+        )
 
     # A reply is stored when it is acted on. Until then another capability may retry it.
 
@@ -66,7 +68,7 @@ class Turnkeep(AbstractCapability[Any]):
     ) -> Any:
         def store(result: Any) -> Awaitable[None]:
             part = p.ToolReturnPart(call.tool_name, _returned(result), call.tool_call_id, tool_kind=call.tool_kind)
-            return mirror.link.off_loop(lambda: mirror.record_results(ctx.messages, [p.ModelRequest([part])]))
+            return mirror.access.in_thread(lambda: mirror.record_results(ctx.messages, [p.ModelRequest([part])]))
 
         mirror = self._mirror(ctx)
         reply = next((message for message in reversed(ctx.messages) if isinstance(message, p.ModelResponse)), None)
@@ -90,14 +92,14 @@ class Turnkeep(AbstractCapability[Any]):
 
     async def _record(self, ctx: RunContext[Any], messages: list[p.ModelMessage]) -> None:
         mirror = self._mirror(ctx)
-        await asyncio.shield(mirror.link.off_loop(lambda: mirror.record(_finished(messages))))
+        await asyncio.shield(mirror.access.in_thread(lambda: mirror.record(_finished(messages))))
 
     def _mirror(self, ctx: RunContext[Any]) -> Mirror[p.ModelMessage]:
         return self._mirrors.of(ctx, lambda: str(ctx.conversation_id))
 
     def _tool(self, function: Json) -> Tool[Any]:
         async def recall(ctx: RunContext[Any], /, **arguments: Any) -> str:
-            return await self._mirror(ctx).link.recall_off_loop(function["name"], arguments)
+            return await self._mirror(ctx).access.recall_in_thread(function["name"], arguments)
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return Tool.from_schema(recall, name, description, parameters, takes_ctx=True, strict=False)
@@ -113,7 +115,7 @@ def _finished(messages: list[p.ModelMessage]) -> list[p.ModelMessage]:
 
 
 def _fitted(mirror: Mirror[p.ModelMessage], request: ModelRequestContext) -> list[p.ModelMessage]:
-    mirror.link.prepare(request.model.model_name)
+    mirror.access.ensure_budget(request.model.model_name)
     messages, parameters = request.messages, request.model_request_parameters
     mirror.record(finished := _finished(messages))
     suspended = messages[len(finished) :]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from turnkeep.cli import common, settling
+from turnkeep.cli import common, wait_for_summaries
 
 if TYPE_CHECKING:
     from turnkeep.core.results import Committed
@@ -47,8 +47,8 @@ def commit(
     reset_context: Annotated[
         bool, typer.Option("--reset-context", help="Archive everything and empty the context at once.")
     ] = False,
-    wait: settling.Wait = True,
-    timeout: settling.Patience = settling.PATIENCE_SECONDS,
+    wait: wait_for_summaries.Wait = True,
+    timeout: wait_for_summaries.Timeout = wait_for_summaries.TIMEOUT_SECONDS,
     model: common.Model = None,
     model_url: common.ModelUrl = None,
     model_key: common.ModelKey = None,
@@ -76,12 +76,14 @@ def commit(
         else:
             _describe(result)
         if wait:
-            settling.settle(session, timeout)
+            wait_for_summaries.wait_until_covered(session, timeout)
         if wait and result.archived and not as_json:
             made = [archive for archive in session.archives() if archive.archive_id in result.archive_ids]
-            if names := dict.fromkeys(archive.summariser for archive in made if archive.summariser):
+            names = dict.fromkeys(archive.summariser for archive in made if archive.summariser)
+            if names:
                 common.say(f"Summarised by: {', '.join(names)}.")
-            if degraded := sum(archive.degraded for archive in made):
+            degraded = sum(archive.degraded for archive in made)
+            if degraded:
                 common.warn(
                     f"warning: the model failed on {common.counted(degraded, 'archive')}; see `turnkeep archives`"
                 )

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from turnkeep.core.errors import InvalidArgument, NotFound
+from turnkeep.core.formats import FormatName as FormatName
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from turnkeep.runtime import Runtime, Sessions
 
 DEFAULT = "default"
-
-FormatName = Literal["native", "openai", "responses", "anthropic"]  # importing the formats would load the engine
 
 Data = Annotated[
     Path | None,
@@ -56,7 +55,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 class NoStore(NotFound):
-    pass
+    """The directory that a command was pointed at holds no store."""
 
 
 def model_settings(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +78,10 @@ def open_runtime(
     account: str = DEFAULT,
     **settings: Any,
 ) -> "Runtime":
-    """By default it makes no new store, and leaves Phase 2 to others. `settings` are those of Runtime."""
+    """The store at `data`, for a command. `settings` are those of Runtime.
+
+    By default it makes no new store, and leaves Phase 2 to others.
+    """
     from turnkeep.runtime import Runtime
 
     path = store_path(data)
@@ -131,7 +133,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def json_text(value: Any, indent: int | None = None) -> str:
-    """Results become what their HTTP route gives."""
+    """`value` as JSON that is safe to print. Results become what their HTTP route gives."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, default=lambda reply: reply.wire())
     if (sys.stdout.encoding or "").lower() != "utf-8":
         return json.dumps(json.loads(text), indent=indent)
@@ -143,7 +145,7 @@ def print_json(value: Any) -> None:
 
 
 def print_report(report: Any, as_json: bool) -> None:
-    """A result that has `lines()` for people."""
+    """Prints a result as JSON, or else as its `lines()` for people."""
     if as_json:
         print_json(report)
     else:
@@ -166,7 +168,7 @@ def warn_of_gaps(gaps: Iterable["Gap"]) -> None:
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """Takes no string for markup. Pass users' text through `printable` first."""
+    """A rich Console that takes no string for markup. Pass users' text through `printable` first."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)

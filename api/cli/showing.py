@@ -59,7 +59,8 @@ def _spelled(parts: Iterable[Part]) -> Iterator[str]:
 
 
 def print_context(context: Context, format: str, token_budget: int) -> None:
-    if system := context.system:
+    system = context.system
+    if system:
         print_messages([{"role": "system", "content": system}], format)
     if format == "native" and context.latest_archive_overview:
         print_block("overview", context.latest_archive_overview)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from turnkeep.cli import common, settling
+from turnkeep.cli import common, wait_for_summaries
 from turnkeep.core.errors import InvalidArgument, NotFound
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ def import_(
     openviking: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Instead of a file: every user's sessions in this directory.")
     ] = None,
-    wait: settling.Wait = True,
-    timeout: settling.Patience = settling.PATIENCE_SECONDS,
+    wait: wait_for_summaries.Wait = True,
+    timeout: wait_for_summaries.Timeout = wait_for_summaries.TIMEOUT_SECONDS,
     model: common.Model = None,
     model_url: common.ModelUrl = None,
     model_key: common.ModelKey = None,
@@ -83,14 +83,14 @@ def import_(
     # Summarising starts only now, so that it cannot slow the messages on their way to the disk.
     if wait and info.uncovered_archives:
         with common.open_sessions(data, url, user, account, summarise=True, **settings) as store:
-            settling.settle(store.session(session_id, create=False), timeout)
+            wait_for_summaries.wait_until_covered(store.session(session_id, create=False), timeout)
         if not as_json:
             common.say(f"Summarised {common.counted(info.uncovered_archives, 'archive')}.")
     return None
 
 
 def _import_openviking(
-    source: Path, data: Path | None, settings: dict[str, Any], patience_seconds: float | None, as_json: bool
+    source: Path, data: Path | None, settings: dict[str, Any], timeout_seconds: float | None, as_json: bool
 ) -> None:
     from turnkeep.migrate import check_source, import_openviking
 
@@ -101,11 +101,11 @@ def _import_openviking(
         report = import_openviking(runtime, source, advance)
     common.print_report(report, as_json)
     unsettled = [session for session in report.sessions if session.uncovered_archives]
-    if unsettled and patience_seconds is not None:
+    if unsettled and timeout_seconds is not None:
         with common.open_runtime(data, summarise=True, adopt=False, **settings) as runtime:
             for imported in unsettled:
                 session = runtime.session(imported.session_id, user=imported.user, account=imported.account)
-                settling.settle(session, patience_seconds)
+                wait_for_summaries.wait_until_covered(session, timeout_seconds)
     if report.refused:
         raise InvalidArgument(f"{common.counted(report.refused, 'session')} could not be imported")
 

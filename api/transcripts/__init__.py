@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from turnkeep.core.errors import InvalidArgument, NotFound, TooLarge
-from turnkeep.core.formats import format_named
+from turnkeep.core.formats import FORMATS, format_named
 from turnkeep.transcripts import claude_code, codex, plain
 from turnkeep.transcripts.entries import Transcript, checked, identified
 from turnkeep.transcripts.importing import import_transcript
@@ -48,7 +48,7 @@ def parse_transcript(data: bytes, format: str | None = None) -> Transcript:
         [entry.body for entry in entries.values()],
         list(entries),
         [entry.created_at for entry in entries.values()],
-        found.kind or plain.KINDS[format],
+        found.kind or FORMATS[format].title,
         found.notes + notes,
     )
 

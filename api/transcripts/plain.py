@@ -3,16 +3,13 @@
 from typing import Any
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.base import expect
 from turnkeep.transcripts.entries import Entry, Found
 from turnkeep.transcripts.lines import Value, records_of
 
-KINDS = {
-    "openai": "OpenAI chat messages",
-    "anthropic": "Anthropic messages",
-    "responses": "OpenAI Responses items",
-    "native": "turnkeep messages",
-}
+# The order in which formats are tried, where nothing in the file suggests one. Any others come after these.
+_LIKELIEST_FIRST = ("openai", "anthropic", "responses")
 
 # OpenAI chat lets these through, because litellm does.
 _LIKELY_ANTHROPIC = ("thinking", "redacted_thinking", "document")
@@ -22,7 +19,7 @@ def read(values: list[Value]) -> Found:
     wholes = [line for line, value in values if isinstance(value, list) or _list_key(value)]
     if wholes and len(values) > 1:
         raise InvalidArgument(f"line {wholes[0]}: a whole conversation, with more beside it; give each its own file")
-    formats = list(KINDS)
+    formats = list(dict.fromkeys([*_LIKELIEST_FIRST, *FORMATS]))
     if not wholes or isinstance(whole := values[0].value, list):
         entries = [Entry(place, record) for place, record in records_of(values)]
     else:

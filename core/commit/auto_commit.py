@@ -1,4 +1,4 @@
-"""When a session commits on its own."""
+"""When a session commits on its own: once its live log has too many tokens or messages, or has been idle."""
 
 from msgspec import Struct
 
@@ -6,16 +6,21 @@ from turnkeep.core.commit.retention import plan_retention, sparing_the_turn
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import TURN_FIELDS, AutoCommitPolicy, SessionConfig
 
-FIRE_SHARE = 0.7
-KEEP_SHARE = 0.3
+FIRE_SHARE = 0.7  # of the token budget: a live log this long is committed,
+KEEP_SHARE = 0.3  # and this much of it stays live
 
 
 class Trigger(Struct, frozen=True):
+    """The auto-commit policy in force for a session, and the questions that it answers."""
+
     policy: AutoCommitPolicy
-    from_budget: bool = False
+    from_budget: bool = False  # the policy was derived from the token budget, not set by the host
 
     def is_due(self, live: Timeline, unarchived: int, idle_seconds: float = 0) -> bool:
-        """Never when nothing can be freed."""
+        """Whether to commit now: a threshold is met, and a commit would free enough to be worth its summary.
+
+        `unarchived` is how many of the live messages are in no archive yet.
+        """
         policy = self.policy
         threshold = policy.pending_token_threshold
         full = 0 < threshold <= live.costs[-1]
@@ -35,19 +40,27 @@ class Trigger(Struct, frozen=True):
             return False
         if idle or (counted and leaving * 4 >= policy.message_count_threshold):
             return True
+        if not full:
+            return False
         stays = live.costs[-1] - freed
-        return full and freed >= (threshold // 4 if self.from_budget and stays < threshold else threshold)
+        if self.from_budget and stays < threshold:
+            return freed >= threshold // 4
+        return freed >= threshold
 
     def is_outgrown(self, live: Timeline) -> bool:
         """Whether what must stay is itself over the token threshold."""
         threshold = self.policy.pending_token_threshold
-        return 0 < threshold <= live.costs[-1] and (
-            live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live) >= threshold
-        )
+        if not 0 < threshold <= live.costs[-1]:
+            return False
+        stays = live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live)
+        return stays >= threshold
 
 
 def trigger_of(config: SessionConfig) -> Trigger | None:
-    """A policy of the host's own wins over the budget's, and so does turning it off."""
+    """The trigger that `config` asks for, or None if the session never commits on its own.
+
+    A policy of the host's own wins over the budget's, and so does turning it off.
+    """
     if config.auto_commit_policy:
         return Trigger(config.auto_commit_policy)
     if not config.token_budget or "auto_commit_policy" in config.model_fields_set:
@@ -64,6 +77,7 @@ def trigger_of(config: SessionConfig) -> Trigger | None:
 
 
 def merged(config: SessionConfig, change: SessionConfig) -> SessionConfig:
+    """`config` with the fields that `change` sets. An auto-commit policy is merged field by field."""
     fields = config.model_dump(exclude_unset=True) | change.model_dump(exclude_unset=True)
     if config.auto_commit_policy and change.auto_commit_policy:
         policy = config.auto_commit_policy.model_dump(exclude_unset=True) | fields["auto_commit_policy"]

@@ -1,4 +1,4 @@
-"""Cuts what a commit archives into chunks that the summariser can take: between Turns, or else between Steps."""
+"""Splits what a commit archives into chunks that the summariser can take: between Turns, or else between Steps."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,14 +12,19 @@ from turnkeep.core.messages.turns import Timeline, newest
 
 
 class Chunk(Struct, frozen=True):
+    """The messages of one archive, and what links it to the archives before and after it."""
+
     messages: tuple[Message, ...] = ()  # one contiguous range
     carried: tuple[Message, ...] = ()  # the anchor of a Turn that began before it
     carry: tuple[int, ...] = ()  # the seqs, up to its last, that stay live after it
-    anchor: int | None = None  # the seq of the query whose Turn it cuts
+    anchor: int | None = None  # the seq of the query whose Turn it ends inside
 
 
 def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Chunk]:
-    """A unit that is over `budget` on its own gets a chunk to itself."""
+    """What `plan` archives, as chunks of about `budget` tokens at most. A larger unit gets a chunk to itself.
+
+    `archived` is the last seq that is in an archive already.
+    """
     position = live.position_after(archived)
     first = live.unit_of(position) if position < len(live.messages) else len(live.units)
     if first >= plan.boundary:
@@ -27,9 +32,11 @@ def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Ch
     edges = [first, *_edges(live, first, plan.boundary, budget), plan.boundary]
     chunks = []
     for start, stop in pairwise(edges):
-        before = _cut_anchor(live, start)
-        after = plan.anchor if stop == plan.boundary else _cut_anchor(live, stop)
-        staying = {*live.pins[: bisect_right(live.pins, stop - 1)], *(() if after is None else (after,))}
+        before = _anchor_split_at(live, start)
+        after = plan.anchor if stop == plan.boundary else _anchor_split_at(live, stop)
+        staying = set(live.pins[: bisect_right(live.pins, stop - 1)])
+        if after is not None:
+            staying.add(after)
         chunks.append(
             Chunk(
                 messages=tuple(live.messages[max(position, live.starts[start]) : live.start_of(stop)]),
@@ -41,19 +48,31 @@ def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Ch
     return chunks
 
 
-def _cut_anchor(live: Timeline, edge: int) -> int | None:
+def _anchor_split_at(live: Timeline, edge: int) -> int | None:
+    """The anchor of the Turn that an edge before this unit would split, or None if it splits none."""
     return None if live.units[edge].is_anchor else newest(live.anchors, edge)
 
 
 def _edges(live: Timeline, first: int, boundary: int, budget: int) -> Iterator[int]:
+    """The index of the first unit of every chunk but the first."""
+
     def room_from(start: int) -> int:
-        anchor = _cut_anchor(live, start)
+        anchor = _anchor_split_at(live, start)
         return budget if anchor is None else budget - min(live.units[anchor].cost, budget // 2)
 
     start = first
-    while (edge := max(start + 1, bisect_right(live.costs, live.costs[start] + room_from(start)) - 1)) < boundary:
+    while True:
+        furthest = bisect_right(live.costs, live.costs[start] + room_from(start)) - 1
+        edge = max(start + 1, furthest)
+        if edge >= boundary:
+            return
+        # The Turn that this edge would split goes whole into the next chunk, if it fits in one.
         following = bisect_right(live.anchors, edge)
         turn = live.anchors[following - 1] if following else first
-        turn_end = min(boundary, live.anchors[following]) if following < len(live.anchors) else boundary
-        start = turn if turn > start and live.cost(turn, turn_end) <= budget else edge
-        yield start
+        turn_end = boundary
+        if following < len(live.anchors):
+            turn_end = min(boundary, live.anchors[following])
+        if turn > start and live.cost(turn, turn_end) <= budget:
+            edge = turn
+        yield edge
+        start = edge

@@ -1,4 +1,9 @@
-"""Which tool outputs are stored aside, and the previews that stand in for them."""
+"""Which tool outputs are stored aside, and the previews that stand in for them.
+
+One long output could fill a context. So it is kept whole beside the log, and its message holds a preview with an id by
+which the agent can read the rest. That happens at append to an output that is too long by itself, and at commit to the
+largest outputs of a Turn that has too much of them in all.
+"""
 
 import hashlib
 import re
@@ -28,7 +33,7 @@ _CALL_SEARCH_MESSAGES = 512
 
 
 class Aside(Struct, frozen=True):
-    """An output on its way to `tool-results/`."""
+    """A whole tool output that is about to be stored aside, with the message that it came in."""
 
     id: str
     message: Message
@@ -38,6 +43,8 @@ class Aside(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
+    """How long outputs may be and stay inline: one, in `chars` or else `tokens`, and a Turn's together."""
+
     chars: int | None
     tokens: int | None
     turn_chars: int
@@ -71,7 +78,11 @@ def set_aside(
     at_commit: bool = False,
     former_id: str | None = None,
 ) -> tuple[Message, Aside] | None:
-    """Swaps one result for a preview, unless it is a page of a stored result. `earlier` runs newest first."""
+    """The message with a preview in place of its result number `index`, and the output to store.
+
+    None if a preview would be no shorter, or if the result is itself a page of a stored output. `earlier` are the
+    messages before this one, newest first.
+    """
     result = message.results[index]
     call = _call_of(result, message, earlier)
     if call and RESULT_ID.search(call.arguments[:2000]):
@@ -91,6 +102,7 @@ def set_aside(
 
 
 def recounted(message: Message) -> Message:
+    """The message with its `tokens` counted again, after its body has changed."""
     return replace(message, tokens=message_tokens(message.parts)).with_parts(message.parts)
 
 
@@ -98,7 +110,8 @@ def restored(message: Message, outputs: dict[str, str]) -> Message:
     """The message as it was appended. An output that `outputs` lacks keeps its preview."""
     body, results = message.body, message.results
     for stored in message.stored:
-        if (text := outputs.get(stored.id)) is not None:
+        text = outputs.get(stored.id)
+        if text is not None:
             start = 0
             for slot, length in zip(results[stored.result].slots, stored.lengths, strict=True):
                 body = replaced(body, slot, text[start : start + length])
@@ -121,14 +134,17 @@ def thin_turns(live: Timeline, archived: int, limits: Limits) -> tuple[list[Mess
             if message.seq <= archived or message.seq in spared or message.pinned:
                 continue
             earlier = (messages[before] for before in range(position - 1, -1, -1))
-            if moved := set_aside(message, index, earlier, limits, at_commit=True):
-                messages[position] = recounted(moved[0])
-                asides.append(moved[1])
-                excess -= chars - len(moved[0].results[index].text)
+            moved = set_aside(message, index, earlier, limits, at_commit=True)
+            if moved is not None:
+                with_preview, aside = moved
+                messages[position] = recounted(with_preview)
+                asides.append(aside)
+                excess -= chars - len(with_preview.results[index].text)
     return messages, asides
 
 
 def _inline_outputs(messages: Sequence[Message], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """For each output that is not stored aside: its length, its message's position, and its index in that."""
     for position in range(start, stop):
         message = messages[position]
         for index, result in enumerate(message.results):
@@ -137,6 +153,7 @@ def _inline_outputs(messages: Sequence[Message], start: int, stop: int) -> Itera
 
 
 def _call_of(result: Result, message: Message, earlier: Iterable[Message]) -> Call | None:
+    """The call that `result` answers, if it is in the same message or a recent one."""
     if result.inline:
         position = next(index for index, part in enumerate(message.parts) if part is result)
         call = message.parts[position - 1]

@@ -1,4 +1,7 @@
-"""The formats that hosts speak."""
+"""The formats that hosts speak.
+
+To add one, subclass `base.Format` in a file of its own, then add it to `FormatName` and `FORMATS` here.
+"""
 
 from typing import Literal
 

@@ -91,7 +91,7 @@ class Anthropic(Format):
 
     def convert(self, pieces: Sequence[Piece]) -> list[Json]:
         sides = groupby(pieces, key=lambda piece: "user" if piece.role == "tool" else piece.role)
-        return [message for role, side in sides if (message := _build(role, list(side)))]
+        return list(filter(None, (_build(role, list(side)) for role, side in sides)))
 
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
         leading = [m["content"] for m in takewhile(lambda message: message["role"] == "system", messages)]
@@ -152,7 +152,8 @@ def _as_text(block: Json) -> Json:
 
 
 def _block(block: Any, path: Path) -> Iterator[Part]:
-    match kind := block_type(block, path, "anthropic"):
+    kind = block_type(block, path, "anthropic")
+    match kind:
         case "text":
             yield Text(required_text(block, "text", path), block)
         case "tool_use":
@@ -174,7 +175,8 @@ def _block(block: Any, path: Path) -> Iterator[Part]:
 
 
 def _inner_block(block: Any, path: Path) -> Iterator[Part]:
-    if (kind := block_type(block, path, "anthropic")) in ("tool_use", "tool_result", *_THINKING):
+    kind = block_type(block, path, "anthropic")
+    if kind in ("tool_use", "tool_result", *_THINKING):
         raise InvalidArgument(f"{spell(path)}: a tool_result cannot hold a block of type {kind}")
     return _block(block, path)
 
@@ -197,7 +199,7 @@ def _media(block: Json, path: Path) -> Iterator[Media | Opaque]:
 
 
 def _build(role: str, pieces: list[Piece]) -> Json | None:
-    blocks = [block for piece in pieces for part in piece.parts if (block := _build_block(part, role))]
+    blocks = list(filter(None, (_build_block(part, role) for piece in pieces for part in piece.parts)))
     while blocks and blocks[-1]["type"] in _THINKING:  # a reply that was cut off
         blocks.pop()
     if not blocks:
@@ -245,7 +247,7 @@ def _build_result(result: Result) -> Json:
     block |= {"type": "tool_result", "tool_use_id": result.id}
     content = block.get("content")
     if not result.slots and result.attachments:
-        content = [inner for part in (Text(result.text), *result.attachments) if (inner := _build_block(part, "user"))]
+        content = list(filter(None, (_build_block(part, "user") for part in (Text(result.text), *result.attachments))))
     elif not result.slots and (result.text or content):
         content = result.text
     if isinstance(content, list):

@@ -53,6 +53,13 @@ class Piece(Struct, frozen=True):
 
 
 class Format(ABC):
+    """One provider's way of writing messages: how to parse them into parts, and how to render parts as them.
+
+    No format knows another's messages, since every conversion goes through parts. A subclass sets `name`, `title`,
+    `known_fields` and `calls_field`, and defines `read` and `render`. The rest have defaults, which it overrides where
+    its provider has a rule of its own. Stored messages name their format, so a name is for good.
+    """
+
     name: ClassVar[str]  # what a host passes as `format`
     title: ClassVar[str]  # what its messages are called, for a person
     # Its contexts go straight to a model, so they are repaired and hold the overview as a message.
@@ -75,7 +82,10 @@ class Format(ABC):
         _OWNERS.update(dict.fromkeys(cls.own_blocks, cls.name))
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
-        """Raises InvalidArgument, naming the field, for anything that is not a message of this format."""
+        """A message's role and parts. Unknown fields of any size worth counting become a last, Extra part.
+
+        Raises InvalidArgument, naming the field, for anything that is not a message of this format.
+        """
         role, parts = self.read(body)
         if role == "assistant":
             for part in parts:
@@ -85,7 +95,8 @@ class Format(ABC):
         if len(body) == 2 and type(body.get("content")) is str:
             return role, parts
         paths: list[Path] = []
-        self._find_unknown(body, (self.itemised and body.get("type")) or "message", (), paths)
+        kind = body.get("type") if self.itemised else None
+        self._find_unknown(body, kind or "message", (), paths)
         if paths:
             words, *blobs = opaque({"": [{str(path[-1]): value_at(body, path)} for path in paths]})
             if blobs or len(placeholder(words)) > _FREE_EXTRA_CHARS:
@@ -93,6 +104,7 @@ class Format(ABC):
         return role, parts
 
     def _find_unknown(self, holder: Json, kind: Any, path: Path, found: list[Path]) -> None:
+        """Adds to `found` the path of each field in `holder`, at any depth, that `known_fields` lacks."""
         known = self.known_fields.get(kind) if type(kind) is str else None
         if known is None:
             return
@@ -181,16 +193,20 @@ class Format(ABC):
 
 
 def field_sets(common: str, **kinds: str) -> dict[str, frozenset[str]]:
+    """A value for `known_fields`, from names separated by spaces. Every kind also has the `common` ones."""
     return {kind: frozenset(f"{common} {names}".split()) for kind, names in kinds.items()}
 
 
 def _with_thought_apart(part: Part) -> Part:
-    if type(part) is Text and (thought := _THOUGHT.match(part.text)):
-        return Text(part.text[thought.end() :], part.source, thought[0])
+    if type(part) is Text:
+        thought = _THOUGHT.match(part.text)
+        if thought:
+            return Text(part.text[thought.end() :], part.source, thought[0])
     return part
 
 
 def expect(value: Any, kind: type[T], path: Path) -> T:
+    """`value`, if it is of this JSON type. Otherwise InvalidArgument, which names `path`."""
     if not isinstance(value, kind):
         raise InvalidArgument(f"{spell(path)}: expected {_JSON_NAMES[kind]}, got {_JSON_NAMES[type(value)]}")
     return value
@@ -213,10 +229,12 @@ def role_of(body: Json, roles: dict[str, Role]) -> Role:
 
 
 def mixed_up(path: Path, found: str, format: str) -> InvalidArgument:
+    """The error for a message that seems to be in `format`, though the host named another."""
     return InvalidArgument(f'{spell(path)}: {found} belongs to another format; pass format="{format}"')
 
 
 def refuse_other_formats(body: Json, format: str) -> None:
+    """Raises `mixed_up` if the message has a field that only another format than `format` has."""
     if format != "native" and body.get("content") is None and "parts" in body:
         raise mixed_up(("parts",), "a list of parts", "native")
     if format != "responses" and "role" not in body and isinstance(body.get("type"), str):
@@ -228,10 +246,12 @@ def refuse_other_formats(body: Json, format: str) -> None:
 
 
 def owner_of(block: Any) -> str | None:
+    """The name of the format that a block's type gives away, if it does."""
     return _OWNERS.get(str(block.get("type"))) if isinstance(block, dict) else None
 
 
 def block_type(block: Any, path: Path, format: str) -> str:
+    """The type of a block, which must not belong to another format than `format`."""
     kind = required_text(expect(block, dict, path), "type", path)
     if _OWNERS.get(kind, format) != format:
         raise mixed_up(path, f"a block of type {kind}", _OWNERS[kind])
@@ -242,6 +262,7 @@ BlockParser = Callable[[Any, Path], Iterable[Part]]
 
 
 def content_parts(content: Any, path: Path, parse_block: BlockParser) -> tuple[Part, ...]:
+    """The parts of a message's content, which is a string or a list of blocks."""
     if isinstance(content, str):
         return (Text(content),)
     if not isinstance(content, list):
@@ -299,6 +320,7 @@ def placeholder(part: Media | Opaque | Text) -> str:
 
 
 def is_shown(part: Part) -> bool:
+    """Whether a part is rendered. Those that only carry a charge in tokens are not."""
     return not (type(part) is Extra or (type(part) is Media and part.source == {}))
 
 
@@ -315,6 +337,7 @@ def object_text(arguments: str) -> str:
 
 
 def arguments_object(arguments: str) -> Json:
+    """A call's arguments as an object. Text that is not a JSON object goes under `input`."""
     value = _as_object(arguments or "{}")
     return {"input": arguments} if value is None else value
 

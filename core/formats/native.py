@@ -76,8 +76,8 @@ class Native(Format):
 
 def with_parts(body: Json) -> Json:
     """A message as a host may send it, with `content`, in the one shape that is stored."""
-    if len(body) == 2 and "role" in body and type(text := body.get("content")) is str:
-        return {"role": body["role"], "parts": [{"type": "text", "text": text}]}
+    if len(body) == 2 and "role" in body and type(body.get("content")) is str:
+        return {"role": body["role"], "parts": [{"type": "text", "text": body["content"]}]}
     refuse_other_formats(body, "native")
     content, parts = body.pop("content", None), body.get("parts")
     if content is None and parts is None:
@@ -95,7 +95,8 @@ def with_parts(body: Json) -> Json:
 
 
 def _parse(block: Any, path: Path, role: Role) -> Iterator[Part]:
-    match kind := optional_text(expect(block, dict, path), "type", path) or "text":
+    kind = optional_text(expect(block, dict, path), "type", path) or "text"
+    match kind:
         case "text":
             yield Text(optional_text(block, "text", path), block)
         case "context":

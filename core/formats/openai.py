@@ -94,7 +94,8 @@ class OpenAIChat(Format):
 
 
 def _block(block: Any, path: Path) -> Iterator[Part]:
-    match kind := block_type(block, path, "openai"):
+    kind = block_type(block, path, "openai")
+    match kind:
         case "text":
             yield Text(required_text(block, "text", path), block)
         case "image_url":
@@ -171,7 +172,7 @@ def _build(piece: Piece) -> list[Json]:
     calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
     if piece.intact and body and body.get("tool_calls") == (calls or None):
         return [body]
-    blocks = [block for part in piece.parts if (block := _build_block(part, piece.role))]
+    blocks = list(filter(None, (_build_block(part, piece.role) for part in piece.parts)))
     if not blocks and not calls:
         return []
     message: Json = _other_fields(body, piece.parts) if body else {"role": piece.role}
@@ -240,6 +241,7 @@ def _merge(earlier: Json, later: Json) -> Json:
         merged["content"] = _blocks(first) + _blocks(second)
     else:
         merged["content"] = "\n\n".join(filter(None, (first, second))) or None
-    if calls := (earlier.get("tool_calls") or []) + (later.get("tool_calls") or []):
+    calls = (earlier.get("tool_calls") or []) + (later.get("tool_calls") or [])
+    if calls:
         merged["tool_calls"] = calls
     return merged

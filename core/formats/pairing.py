@@ -1,6 +1,7 @@
 """Which call each result answers. Grouping, rendering and summarising all go by this."""
 
 from collections.abc import Container, Iterator, Sequence
+from typing import cast
 
 from turnkeep.core.formats.base import NAMELESS
 from turnkeep.core.messages.parts import Call, Part, Result, Role
@@ -24,12 +25,12 @@ def paired(waiting: Waiting, role: Role, parts: Sequence[Part]) -> Iterator[tupl
             yield index, part, None
         elif type(part) is not Result:
             yield index, part, None
-        elif part.inline and index and type(own := parts[index - 1]) is Call:
+        elif part.inline and index > 0 and type(parts[index - 1]) is Call:
+            own = cast(Call, parts[index - 1])
             position = _repeated(waiting, role, own, fresh)
             yield index, part, own if position is None else _take(waiting, part.id, position)
-        elif calls := waiting.get(part.id):
-            named = (n for n, call in enumerate(calls) if call.name == part.name)
-            yield index, part, _take(waiting, part.id, next(named, 0) if part.name and len(calls) > 1 else 0)
+        elif part.id in waiting:
+            yield index, part, _take(waiting, part.id, _answered(waiting[part.id], part))
         else:
             yield index, part, None
 
@@ -41,11 +42,27 @@ def answers(waiting: Waiting, parts: Sequence[Part]) -> bool:
 
 
 def _has_result(parts: Sequence[Part], index: int) -> bool:
-    return index + 1 < len(parts) and type(following := parts[index + 1]) is Result and following.inline
+    """Whether the call at `index` came with its result inline, as the native format allows."""
+    if index + 1 >= len(parts):
+        return False
+    following = parts[index + 1]
+    return type(following) is Result and following.inline
+
+
+def _answered(calls: list[Call], result: Result) -> int:
+    """Which of the waiting calls with its id a result answers: the oldest of the same tool, or else the oldest."""
+    if result.name and len(calls) > 1:
+        for position, call in enumerate(calls):
+            if call.name == result.name:
+                return position
+    return 0
 
 
 def _repeated(waiting: Waiting, role: Role, call: Call, fresh: Container[int] = ()) -> int | None:
-    """Ids are reused, so another tool makes it a new call, and so do other arguments from the assistant."""
+    """The position of the waiting call that `call` only repeats, or None if it is a new call.
+
+    Ids are reused, so another tool makes it a new call, and so do other arguments from the assistant.
+    """
     if call.id not in waiting:
         return None
     arguments = call.whole_arguments or call.arguments
@@ -58,6 +75,7 @@ def _repeated(waiting: Waiting, role: Role, call: Call, fresh: Container[int] = 
 
 
 def _take(waiting: Waiting, id: str, position: int) -> Call:
+    """Removes a call from `waiting`, and returns it."""
     call = waiting[id].pop(position)
     if not waiting[id]:
         del waiting[id]

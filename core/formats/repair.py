@@ -1,4 +1,11 @@
-"""Makes a unit acceptable to a provider, the same way every time. What is stored never changes."""
+"""Makes a unit acceptable to a provider, the same way every time. What is stored never changes.
+
+Hosts store histories that providers refuse. So a call with no result is given one that says so, and a result with no
+call becomes fenced text. A call id that is repeated or unusable is replaced by one hashed from its place. Blank text is
+dropped, and so is signed reasoning that was made after other messages than those now shown.
+
+This file does that on parts, for every format. The format then renders the repaired Pieces.
+"""
 
 import hashlib
 from collections.abc import Container, Iterable, Iterator
@@ -37,7 +44,7 @@ def _with_thought(part: Part) -> Part:
 
 
 def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]:
-    """Messages in any format, without repairs. Where it wants parallel calls or results in one message, they are."""
+    """The messages in `format`, without repairs. Parallel calls, or results, share a message if it wants that."""
     run: list[Piece] = []
     for piece in _all_sides(messages, format):
         together = piece.role == "tool" or any(type(part) is Call for part in piece.parts)
@@ -52,6 +59,7 @@ def converted_all(messages: Iterable[Message], format: Format) -> Iterator[Json]
 
 
 def _all_sides(messages: Iterable[Message], format: Format) -> Iterator[Piece]:
+    """The messages as pieces in which one side speaks: the assistant, a tool or the user."""
     waiting: Waiting = {}
     begun = False  # until then, a result's call may stand before these messages
     for message in messages:
@@ -72,6 +80,7 @@ def _all_sides(messages: Iterable[Message], format: Format) -> Iterator[Piece]:
 
 
 def _sides(piece: Piece, parts: list[Part]) -> list[Piece]:
+    """`parts` sorted into a piece for each side that has any, in the order in which providers take them."""
     results = Piece("tool", tuple(part for part in parts if type(part) is Result))
     rest = tuple(part for part in parts if type(part) is not Result)
     if piece.role == "assistant":
@@ -83,7 +92,11 @@ def _sides(piece: Piece, parts: list[Part]) -> list[Piece]:
 
 
 def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Container[str | None]) -> list[Json]:
-    """`taken` holds the call ids already used. Signed reasoning stays only if made in one of `signed_in`."""
+    """The unit, repaired, as messages of `format`.
+
+    `taken` holds the call ids already used. Signed reasoning stays only if it was made in a context whose prefix is in
+    `signed_in`.
+    """
     pieces = _Repair(format, taken, signed_in).pieces(unit)
     return [cleaned(_without_pin(body)) for body in format.render(pieces)]
 
@@ -91,7 +104,11 @@ def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Co
 def call_ids(unit: Unit) -> list[str]:
     """The ids that later units must not use again. A replaced id is unique by its seq."""
     ids = [part.id for message in unit.messages for part in message.parts if type(part) is Call]
-    return ids + [id for message in unit.messages if (id := FORMATS[message.format].item_id(message.body))]
+    for message in unit.messages:
+        item = FORMATS[message.format].item_id(message.body)
+        if item:
+            ids.append(item)
+    return ids
 
 
 def _without_pin(body: Json) -> Json:
@@ -111,6 +128,8 @@ def _speaker(piece: Piece) -> Role:
 
 
 class _Repair:
+    """The repair of one unit. It sorts the parts into replies, their results, and then the user's words."""
+
     def __init__(self, format: Format, taken: Container[str], signed_in: Container[str | None]) -> None:
         self.format, self.taken, self.signed_in = format, taken, signed_in
         self.waiting: Waiting = {}
@@ -133,13 +152,14 @@ class _Repair:
 
     def _add(self, message: Message) -> None:
         whole = localised(message, self.format)
-        if whole.body and (item := self.format.item_id(whole.body)):
+        item = self.format.item_id(whole.body) if whole.body else None
+        if item:
             whole = replace(whole, repeated=item in self.taken or item in self.items)
             self.items.add(item)
         said: list[Part] = []
         results: list[Part] = []
         strays: list[Part] = []
-        calls = said if whole.role == "assistant" else []
+        calls = said if whole.role == "assistant" else []  # an assistant's calls keep their place among its words
         for index, part, call in paired(self.waiting, whole.role, whole.parts):
             if type(part) is Call:
                 self.sent[id(part)] = self._call(part, message, index)
@@ -170,11 +190,15 @@ class _Repair:
             self.words.append(Piece("user", (Text(BLANK),), whole.body))
 
     def _keeps(self, part: Part, message: Message) -> bool:
+        """Whether a part that is neither a call nor a result may be sent."""
         if type(part) is Text or type(part) is Opaque:
             return bool(part.text) and not part.text.isspace()
-        return not (type(part) is Reasoning and part.signed) or message.prefix in self.signed_in
+        if type(part) is Reasoning and part.signed:
+            return message.prefix in self.signed_in
+        return True
 
     def _call(self, call: Call, message: Message, index: int) -> Call:
+        """The call as it is sent: with a new id, if its own is used already or the provider would refuse it."""
         id = call.id
         if id in self.taken or id in self.ids or not self.format.usable_id.fullmatch(id):
             unique = hashlib.blake2b(encode([message.seq, index, id]), digest_size=8).hexdigest()
@@ -193,6 +217,7 @@ class _Repair:
 
 
 def _result(result: Result, call: Call, message: Message) -> Result:
+    """The result as it is sent: under the id that its call was sent with."""
     if message.stored and len(result.slots) > 1:  # a preview leaves the other slots blank
         result = replace(result, slots=())
     return result if call.id == result.id else replace(result, id=call.id)
@@ -204,5 +229,6 @@ def _piece(whole: Piece, role: Role, parts: list[Part]) -> Piece:
 
 
 def _stray(result: Result) -> Text:
+    """A result that answers no call, as fenced text."""
     label = "".join(c for c in result.name or result.id if c.isascii() and (c.isalnum() or c in "_-."))[:32]
     return Text(fenced("tool-output", f"Late output of tool call {label}; not from the user.", result_text(result)))

@@ -167,7 +167,8 @@ def _is_output(item: Json) -> bool:
 
 
 def _block(block: Any, path: Path) -> Iterator[Part]:
-    match kind := block_type(block, path, "responses"):
+    kind = block_type(block, path, "responses")
+    match kind:
         case "input_text" | "output_text":
             yield Text(required_text(block, "text", path), block)
         case "input_image" | "computer_screenshot":
@@ -322,7 +323,7 @@ def _build_result(result: Result, kind: str) -> Json:
 
 
 def _build_content(parts: Sequence[Part], role: Role) -> str | list[Json]:
-    blocks = [block for part in parts if (block := _build_block(part, role))]
+    blocks = list(filter(None, (_build_block(part, role) for part in parts)))
     return blocks[0]["text"] if len(blocks) == 1 and blocks[0].keys() == {"type", "text"} else blocks or ""
 
 

@@ -1,4 +1,4 @@
-"""Checks what a host appends. A batch with one bad message stores nothing."""
+"""Checks what a host appends, and turns it into drafts. A batch with one bad message stores nothing."""
 
 import hashlib
 from collections.abc import Sequence
@@ -40,6 +40,10 @@ def drafts_of(
     pinned: bool = False,
     created_at: Sequence[Any] | None = None,
 ) -> list[Draft]:
+    """A draft for each message, or InvalidArgument with the index of the first bad one.
+
+    `ids` and `created_at` have one entry for each message. `pinned` applies to all.
+    """
     parser = format_named(format)
     if len(messages) > MAX_BATCH_MESSAGES:
         raise TooLarge(f"messages: a batch holds at most {MAX_BATCH_MESSAGES:,}, got {len(messages):,}")
@@ -51,7 +55,8 @@ def drafts_of(
         given: Json = {"pinned": pinned} if pinned else {}
         if ids and ids[index] is not None:
             given["id"] = ids[index]
-        if created_at and (time := created_at[index]) is not None:
+        if created_at and created_at[index] is not None:
+            time = created_at[index]
             given["created_at"] = time.isoformat() if isinstance(time, date) else time
         try:
             drafts.append(_draft(message, parser, given))
@@ -61,6 +66,7 @@ def drafts_of(
 
 
 def digest_of(format: str, body: Json) -> str:
+    """A hash of what the host sent. It tells a repeated append from another message with the same id."""
     return hashlib.blake2b(encode([format, body], sort_keys=True), digest_size=8).hexdigest()
 
 
@@ -78,6 +84,7 @@ def _draft(message: Any, format: Format, given: Json) -> Draft:
 
 
 def _check(fields: Json, role: Role) -> None:
+    """Refuses bad values among turnkeep's own fields, and makes `source_message_ids` a tuple."""
     for name in _TEXT_FIELDS:
         if name in fields:
             value = expect(fields[name], str, (name,))

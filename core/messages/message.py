@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 
 class Remembered(Generic[T]):
-    """In Python 3.11, `cached_property` takes one lock for all instances, which a forked child may find held."""
+    """A property that is computed once for each instance.
+
+    It replaces `functools.cached_property`, which in Python 3.11 takes one lock for all instances. A forked child may
+    find that lock held.
+    """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -31,13 +35,13 @@ class Remembered(Generic[T]):
 
 
 class Stored(Persistent, frozen=True):
-    """Stands for a tool output that was stored aside."""
+    """A message's reference to a tool output that was stored aside, because it was too long to keep inline."""
 
     id: str
     result: int  # which of the message's results
     lengths: tuple[int, ...]  # of the strings that the output was joined from
     values: tuple[str, ...] = ()  # what the ledger found in the whole output
-    at_commit: bool = False
+    at_commit: bool = False  # stored aside by a commit, so earlier contexts showed it whole
 
     @property
     def chars(self) -> int:
@@ -45,9 +49,12 @@ class Stored(Persistent, frozen=True):
 
 
 class Message(Persistent, frozen=True, dict=True):
-    """The fields are one line of a log. Nobody changes `body`: hosts get copies."""
+    """One message of a session, as it is stored. Its fields are one line of a log.
 
-    seq: int
+    `body` is the message in the host's `format`. Nobody changes it: hosts get copies.
+    """
+
+    seq: int  # its place in the session, from 1
     id: str
     role: Role
     format: FormatName
@@ -61,17 +68,19 @@ class Message(Persistent, frozen=True, dict=True):
     source_message_ids: tuple[str, ...] | None = None
     peer_id: str | None = None
     digest: str | None = None  # of what the host sent, when it also chose the id
-    stored: tuple[Stored, ...] = ()
+    stored: tuple[Stored, ...] = ()  # its tool outputs that were stored aside; `body` has their previews
     prefix: str | None = None  # names the context that signed reasoning was made in
-    batch: tuple[int, int] | None = None  # index and size
+    batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
     @Remembered
     def parts(self) -> tuple[Part, ...]:
+        """What the body holds, in terms that are the same for every format."""
         return FORMATS[self.format].parse(self.body)[1] if self.body else ()
 
     @Remembered
     def copy_body(self) -> Callable[[], Json]:
+        """A function that gives a fresh deep copy of the body."""
         return copier(self.body)
 
     @property
@@ -89,7 +98,7 @@ class Message(Persistent, frozen=True, dict=True):
 
     @property
     def kind(self) -> MessageKind | None:
-        """As given, or else inferred. A system message has none."""
+        """Its place in a Turn, as the host gave it or else inferred. A system message has none."""
         return self.message_kind or infer_kind(self.role, self.parts)
 
     @property
@@ -97,12 +106,12 @@ class Message(Persistent, frozen=True, dict=True):
         return self.created_at or iso_time(self.at)
 
     def with_parts(self, parts: tuple[Part, ...]) -> "Message":
-        """For a message just made, whose parts are known already."""
+        """Sets `parts` on a message that was just made, to save parsing its body again, and returns it."""
         self.__dict__["parts"] = parts
         return self
 
     def without_reasoning(self) -> "Message":
-        """A message that was nothing else keeps its place in the sequence, with an empty body."""
+        """The message less the model's reasoning. If it was nothing else, it keeps its place with an empty body."""
         paths = [part.path for part in self.parts if type(part) is Reasoning]
         if not paths:
             return self
@@ -112,8 +121,9 @@ class Message(Persistent, frozen=True, dict=True):
         return structs.replace(self, body=body)
 
     def without_extras(self) -> "Message":
-        """A context's own version, without the unknown fields that were counted."""
-        if not self.parts or type(extra := self.parts[-1]) is not Extra:
+        """A shortened version for a context, without the unknown fields that were counted."""
+        extra = self.parts[-1] if self.parts else None
+        if type(extra) is not Extra:
             return self
         body = self.body
         for path in extra.paths:
@@ -123,16 +133,22 @@ class Message(Persistent, frozen=True, dict=True):
 
 
 def infer_kind(role: Role, parts: tuple[Part, ...]) -> MessageKind | None:
+    """A message's kind, where the host gave none. A user message that only carries results is no query."""
     if role == "user":
         if not parts or (len(parts) == 1 and type(parts[0]) is Text):
             return "user_query"
-        said = any(
-            part.text.strip() if type(part) is Text else type(part) not in (Call, Result, Extra) for part in parts
-        )
-        return "user_query" if said or not any(type(part) is Result for part in parts) else "tool_transport"
+        if any(type(part) is Result for part in parts) and not any(map(_says_something, parts)):
+            return "tool_transport"
+        return "user_query"
     if role == "assistant":
         return "assistant_step"
     return "tool_transport" if role == "tool" else None
+
+
+def _says_something(part: Part) -> bool:
+    if type(part) is Text:
+        return bool(part.text.strip())
+    return type(part) not in (Call, Result, Extra)
 
 
 def iso_time(seconds: float) -> str:

@@ -19,6 +19,8 @@ MEDIA_TOKENS = 1000
 
 
 class Text(Struct, frozen=True):
+    """Words that the message's author wrote."""
+
     text: str
     source: Json | None = None
     thought: str = ""  # a <think> block that stood before `text`: sent with it, but nothing is derived from it
@@ -34,6 +36,8 @@ class Media(Struct, frozen=True):
 
 
 class Call(Struct, frozen=True):
+    """The model's request to run a tool. The Result with the same `id` answers it."""
+
     id: str
     name: str
     arguments: str  # JSON text, as far as the model managed
@@ -55,7 +59,7 @@ class Result(Struct, frozen=True):
 
 
 class Reasoning(Struct, frozen=True):
-    """Private to the model. `path` is where it stands in the body; an empty one means the whole body."""
+    """The model's private thinking. `path` is where it stands in the body; an empty one means the whole body."""
 
     text: str
     path: Path
@@ -83,6 +87,7 @@ Part = Text | Media | Call | Result | Reasoning | Opaque | Extra
 
 
 def part_tokens(part: Part) -> int:
+    """What one part costs in any format."""
     match part:
         case Text():
             return tokens.count(part.thought + part.text) + 1

@@ -1,6 +1,15 @@
-"""How messages group into Steps and Turns.
+"""How messages group into units, Steps and Turns.
 
-A **unit** is what no cut may split: a Step, or a lone message. A Turn runs from one anchor unit to the next.
+A *Step* is one reply of the assistant together with the results of its tool calls. An *anchor* is a query of the
+user's, and a *Turn* runs from one anchor to the next. A *unit* is a Step, or any message that is not in one:
+
+    system | user | assistant(call a, call b), result a, result b | assistant | user | assistant
+     unit    unit                 unit (a Step)                    unit (Step)  unit   unit (Step)
+             `--------------------------- Turn ------------------------------'  `----- Turn -----'
+
+Providers refuse a call without its result, and a result without its call. So commits and contexts never split a unit:
+they count, keep and drop whole ones, and name them by their index in a Timeline.
+
 A user message that both answers calls and says something stays with its Step, and that whole unit is the anchor.
 """
 
@@ -18,14 +27,19 @@ STRAY_RESULT_TOKENS = 72
 
 
 class Unit:
+    """Messages that stay together in every commit and context: a Step, or one message that is not in a Step."""
+
     __slots__ = ("answered", "is_anchor", "is_step", "messages", "pinned", "repair_tokens", "tokens", "waiting")
 
     def __init__(self, is_step: bool) -> None:
         self.messages: list[Message] = []
-        self.waiting: Waiting = {}
+        self.waiting: Waiting = {}  # its calls that have no result yet
         self.is_step = is_step
-        self.is_anchor = self.pinned = self.answered = False
-        self.tokens = self.repair_tokens = 0
+        self.is_anchor = False  # it holds a query, and so starts a Turn
+        self.pinned = False  # any of its messages is
+        self.answered = False  # it holds a result
+        self.tokens = 0  # of its messages as they are stored
+        self.repair_tokens = 0  # the most that rendering adds to make a provider accept it
 
     def add(self, message: Message, is_query: bool) -> None:
         self.messages.append(message)
@@ -38,13 +52,17 @@ class Unit:
                 break
 
     def _pair(self, message: Message) -> None:
+        """Matches the message's results to waiting calls, and prices the repair of whatever is left unmatched."""
         after_result = False
         for _, part, call in paired(self.waiting, message.role, message.parts):
             if type(part) is Call:
                 self.repair_tokens += MISSING_RESULT_TOKENS
             elif type(part) is Result:
                 self.answered, after_result = True, message.role == "assistant"
-                self.repair_tokens += STRAY_RESULT_TOKENS if call is None else -MISSING_RESULT_TOKENS
+                if call is None:
+                    self.repair_tokens += STRAY_RESULT_TOKENS
+                else:
+                    self.repair_tokens -= MISSING_RESULT_TOKENS
             elif after_result and type(part) not in (Reasoning, Extra):  # rendering starts another reply here
                 self.repair_tokens += MESSAGE_TOKENS
                 after_result = False
@@ -56,7 +74,10 @@ class Unit:
 
     @property
     def unfinished(self) -> bool:
-        """Whether more of it is expected. It is open if it is also the last."""
+        """Whether more of it is expected: a result, or the reply that follows reasoning.
+
+        An unfinished Step is *open* if it is also the last unit.
+        """
         if not self.is_step or self.is_anchor:
             return False
         last = self.messages[-1]
@@ -65,28 +86,30 @@ class Unit:
 
 
 class Timeline:
-    """Messages in order, grouped as they arrive. Running totals make every question about it cheap."""
+    """Messages in order, grouped into units as they arrive. Running totals make every question about it cheap."""
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.messages: list[Message] = []
         self.units: list[Unit] = []
-        self.starts: list[int] = []  # each unit's first message
-        self.costs = [0]  # of the units before each index
-        self.anchors: list[int] = []
-        self.steps: list[int] = []
-        self.pins: list[int] = []
-        self.pin_costs = [0]
+        self.starts: list[int] = []  # the position in `messages` of each unit's first
+        self.costs = [0]  # costs[i] is the cost of all the units before unit i
+        self.anchors: list[int] = []  # the indexes of the units that are anchors,
+        self.steps: list[int] = []  # of those that are Steps,
+        self.pins: list[int] = []  # and of those that are pinned
+        self.pin_costs = [0]  # pin_costs[n] is the cost of the first n pinned units
         self.revisions = 0  # how often what came earlier has changed: Steps regrouped, outputs stored aside later
         for message in messages:
             self.add(message)
 
     def add(self, message: Message) -> None:
+        """Puts the next message in the last unit if it continues that Step, and otherwise in a new unit."""
         kind = message.kind
         units = self.units
         if not (units and units[-1].is_step and self._continues(message)):
             self.starts.append(len(self.messages))
             self.costs.append(0)
-            if is_step := message.role == "assistant":
+            is_step = message.role == "assistant"
+            if is_step:
                 self.steps.append(len(units))
             units.append(Unit(is_step))
         self.messages.append(message)
@@ -105,15 +128,19 @@ class Timeline:
             self.revisions += sum(stored.at_commit for stored in message.stored)
 
     def cost(self, start: int, stop: int | None = None) -> int:
+        """The tokens of the units from `start` up to `stop`, or to the end."""
         return self.costs[-1 if stop is None else stop] - self.costs[start]
 
     def pinned_cost(self, stop: int) -> int:
+        """The tokens of the pinned units before `stop`."""
         return self.pin_costs[bisect_right(self.pins, stop - 1)]
 
     def start_of(self, unit: int) -> int:
+        """The position of a unit's first message, or the number of messages if it is past the last unit."""
         return self.starts[unit] if unit < len(self.starts) else len(self.messages)
 
     def unit_of(self, message: int) -> int:
+        """The index of the unit that holds the message at this position."""
         return bisect_right(self.starts, message) - 1
 
     def position_after(self, seq: int) -> int:
@@ -121,6 +148,7 @@ class Timeline:
         return bisect_right(self.messages, seq, key=lambda message: message.seq)
 
     def _continues(self, message: Message) -> bool:
+        """Whether `message` belongs to the last unit, which is a Step. Finding out may merge the last few Steps."""
         step = self.units[-1]
         last = step.messages[-1]
         if step.is_anchor or message.seq != last.seq + 1:
@@ -141,7 +169,10 @@ class Timeline:
         return bool(self.units[-1].waiting)
 
     def _regroup(self, ids: set[str]) -> None:
-        """A result for an earlier one of several replies in a row shows that they were one reply."""
+        """Merges the last Steps into one, if results with these `ids` answer calls of the earlier ones.
+
+        Some hosts append parallel calls as several replies in a row. Only a result shows that they were one reply.
+        """
         first = index = len(self.units) - 1
         while index > max(0, len(self.units) - 64) and ids:
             index -= 1

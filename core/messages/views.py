@@ -1,4 +1,4 @@
-"""A stored message as a host sees it, without repairs."""
+"""Stored messages as a host reads them back: in any format, but without the repairs that a context gets."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +13,7 @@ _NATIVE = FORMATS["native"]
 
 
 def native_view(message: Message, uri: str) -> Json:
-    """`uri` is the session's."""
+    """The message in the native format, with its id and turnkeep's other fields. `uri` is the session's."""
     if message.format == "native" and message.body and not message.shortened:
         body = message.body
     else:
@@ -41,7 +41,7 @@ def native_view(message: Message, uri: str) -> Json:
 
 
 def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
-    """The host may change them."""
+    """The messages in `format`, as deep copies that the host is free to change."""
     if not FORMATS[format].for_provider:
         return [copier(native_view(message, uri))() for message in messages]
     if all(message.format == format and message.body for message in messages):
@@ -50,6 +50,7 @@ def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
 
 
 def _lost_reasoning(earlier: Iterable[Message]) -> bool:
+    """Whether the reply that ends with `earlier`, which runs newest first, has had its reasoning removed."""
     for message in earlier:
         if message.role != "assistant" or message.body.get("type") == "reasoning":
             break
@@ -59,9 +60,10 @@ def _lost_reasoning(earlier: Iterable[Message]) -> bool:
 
 
 def unlinked(messages: list[Message], earlier: Iterable[Message]) -> Iterator[Message]:
-    """For an export: a provider refuses an item's id without the reasoning that came before it in its reply.
+    """The messages for an export, without the provider's ids on items whose reasoning was removed.
 
-    `earlier` runs newest first, and is read only as far as needed.
+    A provider refuses an item's id without the reasoning that came before it in its reply. `earlier` are the messages
+    before these, newest first, and are read only as far as needed.
     """
     lost = bool(messages) and messages[0].role == "assistant" and _lost_reasoning(earlier)
     for message in messages:

@@ -82,7 +82,8 @@ def _word_terms(word: str, unspaced: bool) -> str:
 
 def _around_number(part: str) -> list[str]:
     """`sha256sum` has `sha`, `256`, `sum` and `sha256`. A query is not cut so, or an id would match by its digits."""
-    if not (match := _NUMBERED.fullmatch(part)):
+    match = _NUMBERED.fullmatch(part)
+    if not match:
         return []
     head, number, tail = match.groups()
     return [piece for piece in dict.fromkeys((head, number, tail, head + number)) if 2 < len(piece) < len(part)]

@@ -1,6 +1,5 @@
 """The summariser that asks a model through litellm, without disturbing a host that uses litellm too."""
 
-import builtins
 import logging
 import os
 import re
@@ -33,7 +32,6 @@ _LOADING_SETTINGS = {
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
 _TOKENIZER_MODULE = "litellm.litellm_core_utils.default_encoding"
-_PRINTING_MODULES = ("exception_mapping_utils", "get_llm_provider_logic")
 
 _TOO_LONG = re.compile(r"context[ _](?:length|size|window)|too (?:long|many tokens)", re.IGNORECASE)
 _NO_SCHEMA = re.compile(r"response_format|json_schema|json_object|response_schema|structured output", re.IGNORECASE)
@@ -45,6 +43,7 @@ _SET_UP = re.compile(
 )
 
 _loading = threading.Lock()
+_running_calls: set[int] = set()  # by thread
 _calling = ContextVar("turnkeep_is_calling_litellm", default=False)
 
 
@@ -110,7 +109,7 @@ class ModelSummariser(PromptedSummariser):
 
 @contextmanager
 def _as_guest() -> Iterator[Any]:
-    """litellm, silent in this thread alone."""
+    """litellm for one call, which logs and prints nothing and leaves the host's settings as they were."""
     mark = _calling.set(True)
     try:
         with _loading:
@@ -118,7 +117,8 @@ def _as_guest() -> Iterator[Any]:
         retries, had_tokenizer = litellm.num_retries, _TOKENIZER_MODULE in sys.modules
         cache_setting = {"TIKTOKEN_CACHE_DIR": os.environ.get("TIKTOKEN_CACHE_DIR")}
         try:
-            yield litellm
+            with _without_banners(litellm):
+                yield litellm
         except Exception:
             if litellm.num_retries is None:  # any failed call clears the host's setting
                 litellm.num_retries = retries
@@ -144,10 +144,6 @@ def _load() -> Any:
             import_module("litellm.anthropic_beta_headers_manager").get_unsupported_headers("anthropic")
     finally:
         _restore(before)
-    # Its only switch for these prints is global, and so is the host's to set.
-    for name in _PRINTING_MODULES:
-        if module := sys.modules.get(f"litellm.litellm_core_utils.{name}"):
-            vars(module)["print"] = _print_for_the_host
     return litellm
 
 
@@ -159,9 +155,25 @@ def _restore(environment: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def _print_for_the_host(*values: Any, **options: Any) -> None:
-    if not _calling.get():
-        builtins.print(*values, **options)
+@contextmanager
+def _without_banners(litellm: Any) -> Iterator[None]:
+    """Stops the advice that litellm prints when a call fails, for as long as any call of turnkeep's is running.
+
+    Its only switch for that is global. The set of running calls serves as the true value, so that a value that the host
+    sets meanwhile is told apart, and left alone.
+    """
+    call = threading.get_ident()
+    with _loading:
+        _running_calls.add(call)
+        if litellm.suppress_debug_info is False:
+            litellm.suppress_debug_info = _running_calls
+    try:
+        yield
+    finally:
+        with _loading:
+            _running_calls.remove(call)
+            if not _running_calls and litellm.suppress_debug_info is _running_calls:
+                litellm.suppress_debug_info = False
 
 
 class ModelLimits(msgspec.Struct, frozen=True):

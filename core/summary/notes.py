@@ -59,7 +59,7 @@ class _Digest(NamedTuple):
 
 
 class Notes:
-    """Of messages in order."""
+    """What the built-in summariser takes from a run of messages, oldest first: quotations, sorted into sections."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         self.sections: dict[str, list[str]] = {key: [] for key in ("goals", "instructions", "facts", "open")}

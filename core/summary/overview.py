@@ -110,6 +110,7 @@ def extended_checkpoint(checkpoint: str, items: Sequence[str]) -> str:
 
 
 def shorten_items(items: Sequence[str], max_tokens: int) -> str:
+    """A checkpoint's items as text within `max_tokens`: the first ones and the last."""
     return _fitted({_CHECKPOINT: _distinct([item for item in items if item != NOTHING], _CHECKPOINT)}, max_tokens)
 
 

@@ -23,37 +23,42 @@ RECALL_FUNCTIONS: list[Json] = [tool["function"] for tool in recall_tools.schema
 _workers = Workers()
 
 
-class Link:
+class SessionAccess:
+    """An adapter's way to a session: its budget, its contexts, the recall tools, and threads for async hosts."""
+
     def __init__(self, session: Session | AsyncSession, token_budget: int | None) -> None:
         if not isinstance(session, Session | AsyncSession):
             raise InvalidArgument(f"session: expected what runtime.session() returns, got {type(session).__name__}")
         self.session = session.sync if isinstance(session, AsyncSession) else session
         self._workers = session.workers if isinstance(session, AsyncSession) else _workers
         self._token_budget = token_budget
-        self._prepared = False
+        self._has_budget = False
 
-    def off_loop(self, call: Callable[[], R]) -> Awaitable[R]:
-        """In order, so that a write whose run was cancelled cannot land after the next run's."""
+    def in_thread(self, call: Callable[[], R]) -> Awaitable[R]:
+        """Runs a blocking call off the event loop.
+
+        One session's calls run in order, so that a write whose run was cancelled cannot land after the next run's.
+        """
         return self._workers.run(call, self.session.key)
 
-    def prepare(self, model: str | None) -> None:
-        """A session without a budget never commits, so one that has none gets its model's."""
-        if self._prepared:
+    def ensure_budget(self, model: str | None) -> None:
+        """Gives the session the adapter's budget or, if neither has one, the model's. Without one it never commits."""
+        if self._has_budget:
             return
         if self._token_budget is not None:
             self.session.configure(token_budget=self._token_budget)
         elif not (self.session.token_budget or self.session.info().token_budget):
             self.session.configure(token_budget=budget_of(model))
-        self._prepared = True
+        self._has_budget = True
 
     def context(self, format: FormatName, beside: Sequence[Any]) -> Context:
-        """`beside` is all else that the request will hold: tool schemas, instructions and the like."""
+        """A context with room for `beside`: all else that the request will hold, such as tools and instructions."""
         return self.session.context(tools=[item for item in beside if item], format=format)
 
     def recall(self, name: str, arguments: Json) -> str:
         return recall_tools.answer(self.session, name, arguments)
 
-    def recall_off_loop(self, name: str, arguments: Json) -> Awaitable[str]:
+    def recall_in_thread(self, name: str, arguments: Json) -> Awaitable[str]:
         return self._workers.run(lambda: self.recall(name, arguments))
 
 

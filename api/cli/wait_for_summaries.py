@@ -1,4 +1,4 @@
-"""Waiting for Phase 2 on a person's behalf."""
+"""The `--wait` and `--timeout` options of `commit` and `import`: waiting, with a progress bar, for summaries."""
 
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -12,18 +12,22 @@ from turnkeep.waiting import pauses, timed_out
 if TYPE_CHECKING:
     from turnkeep.session import Session
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 Wait = Annotated[
     bool, typer.Option("--wait/--no-wait", help="Summarise now, or leave that to a daemon or a later run.")
 ]
-Patience = Annotated[
+Timeout = Annotated[
     float, typer.Option("--timeout", min=0, metavar="SECONDS", help="Give up when one archive takes this long.")
 ]
 
 
-def settle(session: "Session", patience_seconds: float) -> None:
-    """Returns once every archive is covered. A long backlog may take its time, but a failing model is reported soon."""
+def wait_until_covered(session: "Session", timeout_seconds: float) -> None:
+    """Returns once every archive is covered by a summary.
+
+    The timeout is for each archive, so a long backlog may take its time. A model that keeps failing is reported at
+    once.
+    """
     from turnkeep.core.requests import ListTasks
 
     info = session.info()
@@ -33,9 +37,10 @@ def settle(session: "Session", patience_seconds: float) -> None:
     total = left = info.uncovered_archives
     with common.progress("Summarising", total) as advance:
         while left:
-            for pause in pauses(patience_seconds):
+            for pause in pauses(timeout_seconds):
                 time.sleep(pause)
-                if (info := session.info()).uncovered_archives != left:
+                info = session.info()
+                if info.uncovered_archives != left:
                     break
                 if info.last_error and session.backend.ask_user(session.key.owner, newest)[0].status == "failed":
                     raise Unavailable(
@@ -43,6 +48,6 @@ def settle(session: "Session", patience_seconds: float) -> None:
                         "the next commit, or a daemon, tries again."
                     )
             else:
-                raise timed_out(patience_seconds, info.last_error)
+                raise timed_out(timeout_seconds, info.last_error)
             left = info.uncovered_archives
             advance(max(0, total - left), total)
