@@ -131,8 +131,10 @@ def with_cache_breakpoints(system: Any, messages: list[Json]) -> tuple[Any, list
 
 def _marked(content: Any, wanted: bool) -> list[Json]:
     blocks = [_unmarked(block) for block in _blocks(content)]
-    if wanted and (places := [block for block in blocks if block["type"] in _CACHEABLE]):
-        places[-1]["cache_control"] = {"type": "ephemeral"}
+    if wanted:
+        places = [block for block in blocks if block["type"] in _CACHEABLE]
+        if places:
+            places[-1]["cache_control"] = {"type": "ephemeral"}
     return blocks
 
 
@@ -225,8 +227,8 @@ def _build_block(part: Part, role: str) -> Json | None:
             return part.source
         case _ if part.source is not None:
             return part.source
-        case Media() if role == "user" and (block := _build_media(part)):
-            return block
+        case Media() if role == "user":
+            return _build_media(part) or {"type": "text", "text": placeholder(part)}
         case _:
             return {"type": "text", "text": placeholder(part)}
 
@@ -234,7 +236,8 @@ def _build_block(part: Part, role: str) -> Json | None:
 def _build_media(media: Media) -> Json | None:
     kind = {"image": "image", "file": "document"}.get(media.kind)
     head, _, data = media.url.partition(";base64,")
-    if kind and data and (media_type := head.removeprefix("data:")) in _MEDIA_TYPES[kind]:
+    media_type = head.removeprefix("data:")
+    if kind and data and media_type in _MEDIA_TYPES[kind]:
         return {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": data}}
     readable = kind == "image" or (kind == "document" and head.partition("?")[0].lower().endswith(".pdf"))
     if readable and media.url.startswith(("https://", "http://")):
