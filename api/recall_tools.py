@@ -133,27 +133,14 @@ NAMES = frozenset(_TOOLS)
 
 def schemas(format: str) -> list[Json]:
     """In the shape that the format's provider takes. The native format has OpenAI's."""
-    format_named(format)
-    functions: list[Json] = [
-        {"name": name, "description": tool.__doc__, "parameters": own(_parameters(name))}
-        for name, tool in _TOOLS.items()
-    ]
-    if format == "anthropic":
-        return [
-            {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions
-        ]
-    if format == "responses":
-        return [{"type": "function", **function, "strict": False} for function in functions]
-    return [{"type": "function", "function": function} for function in functions]
+    speaker = format_named(format)
+    return [speaker.tool_schema(name, tool.__doc__, own(_parameters(name))) for name, tool in _TOOLS.items()]
 
 
 def run(session: "Session", call: Any, format: str) -> Json | None:
     """`call` is one of `tool_calls`, a content block, an output item or a part, as the format has it."""
     speaker, block = format_named(format), expect(own(call, ("call",)), dict, ("call",))
-    if "role" in block and format != "responses":
-        raise InvalidArgument("call: expected one call, got a whole message; pass each of its calls in turn")
-    field = {"openai": "tool_calls", "anthropic": "content", "native": "parts"}.get(format)
-    _, parts = speaker.parse({"role": "assistant", field: [block]} if field else block)
+    _, parts = speaker.parse(speaker.message_with_call(block))
     asked = next((part for part in parts if isinstance(part, Call) and part.name in NAMES), None)
     if asked is None:
         return None
