@@ -33,7 +33,7 @@ bench: $(VENV)/dev-$(SOURCES) $(OPENVIKING_SERVER)
 
 typescript: $(VENV)/server-$(SOURCES)
 	mkdir -p examples/typescript/build
-	$(BIN)/python -c "import json, turnkeep.server.app as app; print(json.dumps(app.create_app(None).openapi()))" \
+	$(BIN)/python -c "import json, turnkeep.server.openapi as api; print(json.dumps(api.document()))" \
 		> examples/typescript/build/openapi.json
 	cd examples/typescript && npm install --no-audit --no-fund --no-package-lock --ignore-scripts \
 		&& REDOCLY_TELEMETRY=off npm run build

@@ -1,9 +1,11 @@
 """A time limit for a user's own summariser, which cannot be interrupted, only left behind."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
+
+from turnkeep.actors.threads import Pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -12,22 +14,21 @@ _MAX_CALLS = 64  # those left behind included
 
 
 def with_deadline(function: Callable[[T], R], seconds: float) -> Callable[[T], R]:
-    """Raises TimeoutError past `seconds`, so that a call that hangs frees its place in the pool."""
-    places = threading.Semaphore(_MAX_CALLS)
+    """Runs `function` on another thread, and raises TimeoutError past `seconds`, so that its caller never hangs."""
+    pool = Pool("turnkeep-own-summariser", workers=_MAX_CALLS, backlog=0)
 
     def run(argument: T, outcome: Future[R]) -> None:
         try:
             outcome.set_result(function(argument))
-        except BaseException as error:
-            outcome.set_exception(error if isinstance(error, Exception) else RuntimeError())
-        finally:
-            places.release()
+        except Exception as error:
+            outcome.set_exception(error)
+        except BaseException:  # such as SystemExit, which must not end the thread that waits
+            outcome.set_exception(RuntimeError())
 
     def limited(argument: T) -> R:
-        if not places.acquire(blocking=False):
-            raise TimeoutError
         outcome: Future[R] = Future()
-        threading.Thread(target=run, args=(argument, outcome), name="turnkeep-own-summariser", daemon=True).start()
+        if not pool.submit(partial(run, argument, outcome)):
+            raise TimeoutError
         return outcome.result(seconds)
 
     return limited

@@ -1,43 +1,84 @@
-"""The thread pool."""
+"""The one thread pool: for summarisers, callbacks, the indexer, and the blocking calls of event loops.
 
+The standard library's executor would queue without bound, keep the process from exiting, and hang after a fork.
+"""
+
+import os
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from turnkeep.actors.failures import public_error
 
 
 class Pool:
-    """Unlike the standard library's, it has a bounded queue, and never keeps the process from exiting."""
+    """Runs up to `workers` jobs at once, in the order in which they came, while up to `backlog` more wait.
 
-    def __init__(self, name: str, workers: int, backlog: int) -> None:
-        self._name, self._workers, self._backlog = name, workers, backlog
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._running = 0
+    Threads start as they are needed, and end after `idle_seconds` with no job. A forked child starts with no jobs.
+    """
+
+    def __init__(self, name: str, workers: int, backlog: int, *, idle_seconds: float = 0) -> None:
+        self._name, self._workers, self._backlog, self._idle_seconds = name, workers, backlog, idle_seconds
+        self._reset()
+
+    def _reset(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None ends the thread that takes it
+        self._threads: set[threading.Thread] = set()
+        self._unfinished = 0  # jobs that wait or run
         self._lock = threading.Lock()
+        self._pid = os.getpid()
 
     def submit(self, job: Callable[[], object]) -> bool:
+        """False if the pool is full, and then the job never runs. What a job raises is logged."""
+        if self._pid != os.getpid():
+            self._reset()
         with self._lock:
-            if len(self._jobs) >= self._backlog:
+            if self._unfinished >= self._workers + self._backlog:
                 return False
-            self._jobs.append(job)
-            if self._running < self._workers:
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                self._running += 1
+            all_busy = len(self._threads) <= self._unfinished
+            if all_busy and len(self._threads) < self._workers:
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                thread.start()
+                self._threads.add(thread)
+            self._unfinished += 1
+            self._jobs.put(job)
         return True
 
     def clear(self) -> None:
+        """Drops the jobs that have not started."""
+        with self._lock, suppress(Empty):
+            while True:
+                if self._jobs.get_nowait() is not None:
+                    self._unfinished -= 1
+
+    def finish(self, timeout: float) -> None:
+        """Waits for the jobs that were accepted, and ends the threads. Submit nothing afterwards."""
         with self._lock:
-            self._jobs.clear()
+            threads = list(self._threads)
+        for _ in threads:
+            self._jobs.put(None)
+        deadline = time.monotonic() + timeout
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
         while True:
-            with self._lock:
-                if not self._jobs:
-                    self._running -= 1
-                    return
-                job = self._jobs.popleft()
+            try:
+                job = self._jobs.get(timeout=self._idle_seconds)
+            except Empty:
+                with self._lock:
+                    if len(self._threads) > self._unfinished:  # otherwise a job has just come that counts on this one
+                        self._threads.discard(threading.current_thread())
+                        return
+                continue
+            if job is None:
+                return
             try:
                 job()
             except BaseException as error:
                 public_error(error)
+            del job  # or an idle thread would keep a request's body alive
+            with self._lock:
+                self._unfinished -= 1

@@ -56,7 +56,8 @@ class AsyncCommit(results.Committed):
         task = None
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
-            if (task := await self.task()) is None or task.status == "completed":
+            task = await self.task()
+            if task is None or task.status == "completed":
                 return task
         raise timed_out(timeout, task.error if task else None)
 
@@ -114,7 +115,8 @@ class AsyncSession:
         reasoning: bool = True,
     ) -> AsyncIterator[results.Page]:
         pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
-        while page := await self.workers.run(lambda: next(pages, None), self.line):
+        while True:
+            page = await self.workers.run(lambda: next(pages), self.line)
             yield page
             if not page.has_more:
                 return
@@ -122,7 +124,8 @@ class AsyncSession:
     async def wait(self, timeout: float | None = 60) -> results.SessionInfo:
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
-            if not (info := await self.info()).uncovered_archives:
+            info = await self.info()
+            if not info.uncovered_archives:
                 return info
         raise timed_out(timeout, info.last_error)
 
@@ -174,7 +177,8 @@ class AsyncRuntime(AsyncSessions):
         self.sync = Runtime(*args, **kwargs)
 
     def _call_back(self, callback: Callable[[Any], Coroutine[Any, Any, object]], event: object) -> None:
-        if (loop := self.workers.loop) and loop.is_running():
+        loop = self.workers.loop
+        if loop and loop.is_running():
             asyncio.run_coroutine_threadsafe(callback(event), loop).result(_CALLBACK_SECONDS)
         else:
             asyncio.run(callback(event))

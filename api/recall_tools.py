@@ -4,20 +4,18 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import Field
 
+from turnkeep.core import results
 from turnkeep.core.errors import Damaged, InvalidArgument, NotFound
-from turnkeep.core.formats import format_named
+from turnkeep.core.formats import FormatName, format_named
 from turnkeep.core.formats.base import Piece, arguments_object, expect, placeholder, result_text
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
 from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, Count, Request
 from turnkeep.core.values import Json, clean, own
-
-if TYPE_CHECKING:
-    from turnkeep.session import Session
 
 # An answer takes this share of the budget: well under the quarter at which it would be stored aside.
 _SHARE = 6
@@ -30,13 +28,36 @@ _MATCHES = 50
 Words = Annotated[str, Field(min_length=1, max_length=10_000)]
 
 
+class Readable(Protocol):
+    """The part of a `Session` that these tools read from."""
+
+    @property
+    def token_budget(self) -> int | None: ...
+    def info(self) -> results.SessionInfo: ...
+    def search(self, q: str, limit: int) -> list[results.Hit]: ...
+    def read_tool_result(self, tool_result_id: str, offset: int, limit: int) -> results.ToolResultPage: ...
+    def search_tool_result(
+        self, tool_result_id: str, q: str, limit: int, context_chars: int
+    ) -> list[results.Match]: ...
+    def page(
+        self,
+        last: int | None = ...,
+        *,
+        after: str | None = ...,
+        through: str | None = ...,
+        limit: int = ...,
+        format: FormatName | None = ...,
+        reasoning: bool = ...,
+    ) -> results.Page: ...
+
+
 class _Tool(Request):
     """The fields are the arguments, and the docstring is what the model reads."""
 
     name: ClassVar[str]
 
     @abstractmethod
-    def answer(self, session: "Session", room: int) -> str: ...
+    def answer(self, session: Readable, room: int) -> str: ...
 
 
 class _ReadToolResult(_Tool):
@@ -46,7 +67,7 @@ class _ReadToolResult(_Tool):
     tool_result_id: str
     offset: Count = 0
 
-    def answer(self, session: "Session", room: int) -> str:
+    def answer(self, session: Readable, room: int) -> str:
         page = session.read_tool_result(self.tool_result_id, self.offset, _MOST_CHARS)
         if not page.content:
             return f"[The output ends at offset {page.total_chars}.]"
@@ -67,7 +88,7 @@ class _SearchToolResult(_Tool):
     q: Words
     skip: Annotated[int, Field(ge=0, le=900)] = 0
 
-    def answer(self, session: "Session", room: int) -> str:
+    def answer(self, session: Readable, room: int) -> str:
         matches = session.search_tool_result(self.tool_result_id, self.q, self.skip + _MATCHES, min(200, room // 4))
         lines = [f"[offset {match.offset}] {match.snippet}" for match in matches[self.skip :]]
         return _listing(lines, self.skip, "read_tool_result reads on from an offset.", room)
@@ -80,7 +101,7 @@ class _SearchHistory(_Tool):
     q: Words
     skip: Annotated[int, Field(ge=0, le=900)] = 0
 
-    def answer(self, session: "Session", room: int) -> str:
+    def answer(self, session: Readable, room: int) -> str:
         lines = []
         for hit in session.search(self.q, self.skip + _MATCHES)[self.skip :]:
             stored = f", stored as {hit.tool_result_id}" if hit.tool_result_id else ""
@@ -97,15 +118,18 @@ class _ReadHistory(_Tool):
     after: str = ""
     offset: Count = 0
 
-    def answer(self, session: "Session", room: int) -> str:
-        if sum(map(bool, (self.message_id, self.before, self.after))) > 1:
+    def answer(self, session: Readable, room: int) -> str:
+        given = [id for id in (self.message_id, self.before, self.after) if id]
+        if len(given) > 1:
             raise InvalidArgument("pass only one of message_id, before and after")
         if self.message_id:
-            if not (found := _through(session, self.message_id, 1)):
+            found = _through(session, self.message_id, 1)
+            if not found:
                 raise Damaged(f"message {self.message_id!r:.100} can no longer be read")
             return _one_message(found[0], self.offset, room)
         if self.before:
-            messages = _through(session, self.before, _MESSAGES + 1)[-2::-1]
+            earlier = _through(session, self.before, _MESSAGES + 1)[:-1]
+            messages = list(reversed(earlier))  # nearest first, so that the farthest are the ones left out
             more = bool(messages) and messages[-1]["seq"] > 1
         else:
             page = session.page(after=self.after or None, limit=_MESSAGES, format="native", reasoning=False)
@@ -119,7 +143,10 @@ class _ReadHistory(_Tool):
             return f'[For more, call again with {way}="{id}".]' if more or count < len(texts) else "[That is all.]"
 
         def write(count: int) -> str:
-            return "\n\n".join([*(texts[count - 1 :: -1] if self.before else texts[:count]), onward(count)])
+            shown = texts[:count]
+            if self.before:
+                shown.reverse()
+            return "\n\n".join([*shown, onward(count)])
 
         if _fits(write(1), room):
             return _longest(write, len(texts), room)
@@ -137,7 +164,7 @@ def schemas(format: str) -> list[Json]:
     return [speaker.tool_schema(name, tool.__doc__, own(_parameters(name))) for name, tool in _TOOLS.items()]
 
 
-def run(session: "Session", call: Any, format: str) -> Json | None:
+def run(session: Readable, call: Any, format: str) -> Json | None:
     """`call` is one of `tool_calls`, a content block, an output item or a part, as the format has it."""
     speaker, block = format_named(format), expect(own(call, ("call",)), dict, ("call",))
     _, parts = speaker.parse(speaker.message_with_call(block))
@@ -148,12 +175,12 @@ def run(session: "Session", call: Any, format: str) -> Json | None:
     return speaker.convert([Piece("tool", (Result(asked.id, text, name=asked.name, is_error=failed),))])[0]
 
 
-def answer(session: "Session", name: str, arguments: Json) -> str:
+def answer(session: Readable, name: str, arguments: Json) -> str:
     """The text alone, for a framework that makes the message itself."""
     return _answer(session, name, arguments)[0]
 
 
-def _answer(session: "Session", name: str, arguments: Json) -> tuple[str, bool]:
+def _answer(session: Readable, name: str, arguments: Json) -> tuple[str, bool]:
     """What the model got wrong is told to the model. What is wrong with the store is raised to the host."""
     budget = session.token_budget or session.info().token_budget or DEFAULT_TOKEN_BUDGET
     room = max(_LEAST_TOKENS, min(budget // _SHARE, _MOST_TOKENS))
@@ -181,9 +208,12 @@ def _fits(text: str, room: int) -> bool:
 
 def _longest(write: Callable[[int], str], most: int, room: int) -> str:
     """The text for the greatest amount, from 1 to `most`, that fits."""
-    if _fits(whole := write(most), room):
+    whole = write(most)
+    if _fits(whole, room):
         return whole
-    return write(max(1, bisect_right(range(1, most), False, key=lambda amount: not _fits(write(amount), room))))
+    # The amounts that fit come before those that do not, so a binary search finds how many there are.
+    greatest = bisect_right(range(1, most), False, key=lambda amount: not _fits(write(amount), room))
+    return write(max(1, greatest))
 
 
 def _listing(lines: Sequence[str], skip: int, advice: str, room: int) -> str:
@@ -199,7 +229,7 @@ def _listing(lines: Sequence[str], skip: int, advice: str, room: int) -> str:
     return _longest(lambda chars: write(1, chars), len(lines[0]), room)
 
 
-def _through(session: "Session", message_id: str, count: int) -> list[Json]:
+def _through(session: Readable, message_id: str, count: int) -> list[Json]:
     """This message, after as many before it as make `count`."""
     return session.page(count, through=message_id, format="native", reasoning=False).messages
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from inspect import iscoroutinefunction
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.deadline import with_deadline
@@ -16,7 +16,7 @@ from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.summariser import CustomSummariser, Summariser
 from turnkeep.engine import Engine
-from turnkeep.session import Session, new_session_id, text
+from turnkeep.session import Session, expect_string, new_session_id
 from turnkeep.settings import Settings
 
 DEFAULT = "default"
@@ -78,7 +78,9 @@ class Sessions:
         return self.backend.ask_user(self._owner(account, user), request)
 
     def task(self, task_id: str, *, user: str | None = None, account: str | None = None) -> results.Task:
-        return self.backend.ask_user(self._owner(account, user), requests.ReadTask(task_id=text("task_id", task_id)))
+        return self.backend.ask_user(
+            self._owner(account, user), requests.ReadTask(task_id=expect_string("task_id", task_id))
+        )
 
     def tasks(self, /, *, user: str | None = None, account: str | None = None, **filter: Any) -> list[results.Task]:
         """Newest first. Filter by `status`, `resource_id` (a session id) and `limit`."""
@@ -91,7 +93,7 @@ class Sessions:
         *,
         user: str | None = None,
         account: str | None = None,
-        kinds: tuple[Literal["message", "memory"], ...] = ("message", "memory"),
+        kinds: requests.SearchKinds = requests.DEFAULT_SEARCH_KINDS,
     ) -> list[results.Hit]:
         """The messages and memories, from all of one user's sessions, that best match the words of `q`."""
         request = requests.Search.of({"q": q, "limit": limit, "kinds": kinds})
@@ -143,11 +145,17 @@ class Runtime(Sessions):
 
 
 def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[m.SessionEvent], object]:
-    _plain(f"on_{kind}", callback)
-    return lambda event: event.kind == kind and callback(event)
+    """A listener that passes on the events of one kind."""
+    _expect_blocking(f"on_{kind}", callback)
+
+    def listener(event: m.SessionEvent) -> None:
+        if event.kind == kind:
+            callback(event)
+
+    return listener
 
 
-def _plain(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _expect_blocking(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     if not callable(function) or iscoroutinefunction(function):
         raise InvalidArgument(f"{name}: it runs on a thread of its own, so give a function that is not async")
     return function
@@ -155,7 +163,7 @@ def _plain(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _summariser(settings: Settings, own: Callable[[Any], Any] | None) -> Summariser:
     if own is not None:
-        limited = with_deadline(_plain("summariser", own), settings.model_timeout_seconds)
+        limited = with_deadline(_expect_blocking("summariser", own), settings.model_timeout_seconds)
         return CustomSummariser(limited, window=settings.model_window, instructions=settings.instructions)
     if not settings.model:
         return BuiltinSummariser()

@@ -41,12 +41,15 @@ class Commit(results.Committed):
         task = None
         for pause in pauses(timeout):
             time.sleep(pause)
-            if (task := self.task()) is None or task.status == "completed":
+            task = self.task()
+            if task is None or task.status == "completed":
                 return task
         raise timed_out(timeout, task.error if task else None)
 
 
 class Session:
+    """Each method builds one request and hands it to the backend, which may be in this process or a daemon."""
+
     def __init__(
         self, backend: Backend, key: SessionKey, format: FormatName, config: policies.SessionConfig, create: bool
     ) -> None:
@@ -83,7 +86,9 @@ class Session:
         batch = messages if isinstance(messages, list | tuple) else (messages,)
         times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
         drafts = drafts_of(batch, format or self.format, ids, pinned, times)
-        return self._ask(requests.Append(drafts, self._create and not self._config.model_fields_set))
+        # With settings to save, `_ask` must be the one to create the session.
+        may_create = self._create and not self._config.model_fields_set
+        return self._ask(requests.Append(drafts, may_create))
 
     def context(
         self,
@@ -145,7 +150,8 @@ class Session:
     ) -> Iterator[results.Page]:
         """The same as `history`, a page at a time."""
         while True:
-            yield (page := self.page(last, after=after, format=format, reasoning=reasoning))
+            page = self.page(last, after=after, format=format, reasoning=reasoning)
+            yield page
             if not page.has_more:
                 return
             last, after = None, page.message_ids[-1]
@@ -179,7 +185,8 @@ class Session:
         """Returns once every archive is covered, or raises Timeout."""
         for pause in pauses(timeout):
             time.sleep(pause)
-            if not (info := self.info()).uncovered_archives:
+            info = self.info()
+            if not info.uncovered_archives:
                 return info
         raise timed_out(timeout, info.last_error)
 
@@ -188,12 +195,14 @@ class Session:
 
     def archive(self, archive_id: str, *, format: FormatName | None = None) -> results.Archive:
         return self._ask(
-            requests.ReadArchive.of({"archive_id": text("archive_id", archive_id), "format": format or self.format})
+            requests.ReadArchive.of(
+                {"archive_id": expect_string("archive_id", archive_id), "format": format or self.format}
+            )
         )
 
     def retry(self, from_archive: str | None = None) -> list[str]:
         """Tries failed archives now, or summarises again from `from_archive` on. Returns their ids."""
-        return self._ask(requests.Retry(from_archive=text("from_archive", from_archive, optional=True)))
+        return self._ask(requests.Retry(from_archive=expect_string("from_archive", from_archive, optional=True)))
 
     def tool_results(self, tool_name: str | None = None, limit: int = 50) -> list[results.ToolResult]:
         """The outputs that were stored aside, newest first."""
@@ -202,7 +211,7 @@ class Session:
     def read_tool_result(self, tool_result_id: str, offset: int = 0, limit: int = 20_000) -> results.ToolResultPage:
         return self._ask(
             requests.ReadToolResult.of(
-                {"tool_result_id": text("tool_result_id", tool_result_id), "offset": offset, "limit": limit}
+                {"tool_result_id": expect_string("tool_result_id", tool_result_id), "offset": offset, "limit": limit}
             )
         )
 
@@ -211,7 +220,7 @@ class Session:
     ) -> list[results.Match]:
         request = requests.SearchToolResult.of(
             {
-                "tool_result_id": text("tool_result_id", tool_result_id),
+                "tool_result_id": expect_string("tool_result_id", tool_result_id),
                 "q": q,
                 "limit": limit,
                 "context_chars": context_chars,
@@ -221,8 +230,8 @@ class Session:
 
     def search(self, q: str, limit: int = 10) -> list[results.Hit]:
         """The messages of the whole history that best match the words of `q`, stored outputs included."""
-        request = requests.Search.of({"q": q, "limit": limit, "session_id": self.id})
-        self.info()
+        request = requests.Search.of({"q": q, "limit": limit, "session_id": self.id, "kinds": ("message",)})
+        self.info()  # creates the session, or says that there is none
         return self.backend.ask_user(self.key.owner, request)
 
     def tools(self, format: FormatName | None = None) -> list[Json]:
@@ -235,13 +244,17 @@ class Session:
 
     def rewind(self, up_to_message_id: str | None) -> results.SessionInfo:
         """Removes every message after this one, for good. None removes them all."""
-        return self._ask(requests.Rewind(up_to_message_id=text("up_to_message_id", up_to_message_id, optional=True)))
+        return self._ask(
+            requests.Rewind(up_to_message_id=expect_string("up_to_message_id", up_to_message_id, optional=True))
+        )
 
     def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "Session":
         """A new session with a copy of this one, through `up_to_message_id` if that is given."""
         key = self.key._replace(id=new_session_id() if session_id is None else session_id).checked()
         self._ask(
-            requests.Fork(session_id=key.id, up_to_message_id=text("up_to_message_id", up_to_message_id, optional=True))
+            requests.Fork(
+                session_id=key.id, up_to_message_id=expect_string("up_to_message_id", up_to_message_id, optional=True)
+            )
         )
         return Session(self.backend, key, self.format, self._config, self._create)
 
@@ -254,6 +267,7 @@ class Session:
                 raise
 
     def _ask(self, message: requests.Ask[R]) -> R:
+        """Sends a request. The session is opened first if this handle's settings are unsaved, or if it is missing."""
         if self._configured:
             try:
                 return self.backend.ask(self.key, message)
@@ -265,7 +279,7 @@ class Session:
         return self.backend.ask(self.key, message)
 
 
-def text(name: str, value: R, *, optional: bool = False) -> R:
+def expect_string(name: str, value: R, *, optional: bool = False) -> R:
     if not isinstance(value, str) and not (optional and value is None):
         raise InvalidArgument(f"{name}: expected a string, got {type(value).__name__}")
     return value

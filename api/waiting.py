@@ -15,7 +15,9 @@ def pauses(timeout: float | None) -> Iterator[float]:
     while timeout is None or time.monotonic() - started < timeout:
         waited = time.monotonic() - started
         pause = min(0.001 + waited / 5, _LONGEST_PAUSE_SECONDS)
-        yield pause if timeout is None else max(0, min(pause, timeout - waited))
+        if timeout is not None:
+            pause = max(0, min(pause, timeout - waited))
+        yield pause
 
 
 def timed_out(timeout: float | None, error: str | None) -> Timeout:

@@ -1,7 +1,7 @@
-"""Threads that run blocking calls for event loops.
+"""Blocking calls for event loops: each runs on a thread of a pool, and its result comes back as a future.
 
-The standard executor would share the host's own threads, queue without bound, keep the process from exiting,
-and take twice as long to hand a result back.
+Calls that name the same *line* run one at a time, in the order in which they came. Only the first of a line is given
+to the pool. The thread that takes it goes on to the rest, so a long line holds one thread and no more.
 """
 
 import asyncio
@@ -10,9 +10,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import Any, TypeVar
 
+from turnkeep.actors.threads import Pool
 from turnkeep.core.errors import Closed, Overloaded
 
 R = TypeVar("R")
@@ -22,28 +23,27 @@ MAX_WAITING = 4096
 
 _IDLE_SECONDS = 30
 
-_Job = tuple[Callable[[], Any], asyncio.Future[Any], Hashable]
+_Call = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class Workers:
     def __init__(self) -> None:
         self._closed = False
-        self._start()
+        self._reset()
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
+        """Also for a forked child, which has none of its parent's calls."""
         self._pid = os.getpid()
-        self._calls: SimpleQueue[_Job | None] = SimpleQueue()
-        self._lines: dict[Hashable, deque[_Job]] = {}  # what waits behind the running call of each
-        self._ready = 0  # queued or running, and not waiting in a line
-        self.loop: asyncio.AbstractEventLoop | None = None  # the last one that asked
+        # `unfinished` is the tighter bound, so the pool never refuses a call.
+        self._pool = Pool("turnkeep-worker", MAX_THREADS, backlog=MAX_WAITING, idle_seconds=_IDLE_SECONDS)
+        self._lines: dict[Hashable, deque[_Call]] = {}  # what waits behind the running call of each
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
+        self.loop: asyncio.AbstractEventLoop | None = None  # the last one that asked
         self.unfinished = 0
 
-    def run(self, call: Callable[[], R], line: Hashable = None) -> asyncio.Future[R]:
-        """Calls that name the same `line` run one at a time, in the order in which they came."""
+    def run(self, function: Callable[[], R], line: Hashable = None) -> asyncio.Future[R]:
         if self._pid != os.getpid():
-            self._start()
+            self._reset()
         self.loop = loop = asyncio.get_running_loop()
         future: asyncio.Future[R] = loop.create_future()
         with self._lock:
@@ -52,60 +52,42 @@ class Workers:
             if self.unfinished >= MAX_WAITING:
                 raise Overloaded(f"{MAX_WAITING} calls are waiting; try again shortly")
             if line in self._lines:
-                self._lines[line].append((call, future, line))
-                self.unfinished += 1
-                return future
-            if len(self._threads) <= min(self._ready, MAX_THREADS - 1):
-                thread = threading.Thread(target=self._work, name="turnkeep-worker", daemon=True)
-                thread.start()
-                self._threads.add(thread)
-            if line is not None:
-                self._lines[line] = deque()
+                self._lines[line].append((function, future))
+            else:
+                self._pool.submit(partial(self._run_line, (function, future), line))
+                if line is not None:
+                    self._lines[line] = deque()
             self.unfinished += 1
-            self._ready += 1
-            self._calls.put((call, future, line))
         return future
 
     def close(self, timeout: float = 10) -> None:
         """Lets the calls that were accepted finish."""
         with self._lock:
-            self._closed, threads = True, list(self._threads)
-        for _ in threads:
-            self._calls.put(None)
-        for thread in threads:
-            thread.join(timeout / len(threads))
+            self._closed = True
+        self._pool.finish(timeout)
 
-    def _work(self) -> None:
-        while True:
+    def _run_line(self, call: _Call | None, line: Hashable) -> None:
+        while call is not None:
+            function, future = call
+            result, error = None, None
             try:
-                item = self._calls.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                with self._lock:
-                    if len(self._threads) > self._ready:
-                        self._threads.discard(threading.current_thread())
-                        return
-                continue
-            if item is None:
-                return
-            while item:
-                item = self._serve(*item)
+                if not future.cancelled():
+                    result = function()
+            except BaseException as raised:
+                error = raised
+            call = self._next_in(line)
+            with suppress(RuntimeError):  # the loop has closed
+                future.get_loop().call_soon_threadsafe(_resolve, future, result, error)
 
-    def _serve(self, call: Callable[[], Any], future: asyncio.Future[Any], line: Hashable) -> _Job | None:
-        """Returns the next in its line."""
-        result, error = None, None
-        try:
-            result = None if future.cancelled() else call()
-        except BaseException as raised:
-            error = raised
+    def _next_in(self, line: Hashable) -> _Call | None:
+        """Counts one call as finished, and takes the one that waits behind it, if any does."""
         with self._lock:
             self.unfinished -= 1
-            following = self._lines[line].popleft() if self._lines.get(line) else None
-            if not following:
-                self._lines.pop(line, None)
-                self._ready -= 1
-        with suppress(RuntimeError):  # the loop has closed
-            future.get_loop().call_soon_threadsafe(_resolve, future, result, error)
-        return following
+            waiting = self._lines.get(line)
+            if waiting:
+                return waiting.popleft()
+            self._lines.pop(line, None)
+            return None
 
 
 def _resolve(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:

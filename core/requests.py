@@ -1,6 +1,7 @@
 """What can be asked of a session or of a user. A request is also the message that carries the question to an actor.
 
 Each has one model, which Python, HTTP, MCP and the command line all parse their arguments with.
+Each also has a row in `operations/table.py`.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.policies import Count, Positive, Request, Retention, SessionConfig
 
 R = TypeVar("R")
+
+SearchKinds = tuple[Literal["message", "memory"], ...]
+DEFAULT_SEARCH_KINDS: SearchKinds = ("message", "memory")
 
 
 class Ask(Generic[R]):
@@ -150,7 +154,7 @@ class Search(Request, UserAsk[list[results.Hit]]):
     q: Annotated[str, Field(min_length=1, max_length=100_000, description="Plain text, never query syntax.")]
     limit: Annotated[int, Field(ge=1, le=1000)] = 10
     session_id: str | None = Field(default=None, description="Search only this session.")
-    kinds: tuple[Literal["message", "memory"], ...] = ("message",)
+    kinds: SearchKinds = DEFAULT_SEARCH_KINDS
     asking_session_id: str | None = Field(default=None, description="Leave out this session's live messages.")
 
 

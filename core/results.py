@@ -206,3 +206,14 @@ class Hit(Reply):
     memory_type: str | None = None
     source_message_ids: list[str] = []
     tool_result_id: str | None = None
+
+
+def plain(result: Any) -> Any:
+    """Any result as JSON: what `wire()` gives, but for the copy that it would make of every message."""
+    if isinstance(result, BaseModel):
+        if "messages" in result.__dict__:
+            return result.model_dump(by_alias=True, exclude={"messages"}) | {"messages": result.__dict__["messages"]}
+        return result.model_dump(by_alias=True)
+    if isinstance(result, list):
+        return [plain(item) for item in result]
+    return result

@@ -17,7 +17,7 @@ from turnkeep import __version__
 from turnkeep.cli.common import one_line, warn
 from turnkeep.core.errors import TurnkeepError
 
-_SERVER_PACKAGES = ("fastapi", "httptools", "mcp", "mcp_types", "prometheus_client", "starlette", "uvicorn", "uvloop")
+_SERVER_PACKAGES = ("httptools", "mcp", "mcp_types", "prometheus_client", "starlette", "uvicorn", "uvloop")
 
 
 def _show_version(asked: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from turnkeep import __version__
-from turnkeep.client.connections import Connections, NotSent, Response, Unanswered
+from turnkeep.client.transport import NotSent, Response, Transport, Unanswered
 from turnkeep.core import errors
 from turnkeep.core.values import decode, encode
 from turnkeep.runtime import DEFAULT
@@ -39,12 +39,14 @@ _BY_STATUS: dict[int, type[errors.TurnkeepError]] = {
 
 
 class Caller:
+    """Sends requests to one daemon, and tries again while that is safe."""
+
     def __init__(self, url: str, api_key: str | None, retry_seconds: float, timeout_seconds: float) -> None:
         if not (isinstance(retry_seconds, int | float) and 0 <= retry_seconds < math.inf):
             raise errors.InvalidArgument("retry_seconds: expected a number of seconds, 0 or more")
         if not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 86_400):
             raise errors.InvalidArgument("timeout_seconds: expected a number of seconds above 0, and at most a day")
-        self._connections, self._retry_seconds = Connections(url, timeout_seconds), retry_seconds
+        self._transport, self._retry_seconds = Transport(url, timeout_seconds), retry_seconds
         self._headers = {"Content-Type": "application/json", "User-Agent": f"turnkeep/{__version__}"}
         if api_key:
             if not (isinstance(api_key, str) and api_key.isascii() and api_key.strip().isprintable()):
@@ -62,8 +64,11 @@ class Caller:
         repeatable: bool,
     ) -> Any:
         """The route's `result`. A request that is not `repeatable` is sent again only if it certainly did nothing."""
-        body = encode(fields) if method == "POST" else None
-        target = path if body else path + _query(fields or {})
+        target, body = path, None
+        if method == "GET":
+            target += _query(fields or {})
+        elif fields or method == "POST":
+            body = encode(fields)
         if len(target) > _MAX_TARGET_BYTES:
             raise errors.TooLarge(f"an id or a query is over the {_MAX_TARGET_BYTES:,} bytes that a URL holds")
         headers = self._headers | _identity(account, user)
@@ -71,15 +76,15 @@ class Caller:
         while True:
             asked_pause = 0.0
             try:
-                response = self._connections.send(method, target, headers, body, fresh=not repeatable)
+                response = self._transport.send(method, target, headers, body, fresh=not repeatable)
                 return self._result(response)
             except NotSent as failure:
                 error: errors.TurnkeepError = errors.Unavailable(
-                    f"cannot reach {self._connections.url}: {failure}; is `turnkeep serve` running there?"
+                    f"cannot reach {self._transport.url}: {failure}; is `turnkeep serve` running there?"
                 )
             except Unanswered as failure:
-                kind = errors.Timeout if isinstance(failure.__cause__, TimeoutError) else errors.Unavailable
-                error = kind(f"{self._connections.url} did not answer: {failure}")
+                kind = errors.Timeout if failure.timed_out else errors.Unavailable
+                error = kind(f"{self._transport.url} did not answer: {failure}")
                 if not repeatable:
                     raise kind(f"{error}. It may have been done, so look before you try again.") from None
                 if not backoff and kind is errors.Unavailable:  # most likely an old connection, so always try once more
@@ -99,7 +104,7 @@ class Caller:
             time.sleep(pause)
 
     def close(self) -> None:
-        self._connections.close()
+        self._transport.close()
 
     def _result(self, response: Response) -> Any:
         match _decoded(response.body):
@@ -110,7 +115,7 @@ class Caller:
                 error.details = {str(name): value for name, value in details.items()}
                 raise error
         raise _BY_STATUS.get(response.status, errors.TurnkeepError)(
-            f"{self._connections.url} answered with status {response.status}, and not as turnkeep does; check the url"
+            f"{self._transport.url} answered with status {response.status}, and not as turnkeep does; check the url"
         )
 
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from importlib.resources import files as package_files
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from pydantic import Field
 
 from turnkeep.actors import messages as m
-from turnkeep.aio import AsyncRuntime
 from turnkeep.core import requests
 from turnkeep.core.errors import NotFound
 from turnkeep.core.formats import FormatName
@@ -16,12 +15,14 @@ from turnkeep.core.operations import describe
 from turnkeep.core.operations.history import message_named, messages_after
 from turnkeep.core.operations.placement import Placement
 from turnkeep.core.operations.timeline import STRETCH_MESSAGES, stretch
+from turnkeep.core.policies import Request
 from turnkeep.core.requests import ReadContext
 from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.engine import disk_errors
-from turnkeep.server.common import Caller, CallerOf, RuntimeOf, ok
+from turnkeep.server.endpoints import Call, Endpoints
+from turnkeep.server.envelope import Answer, success
 
-router = APIRouter(prefix="/inspector", include_in_schema=False)
+routes = Endpoints()
 
 _MAX_USERS = 500
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -34,96 +35,109 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+_RAW_HEADERS = tuple((name.lower().encode(), value.encode()) for name, value in _HEADERS.items())
 _STATIC = {file.name: file for file in package_files("turnkeep.inspector").joinpath("static").iterdir()}
 
-Positive = Annotated[int, Query(ge=1, lt=2**53)]
+Positive = Annotated[int, Field(ge=1, lt=2**53)]
 
 
-@router.get("")
-@router.get("/")
-def inspector() -> Response:
-    return inspector_file("index.html")
+class SessionQuery(Request):
+    """A browser cannot put every id in a path: it takes ".." for a step up, however that is escaped."""
+
+    session_id: str
 
 
-@router.get("/static/{name}")
-def inspector_file(name: str) -> Response:
-    if name not in _STATIC or not (media_type := _TYPES.get(name.rpartition(".")[2])):
-        raise NotFound("the inspector has no such file")
-    return Response(_STATIC[name].read_bytes(), headers=_HEADERS, media_type=media_type)
+class TimelineQuery(SessionQuery):
+    around: int | None = None
 
 
-@router.get("/api/caller")
-async def inspect_caller(caller: CallerOf, runtime: RuntimeOf) -> Response:
+class ContextQuery(SessionQuery):
+    token_budget: Positive
+    format: FormatName = "openai"
+
+
+class MessagesQuery(SessionQuery):
+    seq: Positive = 1
+    message_id: str | None = None
+    count: Annotated[int, Field(ge=1, le=STRETCH_MESSAGES)] = 1
+
+
+class ArchiveQuery(SessionQuery):
+    archive_id: str
+
+
+@routes.add("GET", "/inspector")
+@routes.add("GET", "/inspector/")
+def inspector(call: Call) -> Answer:
+    return _file("index.html")
+
+
+@routes.add("GET", "/inspector/static/{name}")
+def inspector_file(call: Call) -> Answer:
+    return _file(call.path["name"])
+
+
+@routes.add("GET", "/inspector/api/caller")
+def inspect_caller(call: Call) -> Answer:
     """Only the root key may act as other users, so only it is told of them."""
-    store = runtime.sync.engine.store
-
-    def users() -> list[str]:
+    users = []
+    if call.caller.role == "root":
         with disk_errors():
-            return [user for account, user in store.users() if account == caller.account][:_MAX_USERS]
-
-    return _private(caller._asdict() | {"users": await runtime.workers.run(users) if caller.role == "root" else []})
-
-
-@router.get("/api/timeline")
-async def inspect_timeline(
-    caller: CallerOf, runtime: RuntimeOf, session_id: str, around: int | None = None
-) -> Response:
-    return await _look(caller, runtime, session_id, lambda files: stretch(files, around))
+            users = [user for account, user in call.engine.store.users() if account == call.caller.account]
+    return _private(call.caller._asdict() | {"users": users[:_MAX_USERS]})
 
 
-@router.get("/api/context")
-async def inspect_context(
-    caller: CallerOf, runtime: RuntimeOf, session_id: str, token_budget: Positive, format: FormatName = "openai"
-) -> Response:
-    request = ReadContext.of({"token_budget": token_budget, "format": format})
+@routes.add("GET", "/inspector/api/timeline", takes=TimelineQuery)
+def inspect_timeline(call: Call, query: TimelineQuery) -> Answer:
+    return _look(call, query, lambda files: stretch(files, query.around))
+
+
+@routes.add("GET", "/inspector/api/context", takes=ContextQuery)
+def inspect_context(call: Call, query: ContextQuery) -> Answer:
+    request = ReadContext.of({"token_budget": query.token_budget, "format": query.format})
 
     def look(files: SessionFiles) -> dict[str, Any]:
         placement = Placement(files, request)
         runs = [run._asdict() for run in placement.runs]
         return {"context": placement.context.wire(), "checkpoint": placement.checkpoint, "runs": runs}
 
-    return await _look(caller, runtime, session_id, look)
+    return _look(call, query, look)
 
 
-@router.get("/api/messages")
-async def inspect_messages(
-    caller: CallerOf,
-    runtime: RuntimeOf,
-    session_id: str,
-    seq: Positive = 1,
-    message_id: str | None = None,
-    count: Annotated[int, Query(ge=1, le=STRETCH_MESSAGES)] = 1,
-) -> Response:
+@routes.add("GET", "/inspector/api/messages", takes=MessagesQuery)
+def inspect_messages(call: Call, query: MessagesQuery) -> Answer:
+    seq, message_id, count = query.seq, query.message_id, query.count
+
     def look(files: SessionFiles) -> object:
         first = seq if message_id is None else message_named(files, message_id).seq
         return copies(messages_after(files, first - 1, count, reasoning=False, whole=False), "native", files.key.uri)
 
-    return await _look(caller, runtime, session_id, look)
+    return _look(call, query, look)
 
 
-@router.get("/api/archive")
-async def inspect_archive(caller: CallerOf, runtime: RuntimeOf, session_id: str, archive_id: str) -> Response:
+@routes.add("GET", "/inspector/api/archive", takes=ArchiveQuery)
+def inspect_archive(call: Call, query: ArchiveQuery) -> Answer:
     def look(files: SessionFiles) -> object:
-        return describe.archive(files, archive_id, "native").model_dump(exclude={"messages"})
+        return describe.archive(files, query.archive_id, "native").model_dump(exclude={"messages"})
 
-    return await _look(caller, runtime, session_id, look)
-
-
-@router.post("/api/retry")
-async def inspect_retry(caller: CallerOf, runtime: RuntimeOf, session_id: str) -> Response:
-    """A browser cannot put every id in a path: it takes ".." for a step up, however that is escaped."""
-    return await runtime.workers.run(
-        lambda: _private(runtime.sync.engine.ask(caller.key(session_id), requests.Retry()))
-    )
+    return _look(call, query, look)
 
 
-async def _look(
-    caller: Caller, runtime: AsyncRuntime, session_id: str, look: Callable[[SessionFiles], object]
-) -> Response:
-    return await runtime.workers.run(lambda: _private(runtime.sync.engine.ask(caller.key(session_id), m.Inspect(look))))
+@routes.add("POST", "/inspector/api/retry", takes=SessionQuery, in_query=True)
+def inspect_retry(call: Call, query: SessionQuery) -> Answer:
+    return _private(call.engine.ask(call.caller.key(query.session_id), requests.Retry()))
 
 
-def _private(result: object) -> Response:
-    response = ok(result)
-    response.headers.update(_HEADERS)
-    return response
+def _look(call: Call, query: SessionQuery, look: Callable[[SessionFiles], object]) -> Answer:
+    return _private(call.engine.ask(call.caller.key(query.session_id), m.Inspect(look)))
+
+
+def _private(result: object) -> Answer:
+    return success(result)._replace(headers=_RAW_HEADERS)
+
+
+def _file(name: str) -> Answer:
+    media_type = _TYPES.get(name.rpartition(".")[2])
+    if name not in _STATIC or media_type is None:
+        raise NotFound("the inspector has no such file")
+    return Answer(_STATIC[name].read_bytes(), 200, f"{media_type}; charset=utf-8".encode(), _RAW_HEADERS)

@@ -13,9 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from turnkeep import __version__
 from turnkeep.aio import AsyncSessions
 from turnkeep.core.errors import TurnkeepError
-from turnkeep.core.results import Reply
 from turnkeep.core.values import Json, clean, cleaned, to_text
-from turnkeep.mcp.tools import TOOLS, Tool
+from turnkeep.mcp.tools import TOOLS, McpTool
 from turnkeep.runtime import Sessions
 from turnkeep.server.limits import MAX_BODY_BYTES
 
@@ -68,7 +67,7 @@ def _server(store: AsyncSessions, owner_of: Callable[[Any], Owner]) -> Server[An
         # A model in strict mode sends null for every argument that it leaves out.
         given = {name: value for name, value in (call.arguments or {}).items() if value is not None}
         try:
-            return await store.workers.run(lambda: _answer(TOOLS[call.name].of(given).run(view)))
+            return await store.workers.run(lambda: _answer(TOOLS[call.name].call(view, given)))
         except TurnkeepError as error:
             return types.CallToolResult(
                 content=[types.TextContent(text=clean(f"{error.code}: {error.message}"))], is_error=True
@@ -86,16 +85,15 @@ def _server(store: AsyncSessions, owner_of: Callable[[Any], Owner]) -> Server[An
     return server
 
 
-def _described(tool: type[Tool]) -> types.Tool:
-    schema = tool.model_json_schema()
+def _described(tool: McpTool) -> types.Tool:
+    schema = tool.arguments.model_json_schema()
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)  # each repeats a name, at the model's expense
-    hints = types.ToolAnnotations(read_only_hint=tool.read_only, destructive_hint=False, open_world_hint=False)
-    description = " ".join(schema.pop("description").split())
-    return types.Tool(name=tool.name, description=description, input_schema=schema, annotations=hints)
+    hints = types.ToolAnnotations(read_only_hint=tool.about.read_only, destructive_hint=False, open_world_hint=False)
+    schema.pop("description", None)
+    return types.Tool(name=tool.about.name, description=tool.about.description, input_schema=schema, annotations=hints)
 
 
-def _answer(result: Reply | Json) -> types.CallToolResult:
+def _answer(fields: Json) -> types.CallToolResult:
     """The text is exact. The structured copy must be strict UTF-8, so it cannot hold a lone surrogate."""
-    fields = result.wire() if isinstance(result, Reply) else result
     return types.CallToolResult(content=[types.TextContent(text=to_text(fields))], structured_content=cleaned(fields))

@@ -5,14 +5,13 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import APIRouter, Query, Response
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument, NotFound
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import iso_time
-from turnkeep.core.policies import Count, Positive
+from turnkeep.core.operations.table import API
+from turnkeep.core.policies import Count, Positive, Request
 from turnkeep.core.requests import Search
 from turnkeep.core.results import Hit
 from turnkeep.core.search import uris
@@ -22,10 +21,11 @@ from turnkeep.engine import Engine
 from turnkeep.openviking.grep import Grep
 from turnkeep.openviking.recall import recalled, rendered
 from turnkeep.openviking.tree import Node, Tree, within
-from turnkeep.server.common import Caller, CallerOf, RuntimeOf, documented, ok, response
+from turnkeep.server.endpoints import Call, Endpoints
 from turnkeep.server.envelope import Answer
+from turnkeep.server.identity import Caller
 
-router = APIRouter(prefix="/api/v1", tags=["recall"])
+routes = Endpoints()
 
 _UNSUPPORTED = ("filter", "tags", "since", "until", "image", "image_url")
 _DIRECTORY_MODE, _FILE_MODE = 0o700, 0o600
@@ -34,8 +34,10 @@ Uri = Annotated[str, Field(max_length=16_384), AfterValidator(clean)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 
 
-class Narrowed(BaseModel, extra="allow"):
+class _SearchOptions(Request):
     """Clients send options that mean nothing here. One that would narrow the results is refused, not ignored."""
+
+    model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
     def _no_unknown_filters(self) -> Self:
@@ -45,7 +47,7 @@ class Narrowed(BaseModel, extra="allow"):
         return self
 
 
-class FindRequest(Narrowed):
+class FindRequest(_SearchOptions):
     query: Annotated[str, Field(min_length=1, max_length=100_000)]
     target_uri: Uri | Annotated[list[Uri], Field(max_length=32)] | None = None
     limit: Limit = 10
@@ -62,7 +64,7 @@ class RecallRequest(FindRequest):
     purpose: str | None = None
 
 
-class GrepRequest(Narrowed):
+class GrepRequest(_SearchOptions):
     uri: Uri
     pattern: Annotated[str, Field(min_length=1, max_length=2000), AfterValidator(clean)]
     case_insensitive: bool = False
@@ -71,7 +73,7 @@ class GrepRequest(Narrowed):
     level_limit: Count | None = None
 
 
-class ListRequest(BaseModel):
+class ListRequest(Request):
     uri: Uri
     simple: bool = False
     recursive: bool = False
@@ -85,57 +87,54 @@ class ListRequest(BaseModel):
     sort_order: Literal["asc", "desc"] = "asc"
 
 
-@router.post("/search/find", responses=documented(dict[str, Any]))
-async def find(request: FindRequest, caller: CallerOf, runtime: RuntimeOf) -> Response:
+class ReadRequest(Request):
+    uri: Uri
+    offset: Count = 0
+    limit: Annotated[int, Field(ge=-1, le=2**40)] = -1
+
+
+@routes.add("POST", API + "/search/find", takes=FindRequest, gives=dict[str, Any])
+def find(call: Call, request: FindRequest) -> Json:
     """The caller's memories and messages that best match the query."""
-    return ok(_listed(await runtime.workers.run(lambda: _hits(runtime.sync.engine, caller, request))))
+    return _listed(_hits(call.engine, call.caller, request))
 
 
-@router.post("/search/search", responses=documented(dict[str, Any]))
-async def search(request: RecallRequest, caller: CallerOf, runtime: RuntimeOf) -> Response:
+@routes.add("POST", API + "/search/search", takes=RecallRequest, gives=dict[str, Any])
+def recall(call: Call, request: RecallRequest) -> Json:
     """The same as find. With `mode` "context", also the hits as text for a prompt."""
-
-    def answer() -> Json:
-        hits = _hits(runtime.sync.engine, caller, request)
-        return _context(hits, request) if request.mode == "context" else _listed(hits)
-
-    return ok(await runtime.workers.run(answer))
+    hits = _hits(call.engine, call.caller, request)
+    if request.mode == "context":
+        return _context(hits, request)
+    return _listed(hits)
 
 
-@router.post("/search/grep", responses=documented(dict[str, Any]))
-async def grep(request: GrepRequest, caller: CallerOf, runtime: RuntimeOf) -> Response:
+@routes.add("POST", API + "/search/grep", takes=GrepRequest, gives=dict[str, Any])
+def grep(call: Call, request: GrepRequest) -> Json:
     """The lines under a URI that match a regular expression."""
-    return ok(await runtime.workers.run(lambda: _grep(_tree(runtime, caller), request)))
+    return _grep(_tree(call), request)
 
 
-@router.get("/content/read", responses=documented(str))
-async def read(
-    uri: Uri,
-    caller: CallerOf,
-    runtime: RuntimeOf,
-    offset: Count = 0,
-    limit: Annotated[int, Query(ge=-1, le=2**40)] = -1,
-) -> Response:
+@routes.add("GET", API + "/content/read", takes=ReadRequest, gives=str)
+def read(call: Call, request: ReadRequest) -> str:
     """The text at a URI. `offset` and `limit` count lines."""
+    node = _tree(call).at(request.uri, "file")
+    if node.text is None:
+        raise InvalidArgument(f"uri: {request.uri!r:.300} is a directory; list it with /api/v1/fs/ls")
+    lines = node.text().split("\n")[request.offset :]
+    if request.limit >= 0:
+        lines = lines[: request.limit]
+    return "\n".join(lines)
 
-    def answer() -> str:
-        node = _tree(runtime, caller).at(uri, "file")
-        if node.text is None:
-            raise InvalidArgument(f"uri: {uri!r:.300} is a directory; list it with /api/v1/fs/ls")
-        return "\n".join(node.text().split("\n")[offset : None if limit < 0 else offset + limit])
 
-    return ok(await runtime.workers.run(answer))
-
-
-@router.get("/fs/ls", responses=documented(list[Any]))
-async def ls(request: Annotated[ListRequest, Query()], caller: CallerOf, runtime: RuntimeOf) -> Response:
+@routes.add("GET", API + "/fs/ls", takes=ListRequest, gives=list[Any])
+def ls(call: Call, request: ListRequest) -> Answer:
     """What lies under a URI."""
-    entries, has_more = await runtime.workers.run(lambda: _ls(_tree(runtime, caller), request))
-    return response(Answer(encode({"status": "ok", "result": entries, "has_more": has_more})))
+    entries, has_more = _ls(_tree(call), request)
+    return Answer(encode({"status": "ok", "result": entries, "has_more": has_more}))
 
 
-def _tree(runtime: AsyncRuntime, caller: Caller) -> Tree:
-    return Tree(runtime.sync.engine, caller.account, caller.user)
+def _tree(call: Call) -> Tree:
+    return Tree(call.engine, call.caller.account, call.caller.user)
 
 
 def _several(value: str | list[str] | None) -> list[str]:
@@ -143,11 +142,14 @@ def _several(value: str | list[str] | None) -> list[str]:
 
 
 def _hits(engine: Engine, caller: Caller, request: FindRequest) -> list[Hit]:
-    if (types := _several(request.context_type)) and "memory" not in types:
+    types = _several(request.context_type)
+    if types and "memory" not in types:
         return []
     limit = request.node_limit or request.limit
     asked = Search.of({"q": request.query, "limit": limit, "asking_session_id": request.session_id})
-    hits = recalled(engine, *caller[:2], asked, _several(request.target_uri), request.exclude_uris or ())
+    hits = recalled(
+        engine, caller.account, caller.user, asked, _several(request.target_uri), request.exclude_uris or ()
+    )
     return [hit for hit in hits if hit.score >= (request.score_threshold or 0)][:limit]
 
 

@@ -1,50 +1,236 @@
-"""The FastAPI application: recall, the inspector and /openapi.json. The gate hands it all that it does not serve."""
+"""The daemon as an ASGI application: what every request passes through.
 
-from functools import cache, partial
+1. The caller is identified from the headers.
+2. Starlette's router picks a route. It is shown the path as it was sent, and parameters are decoded afterwards, since
+   an id may hold slashes.
+3. The request is admitted: this shard must serve the user, and the body must be within the limits.
+4. An endpoint runs on a worker thread. A route that is itself an ASGI application, as MCP is, runs on the event loop
+   and may stream its reply; `App._mount` makes such a route.
+5. Whatever was raised becomes a failure in the envelope, and the metrics and the log record the outcome.
+"""
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import perf_counter
+from urllib.parse import unquote_to_bytes
 
-from turnkeep import __version__
+from starlette.routing import Match, Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
 from turnkeep.aio import AsyncRuntime
-from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError
-from turnkeep.core.values import spell
+from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError, Unauthenticated, Unavailable
+from turnkeep.core.values import encode
 from turnkeep.inspector import routes as inspector
-from turnkeep.openviking import routes as recall
-from turnkeep.server.common import response
-from turnkeep.server.envelope import WrongMethod, failure
-from turnkeep.server.openapi import describe
+from turnkeep.server import openapi
+from turnkeep.server.endpoints import Call, Endpoint, Endpoints
+from turnkeep.server.envelope import Answer, WrongMethod, failure
+from turnkeep.server.identity import CALLER, Caller, Headers, Keys
+from turnkeep.server.limits import Intake, Lanes
+from turnkeep.server.logs import log, logger
+from turnkeep.server.metrics import Metrics
+from turnkeep.server.probes import Probes
+from turnkeep.server.routes import api_endpoints
+from turnkeep.sharding.routes import ShardRoutes
+
+# These hold nobody's data, and can be read without a key.
+OPEN_PATHS = ("/health", "/ready", "/openapi.json", "/inspector", "/inspector/")
+OPEN_FOLDER = "/inspector/static/"
+
+_NOBODY = Caller("", "", "user")  # who reads an open path without a key; no session can be theirs
+_EXCHANGE = "turnkeep.exchange"  # where the ASGI scope holds it
+
+_own_routes = Endpoints()
 
 
-def create_app(runtime: AsyncRuntime | None) -> FastAPI:
-    """With no runtime, it is good only for `openapi()`."""
-    app = FastAPI(
-        title="turnkeep",
-        version=__version__,
-        docs_url=None,  # both pages would load scripts from another site
-        redoc_url=None,
-        redirect_slashes=False,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers=dict.fromkeys((TurnkeepError, RequestValidationError, HTTPException), _refuse),
-    )
-    app.state.runtime = runtime
-    app.include_router(recall.router)
-    app.include_router(inspector.router)
-    app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
-    return app
+@_own_routes.add("GET", "/openapi.json")
+def openapi_document(call: Call) -> Answer:
+    return Answer(encode(openapi.document()))
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    match error:
-        case TurnkeepError():
-            typed = error
-        case RequestValidationError():
-            typed = InvalidArgument("; ".join(f"{spell(e['loc'])}: {e['msg']}" for e in error.errors()[:5]))
-        case HTTPException(status_code=404):
-            typed = NotFound("turnkeep has no such route; /openapi.json lists those it has")
-        case HTTPException(status_code=405):
-            typed = WrongMethod((error.headers or {}).get("Allow", ""))
-        case _:
-            typed = InvalidArgument("the body is not JSON in UTF-8")
-    return response(failure(typed))
+class Exchange:
+    """One request, and what the metrics and the log will say of it."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self.receive, self._send = scope, receive, send
+        self.headers: Headers = dict(scope["headers"])
+        self.caller: Caller | None = None
+        self.parameters: dict[str, str] = {}
+        self.route, self.status, self.error = "other", 0, ""
+
+    async def send(self, message: Message) -> None:
+        self.status = message.get("status", self.status)
+        await self._send(message)
+
+    async def fail(self, error: TurnkeepError) -> None:
+        self.error = type(error).__name__
+        if not self.status:
+            await failure(error).send(self.send)
+
+
+class _Target:
+    """The ASGI application behind one of Starlette's routes. It names the exchange, and hands it to `serve`."""
+
+    def __init__(self, name: str, serve: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._name, self._serve = name, serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope[_EXCHANGE]
+        exchange.route = self._name
+        exchange.parameters = {name: _decoded(name, raw) for name, raw in scope["path_params"].items()}
+        await self._serve(exchange)
+
+
+class App:
+    def __init__(self, runtime: AsyncRuntime, keys: Keys, shard: str | None = None) -> None:
+        self._engine, self._keys = runtime.sync.engine, keys
+        self._shard = ShardRoutes(self._engine, shard)
+        self._intake, self._lanes = Intake(), Lanes(runtime.workers)
+        self._metrics = Metrics(self._engine.supervisor, self._intake)
+        probes, mcp = Probes(self._engine, keys, self._metrics), _LazyMcp(runtime)
+        endpoints = [*api_endpoints(), *self._shard.routes, *inspector.routes, *_own_routes]
+        routes = [
+            *(self._route(endpoint) for endpoint in endpoints),
+            _probe("health", probes.health),
+            _probe("ready", probes.ready),
+            _probe("metrics", probes.metrics),
+            self._mount("mcp", "/mcp", mcp),
+            self._mount("mcp", "/mcp/", mcp),
+        ]
+        anything_else = Route("/{rest:path}", _Unrouted(routes))
+        self._router = Router([*routes, anything_else], redirect_slashes=False, default=anything_else.app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, exchange = perf_counter(), Exchange(scope, receive, send)
+        scope["path"] = scope["raw_path"].decode()
+        scope[_EXCHANGE] = exchange
+        try:
+            exchange.caller = scope[CALLER] = self._identify(exchange)
+            await self._router(scope, receive, exchange.send)
+        except TurnkeepError as error:
+            await exchange.fail(error)
+        except asyncio.CancelledError:
+            await exchange.fail(Unavailable("the daemon stopped before this request finished"))
+        except Exception as error:
+            logger.exception("a request met an unforeseen error")
+            await exchange.fail(TurnkeepError(f"turnkeep met an unforeseen {type(error).__name__}; see its log"))
+        finally:
+            del scope[_EXCHANGE]  # the two refer to each other, which would leave both to the garbage collector
+        self._record(exchange, perf_counter() - started)
+
+    def _identify(self, exchange: Exchange) -> Caller | None:
+        """None for somebody with no key who reads an open path."""
+        caller = self._keys.caller(exchange.headers)
+        if caller is not None:
+            return caller
+        path: str = exchange.scope["path"]
+        is_open = path in OPEN_PATHS or path.startswith(OPEN_FOLDER)
+        if is_open and exchange.scope["method"] in ("GET", "HEAD"):
+            return None
+        raise Unauthenticated("this daemon needs a key: send it as X-API-Key, or as Authorization: Bearer")
+
+    def _route(self, endpoint: Endpoint) -> Route:
+        async def respond(exchange: Exchange, body: bytes) -> None:
+            caller = exchange.caller or _NOBODY
+            call = Call(self._engine, caller, exchange.parameters)
+            lane = (caller.account, caller.user, exchange.parameters.get("session_id", endpoint))
+            answer = await self._lanes.run(lane, partial(endpoint.answer, call, exchange.scope["query_string"], body))
+            await answer.send(exchange.send)
+
+        return Route(endpoint.path, _Target(endpoint.name, partial(self._admit, respond)), methods=[endpoint.method])
+
+    def _mount(self, name: str, path: str, app: ASGIApp) -> Route:
+        async def respond(exchange: Exchange, body: bytes) -> None:
+            await app(exchange.scope, _replay(body, exchange.receive), exchange.send)
+
+        return Route(path, _Target(name, partial(self._admit, respond)))
+
+    async def _admit(self, respond: Callable[[Exchange, bytes], Awaitable[None]], exchange: Exchange) -> None:
+        if exchange.caller is None:
+            await respond(exchange, b"")
+            return
+        with self._shard.serving(exchange.caller, exchange.scope["path"], exchange.parameters):
+            body = await self._intake.admit(exchange.headers, exchange.receive)
+            try:
+                await respond(exchange, body)
+            finally:
+                self._intake.release(body)
+
+    def _record(self, exchange: Exchange, seconds: float) -> None:
+        route, status = exchange.route, exchange.status
+        self._metrics.latency(route, status).observe(seconds)
+        if status >= 500:
+            level = logging.ERROR
+        elif status >= 400 and status != 404:
+            level = logging.INFO
+        else:
+            level = logging.DEBUG
+        if logger.isEnabledFor(level):
+            log(level, "request", route=route, status=status, error=exchange.error or None, seconds=round(seconds, 6))
+
+
+class _Unrouted:
+    """Refuses what no route takes. Starlette's own 405 would name the methods of only the first route on the path."""
+
+    def __init__(self, routes: list[Route]) -> None:
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        allowed: list[str] = []
+        for route in self._routes:
+            match, _ = route.matches(scope)
+            if match is Match.PARTIAL:
+                allowed += [method for method in route.methods or () if method != "HEAD"]
+        if allowed:
+            raise WrongMethod(", ".join(allowed))
+        raise NotFound("turnkeep has no such route; /openapi.json lists those it has")
+
+
+class _LazyMcp:
+    """The MCP endpoint. It is slow to import, so the first request for it loads it."""
+
+    def __init__(self, runtime: AsyncRuntime) -> None:
+        self._runtime = runtime
+        self._app: ASGIApp | None = None
+        self._loading = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._loading:
+            if self._app is None:
+                self._app = await asyncio.to_thread(self._load)
+        await self._app(scope, receive, send)
+
+    def _load(self) -> ASGIApp:
+        from turnkeep.mcp import endpoint
+
+        return endpoint(self._runtime, lambda scope: (scope[CALLER].account, scope[CALLER].user))
+
+
+def _probe(name: str, probe: Callable[[Caller | None, Headers], Awaitable[Answer]]) -> Route:
+    """A probe is let past the limits, since it matters most when the daemon is overloaded."""
+
+    async def serve(exchange: Exchange) -> None:
+        answer = await probe(exchange.caller, exchange.headers)
+        await answer.send(exchange.send)
+
+    return Route(f"/{name}", _Target(name, serve), methods=["GET"])
+
+
+def _decoded(name: str, raw: str) -> str:
+    try:
+        return unquote_to_bytes(raw).decode()
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{name}: expected percent-encoded UTF-8") from None
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    """A `receive` that first gives the body that was read already."""
+    unread = [{"type": "http.request", "body": body}]
+
+    async def again() -> Message:
+        if unread:
+            return unread.pop()
+        return await receive()
+
+    return again

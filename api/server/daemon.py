@@ -19,10 +19,10 @@ from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.messages import tokens
-from turnkeep.server.gate import Gate
+from turnkeep.server.app import App
 from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr
-from turnkeep.server.protocol import Protocol
+from turnkeep.server.protocol import RequestFilter
 
 _SWITCH_SECONDS = 0.000_25  # or a reply waits five milliseconds each time that Phase 2 has the interpreter
 _DRAIN_SECONDS = 5
@@ -71,8 +71,8 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
 async def _run(listener: socket.socket, keys: Keys, shard: str | None, runtime: AsyncRuntime) -> None:
     async with runtime:
         config = uvicorn.Config(
-            Gate(runtime, keys, shard),
-            http=Protocol,
+            App(runtime, keys, shard),
+            http=RequestFilter,
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -1,12 +1,11 @@
-"""The shape of every reply."""
+"""The JSON envelope around every reply, for success and for failure."""
 
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel
 from starlette.types import Send
 
 from turnkeep.core.errors import TurnkeepError, Unauthenticated
-from turnkeep.core.results import Reply
+from turnkeep.core.results import Reply, plain
 from turnkeep.core.values import encode
 
 R = TypeVar("R")
@@ -41,6 +40,8 @@ class WrongMethod(TurnkeepError):
 
 
 class Answer(NamedTuple):
+    """A whole HTTP response."""
+
     body: bytes
     status: int = 200
     content_type: bytes = JSON
@@ -62,19 +63,11 @@ def failure(error: TurnkeepError) -> Answer:
     headers: tuple[tuple[bytes, bytes], ...] = ()
     if error.status in (429, 503):
         headers = ((b"retry-after", b"1"),)
-        if moved_to := details.get("moved_to"):  # a proxy learns a slot's new shard from it
+        moved_to = details.get("moved_to")
+        if moved_to:  # a proxy learns a slot's new shard from it
             headers += ((b"x-turnkeep-moved-to", moved_to.encode()),)
     elif isinstance(error, Unauthenticated):
         headers = ((b"www-authenticate", b"Bearer"),)
     elif isinstance(error, WrongMethod):
         headers = ((b"allow", details["allow"].encode()),)
     return Answer(encode(body), error.status, JSON, headers)
-
-
-def plain(result: Any) -> Any:
-    """What `wire()` gives, but for the copy that it would make of every message."""
-    if isinstance(result, BaseModel):
-        if "messages" in result.__dict__:
-            return result.model_dump(by_alias=True, exclude={"messages"}) | {"messages": result.__dict__["messages"]}
-        return result.model_dump(by_alias=True)
-    return list(map(plain, result)) if isinstance(result, list) else result

@@ -80,15 +80,17 @@ class Keys:
         """None if a key is needed and none was sent."""
         if self.mode == "dev":
             refuse_web_pages(headers)
-        elif not (key := key_in(headers)):
-            return None
-        elif (digest := hashlib.sha256(key).digest()) not in self.holders:
-            raise Unauthenticated("this daemon does not know that key")
-        elif holder := self.holders[digest]:
-            account, user = _named(headers, b"account") or holder.account, _named(headers, b"user") or holder.user
-            if (account, user) != (holder.account, holder.user):
-                raise PermissionDenied(f"this key belongs to user {holder.user!r}, and cannot act as another")
-            return holder
+        else:
+            key = key_in(headers)
+            if not key:
+                return None
+            digest = hashlib.sha256(key).digest()
+            if digest not in self.holders:
+                raise Unauthenticated("this daemon does not know that key")
+            holder = self.holders[digest]
+            if holder is not None:
+                _refuse_other_names(headers, holder)
+                return holder
         return Caller(_claimed(headers, b"account"), _claimed(headers, b"user"), "root")
 
     def _add(self, where: str, key: str, holder: Caller | None) -> None:
@@ -99,6 +101,13 @@ class Keys:
         if digest in self.holders:
             raise InvalidArgument(f"{where}: this key is given twice; each needs one holder")
         self.holders[digest] = holder
+
+
+def _refuse_other_names(headers: Headers, holder: Caller) -> None:
+    account = _named(headers, b"account") or holder.account
+    user = _named(headers, b"user") or holder.user
+    if (account, user) != (holder.account, holder.user):
+        raise PermissionDenied(f"this key belongs to user {holder.user!r}, and cannot act as another")
 
 
 def key_in(headers: Headers) -> bytes:

@@ -29,8 +29,13 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LEVEL_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-class Shape:
-    """Measures JSON as it arrives, without parsing it."""
+class JsonMeter:
+    """Measures the depth of JSON and counts its values as it arrives, without parsing it.
+
+    A loop over bytes would be too slow, so each step is one call on the whole chunk. Escaped quotes are dropped, and
+    then all but quotes, brackets and commas. Split at the quotes, every other piece lies outside a string. There, each
+    bracket becomes +1 or -1, and the running sum is the depth.
+    """
 
     def __init__(self) -> None:
         self._depth = self._values = self._in_string = 0
@@ -77,12 +82,12 @@ class Intake:
         body: bytes = event.get("body", b"")
         if body and not event.get("more_body") and body.count(b"{") + body.count(b"[") <= MAX_BODY_DEPTH:
             return body
-        chunks, size, shape = list[bytes](), 0, Shape()
+        chunks, size, meter = list[bytes](), 0, JsonMeter()
         try:
             while True:
                 chunk = event.get("body", b"")
                 self._check_room(size + len(chunk), len(chunk))
-                shape.feed(chunk)
+                meter.feed(chunk)
                 chunks.append(chunk)
                 size += len(chunk)
                 self.held_bytes += len(chunk)
@@ -104,7 +109,8 @@ class Intake:
 async def _next_event(receive: Receive) -> Message:
     with suppress(TimeoutError):
         async with asyncio.timeout(_STALL_SECONDS):
-            if (event := await receive())["type"] == "http.request":
+            event = await receive()
+            if event["type"] == "http.request":
                 return event
     raise InvalidArgument("the body stopped before its end, and nothing was done; send it again")
 
@@ -117,12 +123,14 @@ class Lanes:
         self._lanes: dict[Hashable, _Lane] = {}
 
     async def run(self, name: Hashable, call: Callable[[], R]) -> R:
-        lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane())
+        if name not in self._lanes:
+            self._lanes[name] = _Lane()
+        lane = self._lanes[name]
         if lane.requests >= MAX_SESSION_REQUESTS:
             raise Overloaded(f"{MAX_SESSION_REQUESTS} requests are waiting ahead of this one; try again shortly")
         lane.requests += 1
         try:
-            async with lane.turns:
+            async with lane.free_workers:
                 return await self._workers.run(call)
         finally:
             lane.requests -= 1
@@ -133,4 +141,4 @@ class Lanes:
 class _Lane:
     def __init__(self) -> None:
         self.requests = 0
-        self.turns = asyncio.Semaphore(SESSION_WORKERS)
+        self.free_workers = asyncio.Semaphore(SESSION_WORKERS)

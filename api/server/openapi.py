@@ -1,18 +1,17 @@
-"""/openapi.json: what FastAPI knows of its routers, and the table of routes, described from their models."""
+"""/openapi.json: every endpoint, described from the models that it takes and gives."""
 
-import inspect
+from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 
+from turnkeep import __version__
 from turnkeep.core.values import Json, to_text
-from turnkeep.server import shapes
+from turnkeep.server import models
+from turnkeep.server.endpoints import Endpoint
 from turnkeep.server.envelope import Failure, Success
-from turnkeep.server.routes import routes
-from turnkeep.server.routing import Route
+from turnkeep.server.routes import api_endpoints
 
 _SCHEMAS = "#/components/schemas/"
 _KEYS = {
@@ -34,70 +33,91 @@ class _Generator(GenerateJsonSchema):
         """openapi-typescript would require every field that has a default, so defaults are told in words."""
         described = super().model_schema(schema)
         for field in described["properties"].values():
-            if (default := field.pop("default", None)) is not None and self.mode == "validation":
+            default = field.pop("default", None)
+            if default is not None and self.mode == "validation":
                 field["description"] = f"{field.get('description', '')} Default: {to_text(default)}.".lstrip()
         return described
 
 
-def describe(app: FastAPI) -> Json:
-    document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
-    wanted: dict[tuple[Any, JsonSchemaMode], Any] = {(Failure, "serialization"): Failure}
-    wanted |= {(shapes.Health, "validation"): shapes.Health, (shapes.Readiness, "serialization"): shapes.Readiness}
-    for route in routes:
-        wanted[route.gives, "serialization"] = Success[route.gives]  # type: ignore[name-defined]
-        if route.takes:
-            wanted[route.takes, "validation"] = route.takes
+@cache
+def document() -> Json:
+    endpoints = api_endpoints()
+    references, schemas = _schemas(endpoints)
+    paths: Json = {}
+    for endpoint in endpoints:
+        methods = paths.setdefault(endpoint.path, {})
+        methods[endpoint.method.lower()] = _operation(endpoint, references, schemas)
+    paths |= _probes(references)
+    for methods in paths.values():
+        for operation in methods.values():
+            operation["responses"]["default"] = _content("A failure.", references[Failure])
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "turnkeep", "description": _DESCRIPTION, "version": __version__},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": _KEYS},
+        "security": [{}, *({name: []} for name in _KEYS)],
+    }
+
+
+def _schemas(endpoints: list[Endpoint]) -> tuple[dict[Any, Json], Json]:
+    """A reference for each type that is taken or given, and the schemas that those refer to."""
+    wanted: dict[tuple[Any, JsonSchemaMode], Any] = {
+        (Failure, "serialization"): Failure,
+        (models.Health, "validation"): models.Health,
+        (models.Readiness, "serialization"): models.Readiness,
+    }
+    for endpoint in endpoints:
+        wanted[endpoint.gives, "serialization"] = Success[endpoint.gives]  # type: ignore[name-defined]
+        if endpoint.takes:
+            wanted[endpoint.takes, "validation"] = endpoint.takes
     found, definitions = TypeAdapter.json_schemas(
         [(key, mode, TypeAdapter(model)) for (key, mode), model in wanted.items()],
         ref_template=_SCHEMAS + "{model}",
         schema_generator=_Generator,
     )
-    references = {key: reference for (key, _), reference in found.items()}
-    components = document.setdefault("components", {})
-    schemas = components["schemas"] = components.get("schemas", {}) | definitions["$defs"]
-    paths = document["paths"]
-    for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, references, schemas)
-    ready = _content("Whether the store can be used.", references[shapes.Readiness])
-    scrape = _content("Prometheus metrics.", {"type": "string"}, "text/plain")
-    for name, responses in (
-        ("health", {"200": _content("The daemon is up.", references[shapes.Health])}),
-        ("ready", {"200": ready, "503": ready}),
-        ("metrics", {"200": scrape}),
-    ):
-        summary = responses["200"]["description"]
-        paths[f"/{name}"] = {"get": {"operationId": name, "summary": summary, "responses": responses}}
-    for operation in (operation for path in paths.values() for operation in path.values()):
-        operation["responses"].pop("422", None)
-        operation["responses"]["default"] = _content("A failure.", references[Failure])
-    for name in ("HTTPValidationError", "ValidationError"):
-        schemas.pop(name, None)
-    components["securitySchemes"] = _KEYS
-    return document | {"security": [{}, *({name: []} for name in _KEYS)]}
+    return {key: reference for (key, _), reference in found.items()}, definitions["$defs"]
 
 
-def _operation(route: Route, references: dict[Any, Json], schemas: Json) -> Json:
+def _probes(references: dict[Any, Json]) -> Json:
+    ready = _content("Whether the store can be used.", references[models.Readiness])
+    responses = {
+        "health": {"200": _content("The daemon is up.", references[models.Health])},
+        "ready": {"200": ready, "503": ready},
+        "metrics": {"200": _content("Prometheus metrics.", {"type": "string"}, "text/plain")},
+    }
+    return {
+        f"/{name}": {"get": {"operationId": name, "summary": by_status["200"]["description"], "responses": by_status}}
+        for name, by_status in responses.items()
+    }
+
+
+def _operation(endpoint: Endpoint, references: dict[Any, Json], schemas: Json) -> Json:
     parameters: list[Json] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
-        for name in route.pattern.groupindex
+        for name in endpoint.parameters
     ]
     operation: Json = {
-        "operationId": route.handler.__name__,
-        "summary": inspect.getdoc(route.handler),
+        "operationId": endpoint.name,
+        "summary": endpoint.summary,
         "parameters": parameters,
-        "responses": {"200": _content("Success.", references[route.gives])} if route.gives else {},
+        "responses": {"200": _content("Success.", references[endpoint.gives])},
     }
-    if route.takes:
-        model = schemas[references[route.takes]["$ref"].removeprefix(_SCHEMAS)]
-        required = model.get("required", ())
-        if route.method == "GET":
-            parameters += [
+    if endpoint.takes is None:
+        return operation
+    reference = references[endpoint.takes]
+    model = schemas[reference["$ref"].removeprefix(_SCHEMAS)]
+    in_path = set(endpoint.parameters) - {"session_id"}
+    fields = {name: schema for name, schema in model["properties"].items() if name not in in_path}
+    required = [name for name in model.get("required", ()) if name in fields]
+    if endpoint.in_query:
+        for name, schema in fields.items():
+            parameters.append(
                 {"name": name, "in": "query", "required": name in required, "schema": _never_null(schema)}
-                for name, schema in model["properties"].items()
-                if name not in route.pattern.groupindex
-            ]
-        else:
-            operation["requestBody"] = _content("", references[route.takes]) | {"required": bool(required)}
+            )
+    else:
+        body = model | {"properties": fields, "required": required} if in_path else reference
+        operation["requestBody"] = _content("", body) | {"required": bool(required)}
     return operation
 
 

@@ -1,11 +1,19 @@
-"""uvicorn's quick HTTP parser, with two faults mended.
+"""A filter between each socket and uvicorn, which passes on only requests that uvicorn's quick parser reads rightly.
 
-It buffers headers without end. And it drops the body of a request that offers an upgrade, as Java's client and
-`curl --http2` do: a commit would lose what it asks to keep.
+That parser has two faults. It buffers headers without end. And it drops the body of a request that offers an upgrade,
+as Java's client and `curl --http2` do: a commit would lose what it asks to keep. uvicorn's other stable parser, h11,
+has neither fault, but takes much more CPU for a request.
+
+The filter parses what arrives, holds a request's head back until it is whole, and writes it out again with no offer to
+upgrade. Bodies pass on as they come, and replies do not pass through it. It speaks to uvicorn only as the event loop
+would, through `asyncio.Protocol`.
 """
 
-from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import asyncio
+from typing import Any, cast
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.server.envelope import JSON, failure
@@ -13,49 +21,113 @@ from turnkeep.server.envelope import JSON, failure
 MAX_HEAD_BYTES = 64 * 2**10
 
 _REFUSAL = failure(InvalidArgument("this is not HTTP/1.1, or its URL and headers are over 64 KiB")).body
+_REFUSAL_HEAD = b"HTTP/1.1 400 Bad Request\r\ncontent-type: %b\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
 
 
-class Protocol(HttpToolsProtocol):
-    _head_bytes = 0  # received since the parser last handed anything on
+class RequestFilter(asyncio.Protocol):
+    """One connection. uvicorn makes it, through its `http` option, with the arguments for its own protocol."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._uvicorn = AutoHTTPProtocol(**arguments)
+        self._requests = _Rewriter()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._uvicorn.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        self._head_bytes += len(data)
         try:
-            self._parse(data)
+            rewritten = self._requests.rewrite(data)
         except HttpParserError:
-            self._refuse()
-        else:
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self._refuse()
+            self._transport.write(_REFUSAL_HEAD % (JSON, len(_REFUSAL)) + _REFUSAL)
+            self._transport.close()
+            return
+        if rewritten:
+            self._uvicorn.data_received(rewritten)
+
+    def eof_received(self) -> bool | None:
+        return self._uvicorn.eof_received()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._uvicorn.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._uvicorn.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._uvicorn.resume_writing()
+
+
+class _Rewriter:
+    """Turns the bytes of one connection into the same requests with no offer to upgrade. httptools calls `on_*`."""
+
+    def __init__(self) -> None:
+        self._parser = self._new_parser()
+        self._output: list[bytes] = []
+        self._held_bytes = 0  # received since anything was last passed on
+        self._url = b""
+        self._header_lines: list[bytes] = []
+        self._is_chunked = False
+
+    def rewrite(self, data: bytes) -> bytes:
+        """What can be passed on now. Raises HttpParserError for what is not HTTP, or is too long."""
+        self._held_bytes += len(data)
+        while data:
+            try:
+                self._parser.feed_data(data)
+                data = b""
+            except HttpParserUpgrade as offer:
+                # The parser has stopped where the body starts. A new one reads the request again, without the offer.
+                if self._parser.get_method() == b"CONNECT":
+                    raise HttpParserError("a tunnel was asked for") from None
+                data = self._head() + data[offer.args[0] :]
+                self._parser = self._new_parser()
+        if self._held_bytes > MAX_HEAD_BYTES:
+            raise HttpParserError("the head has no end")
+        rewritten = b"".join(self._output)
+        self._output.clear()
+        return rewritten
+
+    def on_message_begin(self) -> None:
+        self._url, self._header_lines, self._is_chunked = b"", [], False
+
+    def on_url(self, piece: bytes) -> None:
+        self._url += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"transfer-encoding" and value.strip():
+            self._is_chunked = True  # the parser refuses a request whose last coding is any other
+        if name != b"upgrade":
+            self._header_lines.append(b"%b: %b\r\n" % (name, value))
 
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
+        if self._parser.should_upgrade():
+            return
+        head = self._head()
+        if len(head) > MAX_HEAD_BYTES or not parse_url(self._url).path.isascii():
+            raise HttpParserError("the head is too long, or its path is not ASCII")
+        self._pass_on(head)
 
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
+    def on_body(self, piece: bytes) -> None:
+        if self._is_chunked and piece:
+            piece = b"%x\r\n%b\r\n" % (len(piece), piece)
+        self._pass_on(piece)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
+        if self._is_chunked and not self._parser.should_upgrade():
+            self._pass_on(b"0\r\n\r\n")
 
-    def _parse(self, data: bytes) -> None:
-        """An offer to upgrade is declined by reading the request again without it."""
-        while True:
-            try:
-                return self.parser.feed_data(data)
-            except HttpParserUpgrade as offer:
-                lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-                if len(lines) == len(self.headers):  # CONNECT
-                    return self._refuse()
-                start = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
-                data = b"\r\n".join([start, *lines, b"", data[offer.args[0] :]])
-                self.parser = HttpRequestParser(self)
+    def _pass_on(self, data: bytes) -> None:
+        self._output.append(data)
+        self._held_bytes = 0
 
-    def _refuse(self) -> None:
-        head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: %b\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
-        self.transport.write(head % (JSON, len(_REFUSAL)) + _REFUSAL)
-        self.transport.close()
+    def _head(self) -> bytes:
+        version = self._parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b\r\n" % (self._parser.get_method(), self._url, version)
+        return b"".join([start, *self._header_lines, b"\r\n"])
+
+    def _new_parser(self) -> HttpRequestParser:
+        parser = HttpRequestParser(self)
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)  # what follows a last request is ignored
+        return parser

@@ -15,10 +15,10 @@ from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, 
 from turnkeep.core.store.files.disk import LocalDisk
 from turnkeep.core.values import encode
 from turnkeep.maintenance import backup, doctor
+from turnkeep.server.endpoints import Call
 from turnkeep.server.identity import Caller
-from turnkeep.server.routing import Call
 from turnkeep.sharding import cluster, parcels, steps
-from turnkeep.sharding.door import Door
+from turnkeep.sharding.routes import ShardRoutes
 from turnkeep.sharding.slots import SLOTS, map_lines, parse_slots, read_map, slot_of
 
 SLOT = slot_of("default", "ada")
@@ -27,17 +27,17 @@ NEIGHBOUR = next(user for number in count() if slot_of("default", user := f"{'é•
 
 class Local(cluster.Remote):
     def __init__(self, runtime, name):
-        self.runtime, self.name, self.door = runtime, name, Door(runtime.engine, name)
+        self.runtime, self.name, self.shard_routes = runtime, name, ShardRoutes(runtime.engine, name)
         self.before = {}
 
     def ask(self, step, **fields):
         self.before.get(step, lambda fields: None)(fields)
-        route, _ = self.door.routes.find("POST", (steps.PATH + step).encode())
+        (route,) = [route for route in self.shard_routes.routes if route.path == steps.PATH + step]
         call = Call(self.runtime.engine, Caller("default", "default", "root"), {})
         return json.loads(route.answer(call, b"", encode(fields)).body)["result"]
 
     def serving(self, user="ada"):
-        return self.door.serving(Caller("default", user, "user"), None)
+        return self.shard_routes.serving(Caller("default", user, "user"), "/", {})
 
     def serves(self):
         return SLOT in self.state().served

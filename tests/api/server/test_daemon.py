@@ -52,7 +52,7 @@ def test_starting_imports_nothing_slow():
     code = "import sys, turnkeep.server.daemon; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "uvicorn" in loaded
-    assert not {"litellm", "mcp", "fastapi", "httpx"} & set(loaded)
+    assert not {"litellm", "mcp", "httpx"} & set(loaded)
 
 
 def test_a_store_that_has_gone_is_not_ready(data):

@@ -7,7 +7,7 @@ from support.daemon import Daemon, refusal, result, session_path
 from turnkeep import InvalidArgument
 from turnkeep.server.daemon import address_of
 from turnkeep.server.identity import Keys, UserKey
-from turnkeep.server.routes import routes
+from turnkeep.server.routes import api_endpoints
 
 DENIED, UNKNOWN, MISSING = (403, "PERMISSION_DENIED"), (401, "UNAUTHENTICATED"), (404, "NOT_FOUND")
 ROOT, ADA, BOB, CY, BOSS = ({"X-API-Key": f"secret-{name}"} for name in ("root", "ada", "bob", "cy", "boss"))
@@ -123,9 +123,9 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         "tool_result_id": result(http.get(f"{path}/tool-results", headers=ADA))["tool_results"][0]["tool_result_id"],
     }
     bodies = {"rewind": {"up_to_message_id": None}, "open_session": {"create": "never"}}
-    for route in routes:
-        name = route.handler.__name__
-        if ids.keys() & route.pattern.groupindex and not name.startswith("append"):
+    for route in api_endpoints():
+        name = route.name
+        if ids.keys() & set(route.parameters) and not name.startswith("append"):
             query = {"q": "heron"} if route.method == "GET" else None
             target = route.path.format(**ids)
             assert refusal(

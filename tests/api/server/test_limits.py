@@ -37,7 +37,7 @@ def depth(value):
 @given(values, st.integers(1, 9))
 def test_nesting_is_measured_exactly_wherever_the_chunks_end(value, size):
     def feed(levels):
-        text, shape = (b"[" * levels + json.dumps(value).encode() + b"]" * levels), limits.Shape()
+        text, shape = (b"[" * levels + json.dumps(value).encode() + b"]" * levels), limits.JsonMeter()
         for start in range(0, len(text), size):
             shape.feed(text[start : start + size])
 

@@ -10,10 +10,10 @@ from schemathesis import checks
 from schemathesis.generation import GenerationMode
 
 from support.daemon import Daemon, result, session_path
-from turnkeep.server.app import create_app
+from turnkeep.server.openapi import document
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "6"))
-DOCUMENT = create_app(None).openapi()
+DOCUMENT = document()
 OPERATIONS = [(method.upper(), path) for path, methods in DOCUMENT["paths"].items() for method in methods]
 
 

@@ -7,21 +7,22 @@ from typing import Any, TypeVar
 from turnkeep.core.errors import PermissionDenied
 from turnkeep.core.policies import Request
 from turnkeep.engine import Engine, disk_errors
+from turnkeep.server.endpoints import Call, Endpoints
 from turnkeep.server.identity import Caller
-from turnkeep.server.routing import Call, Found, Routes
 from turnkeep.sharding import steps
 from turnkeep.sharding.shard import Shard, is_shard
 
 R = TypeVar("R", bound=Request)
 
 
-class Door:
+class ShardRoutes:
     """On a store that is no shard it has no routes, and lets everybody in."""
 
     def __init__(self, engine: Engine, name: str | None) -> None:
-        self.routes = Routes()
+        self.routes = Endpoints()
         self._shard = Shard(engine, name) if name or is_shard(engine) else None
-        if shard := self._shard:
+        shard = self._shard
+        if shard is not None:
             self._add("state", Request, lambda _: shard.state.model_dump(mode="json"))
             self._add("assign", steps.Assign, lambda r: shard.assign(r.slots))
             self._add("leave", steps.Leave, lambda r: shard.leave(r.slot, r.target))
@@ -34,11 +35,10 @@ class Door:
             self._add("open", steps.Step, lambda r: shard.open(r.slot, r.id))
             self._add("discard", steps.Step, lambda r: shard.discard(r.slot, r.id))
 
-    def serving(self, caller: Caller, found: Found | None) -> AbstractContextManager[None]:
+    def serving(self, caller: Caller, path: str, named: dict[str, str]) -> AbstractContextManager[None]:
         """A user who is named in the path, as one to be erased is, counts instead of the caller."""
-        if self._shard is None or (found and found[0].path.startswith(steps.PATH)):
+        if self._shard is None or path.startswith(steps.PATH):
             return nullcontext()
-        named = found[1] if found else {}
         return self._shard.serving(named.get("account", caller.account), named.get("user", caller.user))
 
     def _add(self, name: str, takes: type[R], step: Callable[[R], Any]) -> None:
@@ -48,4 +48,4 @@ class Door:
             with disk_errors():
                 return step(request)
 
-        self.routes.add("POST", steps.PATH + name, takes=takes, gives=None)(shard_step)
+        self.routes.add("POST", steps.PATH + name, takes=takes)(shard_step)

@@ -1,0 +1,41 @@
+"""The routes that tell an operator how the daemon is: /health, /ready and /metrics."""
+
+import asyncio
+import os
+
+from turnkeep import __version__
+from turnkeep.core.values import encode
+from turnkeep.engine import Engine
+from turnkeep.openviking.session_models import API_LEVEL
+from turnkeep.server.envelope import Answer
+from turnkeep.server.identity import Caller, Headers, Keys, key_in
+from turnkeep.server.metrics import CONTENT_TYPE, Metrics
+from turnkeep.server.models import Readiness, SummariserState
+
+
+class Probes:
+    """None of these uses the workers, which may all be busy. The caller is None if a key is needed and none came."""
+
+    def __init__(self, engine: Engine, keys: Keys, metrics: Metrics) -> None:
+        self._engine, self._keys, self._metrics = engine, keys, metrics
+
+    async def health(self, caller: Caller | None, headers: Headers) -> Answer:
+        server = {"name": "turnkeep", "version": __version__}
+        health = {"status": "ok", "healthy": True, "version": API_LEVEL, "auth_mode": self._keys.mode, "server": server}
+        if caller and key_in(headers):
+            health |= {"account_id": caller.account, "user_id": caller.user, "role": caller.role}
+        return Answer(encode(health))
+
+    async def ready(self, caller: Caller | None, headers: Headers) -> Answer:
+        supervisor = self._engine.supervisor
+        usable = await asyncio.to_thread(os.access, supervisor.store.hints_folder, os.R_OK | os.W_OK)
+        error = supervisor.tally.last_error
+        readiness = Readiness(
+            status="ready" if usable else "not_ready",
+            checks={"store": "ok" if usable else "unusable", "summariser": "failing" if error else "ok"},
+            summariser=SummariserState(name=supervisor.summariser.name, last_error=error) if caller else None,
+        )
+        return Answer(encode(readiness.wire()), 200 if usable else 503)
+
+    async def metrics(self, caller: Caller | None, headers: Headers) -> Answer:
+        return Answer(await asyncio.to_thread(self._metrics.scrape), content_type=CONTENT_TYPE)
