@@ -1,6 +1,7 @@
 """The real MCP client, against standard input and output and against the daemon."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
@@ -63,6 +64,7 @@ async def over_http(daemon, key, mode="auto", **headers):
 
 def over_stdio(*arguments, mode="auto", **env):
     command = ["-m", "turnkeep", "mcp", *map(str, arguments)]
+    env = os.environ | env  # the client would pass on too few variables to find the same package
     return Client(StdioServerParameters(command=sys.executable, args=command, env=env, cwd="/"), mode=mode)
 
 
