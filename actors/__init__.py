@@ -1,1 +1,1 @@
-"""The three actors, their messages and their supervisor."""
+"""The three actors, and what carries messages to them. Start at `session`, then `archive`, then `recovery`."""

@@ -1,73 +1,52 @@
-"""What the three actors share: taking turns, and failing without harm."""
+"""What the three actors share: handling one message at a time, and failing without harm."""
 
 import threading
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pykka
 
 from turnkeep.actors.failures import public_error
-from turnkeep.actors.mailbox import Mailbox
-from turnkeep.core.errors import (
-    AlreadyExists,
-    Conflict,
-    Damaged,
-    InvalidArgument,
-    NotFound,
-    SessionNotFound,
-    TurnkeepError,
-)
-from turnkeep.core.keys import SessionKey
-from turnkeep.core.store.files.layout import session_dir
-
-if TYPE_CHECKING:
-    from turnkeep.actors.supervisor import Supervisor
-
+from turnkeep.actors.mailbox import Letter, Mailbox
+from turnkeep.actors.messages import Stop
+from turnkeep.core.errors import AlreadyExists, Conflict, Damaged, InvalidArgument, NotFound, TurnkeepError
 
 # These are raised before anything has changed.
 _REFUSALS = (InvalidArgument, NotFound, AlreadyExists, Conflict, Damaged)
 
 
 class Actor(pykka.ThreadingActor):
-    """Handles one message at a time, under `turn`.
+    """A pykka actor that holds `busy` while it handles a message.
 
-    Waking a thread twice costs half as much as an fsync. So a caller that finds the actor idle takes `turn` and runs
-    the handler itself, and the actor's own thread serves whatever had to wait.
-
-    It is never in pykka's registry, which belongs to the host.
+    An actor never dies of an error. It drops all that it remembered, tells whoever asked, and goes on to the next
+    message, for which it reads the store again.
     """
 
     use_daemon_thread = True
-    actor_inbox: Mailbox
 
-    def __init__(self) -> None:
+    def __init__(self, mailbox_limit: int) -> None:
         super().__init__()
-        self.turn = threading.Lock()
-
-    @staticmethod
-    def _create_actor_inbox() -> Mailbox:
-        return Mailbox()
-
-    def start_thread(self) -> None:
-        self._start_actor_loop()
+        self.mailbox = Mailbox(mailbox_limit)
+        self.busy = threading.Lock()
 
     def handle(self, message: Any) -> Any:
+        """The actor's own work. What it returns is the answer."""
         raise NotImplementedError
 
     def recover(self) -> None:
-        """Drops all that an error may have left half changed. The next message rebuilds it from the disk."""
+        """Drops all that an error may have left half changed."""
 
     def close(self) -> None:
-        """Lets go of files and locks."""
+        """Lets go of all that it holds in the store."""
 
-    def explained(self, error: BaseException) -> TurnkeepError:
-        return public_error(error)
+    def after_letter(self, letter: Letter) -> None:
+        """Runs once the letter is answered, with `busy` released."""
 
-    def try_turn(self) -> bool:
-        return not self.actor_inbox.pending and self.turn.acquire(blocking=False)
+    def try_occupy(self) -> bool:
+        """Takes `busy` if the actor has nothing in hand or waiting. The caller releases it."""
+        return not self.mailbox.pending and self.busy.acquire(blocking=False)
 
     def run(self, message: Any) -> Any:
-        """Needs `turn`. Raises only typed errors, and what is not an error at all, such as KeyboardInterrupt."""
+        """Needs `busy`. Raises only turnkeep's errors, and what is no error at all, such as KeyboardInterrupt."""
         try:
             return self.handle(message)
         except _REFUSALS:
@@ -76,35 +55,34 @@ class Actor(pykka.ThreadingActor):
             self.recover()
             if isinstance(error, TurnkeepError) or not isinstance(error, Exception):
                 raise
-            raise self.explained(error) from error
+            raise public_error(error) from error
 
-    def on_receive(self, message: Any) -> Any:
-        envelope = None
-        try:
-            with self.turn:
-                envelope = self.actor_inbox.begin()
-                return self.run(message) if envelope else None
-        except BaseException as error:  # pykka would stop this actor, or even every actor in the process
-            if envelope and envelope.reply_to:
-                raise public_error(error) from error.__cause__
-            return None
-        finally:
-            self.actor_inbox.done()
+    def serve(self, letter: Letter) -> None:
+        """Handles a letter, unless it has left the mailbox in another way, and answers it."""
+        answer = None
+        failure = None
+        with self.busy:
+            if not self.mailbox.begin(letter):
+                return
+            try:
+                if isinstance(letter.message, Stop):
+                    self._stop_serving()
+                else:
+                    answer = self.run(letter.message)
+            except BaseException as error:  # pykka would stop this actor, or even every actor in the process
+                failure = error
+            finally:
+                self.mailbox.done()
+        if failure is None:
+            letter.answer(answer)
+        elif letter.reply:
+            letter.fail(public_error(failure))
+        self.after_letter(letter)
 
-    def on_stop(self) -> None:
-        with self.turn:
-            self.close()
+    def on_receive(self, message: Letter) -> None:
+        self.serve(message)
 
-
-class ActorOfSession(Actor):
-    def __init__(self, supervisor: "Supervisor", key: SessionKey) -> None:
-        super().__init__()
-        self.supervisor, self.key = supervisor, key
-        self.folder = session_dir(supervisor.store.root, key)
-
-    def explained(self, error: BaseException) -> TurnkeepError:
-        with suppress(OSError):
-            if isinstance(error, FileNotFoundError) and not self.supervisor.store.disk.stamp(self.folder):
-                id = self.key.id
-                return SessionNotFound(f"session {id!r:.200} was removed meanwhile", resource=id, type="session")
-        return public_error(error)
+    def _stop_serving(self) -> None:
+        self.actor_stopped.set()
+        self.mailbox.close()
+        self.close()

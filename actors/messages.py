@@ -1,44 +1,31 @@
-"""All that the actors are asked and told. An `Ask[R]` is answered with an R."""
+"""What the actors say to one another. What hosts ask of a SessionActor is in `core.requests`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
-from turnkeep.core import results
-from turnkeep.core.archive.coverage import ArchiveMeta
+from turnkeep.core.archive.states import Event
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.summarise import Answer
 from turnkeep.core.requests import Ask
-from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.records import HintKind, Watchable
 
-R = TypeVar("R")
+
+class Reminder:
+    """A message that only says to look at the store. A sweep finds the same, so it may be dropped or merged."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To any actor: answer what came before this, then let go of everything."""
 
 
 # To a SessionActor
 
 
 @dataclass(frozen=True)
-class ReadTask(Ask[results.Task]):
-    task_id: str
-
-
-@dataclass(frozen=True)
-class ListTasks(Ask[list[results.Task]]):
-    limit: int
-    status: str | None = None
-
-
-@dataclass(frozen=True)
-class Inspect(Ask[R]):
-    """Runs `look` under the session's lock. It must be quick, and must not ask the same session."""
-
-    look: Callable[[SessionFiles], R]
-
-
-@dataclass(frozen=True)
-class Reconcile:
-    """Look at the directory, and do what it calls for. `tidied`: Phase 2 had nothing to do at this archive count."""
+class Reconcile(Reminder):
+    """Do whatever the session calls for. `tidied`: Phase 2 found nothing to do at this count of archives."""
 
     tidied: int | None = None
 
@@ -47,30 +34,23 @@ class Reconcile:
 
 
 @dataclass(frozen=True)
-class Seal(Ask[None]):
-    number: int
-    meta: ArchiveMeta
-    messages: Sequence[Message]
+class ChangeArchives(Ask[None]):
+    """Apply these events, in order. The sender knows this incarnation to have `known` archives."""
+
+    incarnation: str
+    known: int
+    events: Sequence[Event]
 
 
 @dataclass(frozen=True)
-class Unseal(Ask[None]):
-    number: int
-
-
-@dataclass(frozen=True)
-class Unmark(Ask[None]):
-    number: int
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Work:
-    pass
+class Work(Reminder):
+    """Take Phase 2 a step further."""
 
 
 @dataclass(frozen=True)
 class Answered:
+    """From the pool: a call to the summariser has ended."""
+
     answer: Answer | None  # None: the archives could not be read
 
 
@@ -78,36 +58,44 @@ class Answered:
 
 
 @dataclass(frozen=True)
-class Remind:
+class Remind(Reminder):
+    """Have this session reconciled after `seconds`."""
+
     key: SessionKey
-    reason: Literal["work", "idle"]
+    reason: HintKind
     seconds: float
 
 
 @dataclass(frozen=True)
-class Watch:
+class Watch(Reminder):
+    """Watch these for this session from now on, and nothing else."""
+
     key: SessionKey
-    folders: tuple[str, ...]
+    places: tuple[Watchable, ...]
 
 
 @dataclass(frozen=True)
-class Changed:
+class Changed(Reminder):
+    """Have this session reconciled now."""
+
     key: SessionKey
 
 
 @dataclass(frozen=True)
-class HintSeen:
+class HintSeen(Reminder):
+    """A watch has reported a change of the hint of this name."""
+
     name: str
 
 
 @dataclass(frozen=True)
-class Sweep:
-    pass
+class Sweep(Reminder):
+    """Look at all hints now: a watch has lost events."""
 
 
 @dataclass(frozen=True)
-class Tick:
-    pass
+class Tick(Reminder):
+    """A timer is due."""
 
 
 # To the host

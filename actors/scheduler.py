@@ -1,12 +1,26 @@
-"""Threads."""
+"""Where work runs: each actor on a pykka thread of its own, and slow work in pools.
 
+The chaos kit puts a scheduler in its place that has no threads, and runs one step at a time in an order that a seed
+picks.
+"""
+
+import os
+import threading
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from pykka import Future
+import pykka
 
 from turnkeep.actors.actor import Actor
+from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.threads import Pool
+
+A = TypeVar("A", bound=Actor)
+
+# pykka's registry has a lock. A fork waits for a start in progress, or the child would inherit that lock held.
+_starting = threading.Lock()
+os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
 
 
 class Scheduler:
@@ -18,17 +32,29 @@ class Scheduler:
         self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=32)
         self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 
-    def start(self, actor: Actor) -> None:
-        actor.start_thread()
+    def start(self, kind: type[A], *args: Any) -> A:
+        """The actor is taken out of pykka's registry, which belongs to the host, who may stop all that is in it."""
+        made: list[A] = []
+        with _starting:
+            pykka.ActorRegistry.unregister(kind.start(*args, on_made=made.append))
+        return made[0]
 
-    def wait(self, actor: Actor, reply: Future[Any], seconds: float) -> Any:
-        """Raises pykka.Timeout."""
-        return reply.get(timeout=seconds)
+    def send(self, actor: Actor, letter: Letter) -> None:
+        if actor.mailbox.put(letter):
+            with suppress(pykka.ActorDeadError):  # it has stopped just now, and has refused the letter itself
+                actor.actor_ref.tell(letter)
+
+    def wait(self, actor: Actor, letter: Letter, seconds: float) -> Any:
+        """The answer to a letter. Raises pykka.Timeout."""
+        assert letter.reply
+        return letter.reply.get(timeout=seconds)
 
     def summarise(self, job: Callable[[], object]) -> bool:
+        """Returns False if too many are waiting."""
         return self._summarisers.submit(job)
 
     def call_back(self, job: Callable[[], object]) -> bool:
+        """Returns False if too many are waiting."""
         return self._callbacks.submit(job)
 
     def close(self) -> None:

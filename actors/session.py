@@ -1,258 +1,175 @@
-"""The SessionActor: serialises all that is asked of one session, holds its lock, and alone writes its live log."""
+"""The SessionActor: all that is asked of one session goes through it, one request at a time.
 
-from __future__ import annotations
+For each request it catches up with the store, runs the operation that the table names, and then starts whatever the
+session's new state calls for: Phase 2, a timer, a watch. It alone writes the session's live messages.
+"""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-from msgspec.structs import replace
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.actor import ActorOfSession
-from turnkeep.actors.failures import logger, public_error
+from turnkeep.actors.actor import Actor
+from turnkeep.actors.failures import public_error
+from turnkeep.actors.services import RETRY_SECONDS, Services
 from turnkeep.core import requests
-from turnkeep.core.archive.coverage import ArchiveMeta
-from turnkeep.core.commit.auto_commit import merged
-from turnkeep.core.context.reader import ContextReader
-from turnkeep.core.errors import AlreadyExists, Conflict, SessionNotFound
+from turnkeep.core.archive.states import Event
+from turnkeep.core.errors import Conflict, SessionNotFound, Stale
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.messages.message import Message
-from turnkeep.core.operations import describe, history, reshape, settle, tasks
-from turnkeep.core.operations.append import append
-from turnkeep.core.operations.commit import Cause, commit
+from turnkeep.core.operations import reconcile
+from turnkeep.core.operations.append import append_together
+from turnkeep.core.operations.dispatch import run_on_session
+from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.policies import SessionConfig
-from turnkeep.core.requests import Commit
-from turnkeep.core.results import Appended, Committed, SessionInfo
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.core.store.files.store import Hint
+from turnkeep.core.results import Appended
+from turnkeep.core.store.records import Watchable
 
-if TYPE_CHECKING:
-    from turnkeep.actors.supervisor import Supervisor
+R = TypeVar("R")
+T = TypeVar("T")
 
-_RETRY_SECONDS = 1
+_MAX_TRIES = 20  # of an operation whose writes keep losing to another process's
+_NO_SETTINGS = SessionConfig.model_construct()
 
 
-class SessionActor(ActorOfSession):
-    def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
-        super().__init__(supervisor, key)
-        self.actor_inbox.limit = supervisor.options.mailbox_limit
+class SessionActor(Actor):
+    def __init__(self, services: Services, key: SessionKey, on_made: Callable[[Self], None]) -> None:
+        super().__init__(services.options.mailbox_limit)
+        self.key = key
         self.used_at: float | None = None  # None: only recovery has wanted it
-        self._files = SessionFiles(supervisor.store, key)
-        self._reader = ContextReader(self._files)
-        self._archiver = _Archiver(supervisor, key)
-        self._seen_changes = 0
-        self._watched: tuple[str, ...] = ()
-        self._said_outgrown = False
-
-    def recover(self) -> None:
-        self._files.forget()
-        self._reader = ContextReader(self._files)
-        self.supervisor.tell_recovery(m.Remind(self.key, "work", _RETRY_SECONDS))
-
-    def close(self) -> None:
-        self._files.close()
-        if self._watched:
-            self._watched = ()
-            self.supervisor.tell_recovery(m.Watch(self.key, ()))
+        self._services = services
+        self._store = services.store.session(key)
+        self._session = OpenSession(self._store, self)
+        self._followed_changes = 0  # the value of `state.changes` that was last followed up
+        self._watched: tuple[Watchable, ...] = ()
+        on_made(self)
 
     def handle(self, message: Any) -> Any:
-        files = self._files
-        try:
-            created = files.lock(_config_if_missing(message))
-        except SessionNotFound:
-            files.forget()
-            if isinstance(message, m.Reconcile):
-                return reshape.clear_orphan_hints(files)
-            raise
-        try:
-            answer = self._append(message) if type(message) is requests.Append else self._dispatch(message, created)
-            if files.changes != self._seen_changes and type(message) is not requests.Delete:
-                self._follow_up()
-            return answer
-        finally:
-            files.unlock()
-
-    def _dispatch(self, message: Any, created: bool) -> Any:
-        files = self._files
-        match message:
-            case requests.ReadContext():
-                return self._reader.read(message, shared=type(message) is requests.ReadSharedContext)
-            case requests.ReadHistory():
-                return history.page(files, message)
-            case requests.Open():
-                return self._open(message, created)
-            case requests.Commit():
-                return self._commit(message)
-            case requests.Describe():
-                return describe.info(files)
-            case m.Reconcile():
-                return self._reconcile(message.tidied)
-            case requests.ListArchives():
-                files.look_at_archives()
-                return describe.archives(files)
-            case requests.ReadArchive():
-                return describe.archive(files, message.archive_id, message.format)
-            case requests.ListToolResults():
-                return describe.tool_results(files, message)
-            case requests.ReadToolResult():
-                return describe.read_tool_result(files, message.tool_result_id, message)
-            case requests.SearchToolResult():
-                return describe.search_tool_result(files, message.tool_result_id, message)
-            case m.ReadTask():
-                return tasks.task(files, message.task_id)
-            case m.ListTasks():
-                return tasks.tasks(files, message.limit, message.status)
-            case requests.Retry():
-                start = None if message.from_archive is None else describe.number_of(files, message.from_archive)
-                return reshape.retry(files, start, self._archiver)
-            case requests.Rewind():
-                reshape.rewind(files, message.up_to_message_id, self._archiver)
-                self.supervisor.removed(self.key, files)
-                return describe.info(files)
-            case requests.Fork():
-                target = self.key._replace(id=message.session_id).checked()
-                reshape.fork(files, message.up_to_message_id, SessionFiles(files.store, target))
-                return self.supervisor.tell_recovery(m.Changed(target))
-            case requests.Delete():
-                reshape.delete(files)
-                return self.supervisor.removed(self.key)
-            case m.Inspect():
-                return message.look(files)
-        raise TypeError(type(message))
-
-    def _open(self, message: requests.Open, created: bool) -> SessionInfo:
-        files = self._files
-        if not created:
-            if message.create == "must":
-                raise AlreadyExists(f"session {self.key.id!r:.200} exists", resource=self.key.id, type="session")
-            wanted = merged(files.config, message.config)
-            config = wanted.model_dump(exclude_unset=True)
-            if config != files.meta.config:
-                files.repair()
-                if wanted.auto_commit_policy and wanted.auto_commit_policy.idle_timeout_seconds:
-                    files.store.leave_hint(Hint(self.key, "idle"))
-                files.save_meta(replace(files.meta, config=config, retention={}))
-                files.idle_hinted = False
-                self.supervisor.tell_recovery(m.Changed(self.key))
-        return describe.info(files)
-
-    def _append(self, first: requests.Append) -> Appended:
-        """Takes along the appends that are queued behind it, and answers those itself."""
-        queued = self.actor_inbox.take_while(requests.Append) if self.actor_inbox.pending > 1 else ()
-        try:
-            answers = self._write([first, *[envelope.message for envelope in queued]])
-        except BaseException as error:
-            failure = self.explained(error) if queued else None
-            for envelope in queued:
-                assert envelope.reply_to and failure
-                envelope.reply_to.set_exception((type(failure), failure, None))
-            raise
-        for envelope, answer in zip(queued, answers[1:], strict=True) if queued else ():
-            assert envelope.reply_to
-            if isinstance(answer, Conflict):
-                envelope.reply_to.set_exception((Conflict, answer, None))
-            else:
-                envelope.reply_to.set(answer)
-        if isinstance(answers[0], Conflict):
-            raise answers[0]
-        return answers[0]
-
-    def _write(self, appends: list[requests.Append]) -> list[Appended | Conflict]:
-        files = self._files
-        receipts = append(files, [message.drafts for message in appends], self._reader.prefix)
-        count, pending = len(files.live.messages), describe.pending_tokens(files)
-        if files.trigger and self._commit_if_due():
-            count, pending = len(files.live.messages), describe.pending_tokens(files)
-        return [
-            receipt
-            if isinstance(receipt, Conflict)
-            else Appended(
-                session_id=self.key.id,
-                message_ids=receipt[0],
-                added=receipt[1],
-                message_count=count,
-                pending_tokens=pending,
-            )
-            for receipt in receipts
-        ]
-
-    def _commit_if_due(self) -> bool:
-        """The append is already durable, so a commit that fails must not fail it."""
-        files = self._files
-        if request := settle.auto_commit_due(files):
+        if type(message) is requests.Append:
+            if self.mailbox.pending > 1:
+                return self._append_with_others(message)
+            return self._perform(run_on_session, message, _NO_SETTINGS if message.create else None)
+        if type(message) is m.Reconcile:
             try:
-                return self._commit(request, "size").archived
-            except Exception as error:
-                public_error(error)
-                self.recover()
-                self._seen_changes = files.changes
-        elif not self._said_outgrown and files.trigger and files.trigger.is_outgrown(files.live):
-            self._said_outgrown = True
-            logger.warning("session %r: what must stay live is over the auto commit threshold", self.key.id)
-        return False
+                return self._perform(self._reconcile, message, None)
+            except SessionNotFound:
+                return self._store.clear_hints_if_gone()
+        if isinstance(message, requests.Open) and message.create != "never":
+            return self._perform(run_on_session, message, message.config)
+        return self._perform(run_on_session, message, None)
 
-    def _commit(self, request: Commit, cause: Cause = "host") -> Committed:
-        supervisor = self.supervisor
-        result = commit(self._files, request, self._archiver, supervisor.chunk_tokens(), cause)
-        if result.archived:
-            supervisor.emit(m.SessionEvent("committed", *self.key, tuple(result.archive_ids)))
-        return result
+    def recover(self) -> None:
+        self._forget()
+        self._services.tell_recovery(m.Remind(self.key, "work", RETRY_SECONDS))
 
-    def _reconcile(self, tidied: int | None) -> None:
-        files, supervisor = self._files, self.supervisor
-        if settle.reconcile(files, self._archiver, tidied):
-            supervisor.tell_archiver(self.key, m.Work())
-        if not supervisor.options.summarise:
-            return
-        idle = settle.idle_state(files)
-        if idle.commit:
-            self._commit(idle.commit, "idle")
-            idle = settle.idle_state(files)
-        if idle.seconds is not None:
-            supervisor.tell_recovery(m.Remind(self.key, "idle", idle.seconds))
+    def close(self) -> None:
+        self._store.close()
+        self._watch(())
+
+    def _perform(self, operation: Callable[[OpenSession, T], R], request: T, create: SessionConfig | None) -> R:
+        """Runs an operation on the session as it is now. `create` are the settings for it if it is missing."""
+        store = self._store
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                self._session.is_new = store.begin(create)
+                answer = operation(self._session, request)
+                if store.state.changes != self._followed_changes:
+                    self._follow_up()
+                return answer
+            except SessionNotFound:
+                self._forget()
+                raise
+            except Stale:
+                if tries == _MAX_TRIES:
+                    raise
+                self._forget()
+            finally:
+                store.end()
+
+    def _forget(self) -> None:
+        self._store.forget()
+        self._session = OpenSession(self._store, self)
+        self._followed_changes = self._store.state.changes
+
+    def _append_with_others(self, first: requests.Append) -> Appended:
+        """Takes along the appends that wait behind this one, so that they share its fsync, and answers those too."""
+        letters = self.mailbox.take_while(lambda other: type(other) is requests.Append and other.create == first.create)
+        appends = [first, *(letter.message for letter in letters)]
+        try:
+            own, *others = self._perform(append_together, appends, _NO_SETTINGS if first.create else None)
+        except BaseException as error:
+            for letter in letters:
+                letter.fail(public_error(error))
+            raise
+        for letter, answer in zip(letters, others, strict=True):
+            if isinstance(answer, Conflict):
+                letter.fail(answer)
+            else:
+                letter.answer(answer)
+        if isinstance(own, Conflict):
+            raise own
+        return own
+
+    def _reconcile(self, session: OpenSession, message: m.Reconcile) -> None:
+        services = self._services
+        if reconcile.reconcile_archives(session, message.tidied):
+            services.tell_archiver(self.key, m.Work())
+        if services.options.summarise:
+            seconds = reconcile.commit_if_idle(session)
+            if seconds is not None:
+                services.tell_recovery(m.Remind(self.key, "idle", seconds))
 
     def _follow_up(self) -> None:
         """Starts whatever the session's new state calls for."""
-        files, supervisor = self._files, self.supervisor
-        self._seen_changes = files.changes
-        if not supervisor.options.summarise:
+        services, state = self._services, self._store.state
+        self._followed_changes = state.changes
+        if not services.options.summarise:
             return
-        coverage = files.coverage
+        coverage = state.coverage
         if coverage.unsettled:
-            supervisor.tell_archiver(self.key, m.Work())
-        if files.needs_repair:
-            supervisor.tell_recovery(m.Changed(self.key))
-        if files.idle_hinted and files.trigger and (timeout := files.trigger.policy.idle_timeout_seconds):
-            supervisor.tell_recovery(m.Remind(self.key, "idle", timeout))
-        stuck = [archive.number for archive in coverage.unsettled[:1] if archive.failure]
-        if stuck or not coverage.unsettled:
-            numbers = [*([coverage.base.number] if coverage.base else []), *stuck]
-            if (folders := tuple(map(files.archives.path, numbers))) != self._watched:
-                self._watched = folders
-                supervisor.tell_recovery(m.Watch(self.key, folders))
+            services.tell_archiver(self.key, m.Work())
+        if state.needs_repair:
+            services.tell_recovery(m.Changed(self.key))
+        if state.idle_hinted and state.idle_timeout:
+            services.tell_recovery(m.Remind(self.key, "idle", state.idle_timeout))
 
+        # An operator may damage the overview in use, or remove a failure to have it tried now. While Phase 2 is getting
+        # on, it changes these too often to be worth a watch.
+        oldest = coverage.unsettled[0] if coverage.unsettled else None
+        if oldest is None or oldest.failure:
+            numbers = [archive.number for archive in (coverage.base, oldest) if archive]
+            places = (services.store.watch_of_archive(self.key, number) for number in numbers)
+            self._watch(tuple(place for place in places if place))
 
-_NO_CONFIG = SessionConfig.model_construct()
+    def _watch(self, places: tuple[Watchable, ...]) -> None:
+        if places != self._watched:
+            self._watched = places
+            self._services.tell_recovery(m.Watch(self.key, places))
 
+    # The Effects of an operation
 
-def _config_if_missing(message: Any) -> SessionConfig | None:
-    if type(message) is requests.Append:
-        return _NO_CONFIG if message.create else None
-    return message.config if type(message) is requests.Open and message.create != "never" else None
+    def change_archives(self, known: int, events: Sequence[Event]) -> None:
+        self._services.ask_archiver(self.key, m.ChangeArchives(self._store.state.meta.incarnation, known, events))
 
+    def chunk_tokens(self) -> int:
+        return self._services.chunk_tokens()
 
-class _Archiver:
-    def __init__(self, supervisor: Supervisor, key: SessionKey) -> None:
-        self._supervisor, self._key = supervisor, key
+    def committed(self, archive_ids: Sequence[str]) -> None:
+        self._services.emit(m.SessionEvent("committed", *self.key, tuple(archive_ids)))
 
-    def seal(self, number: int, meta: ArchiveMeta, messages: Sequence[Message]) -> None:
-        self._ask(m.Seal(number, meta, messages))
+    def messages_removed(self, *, all_of_them: bool) -> None:
+        if all_of_them:
+            self._forget()
+        for listener in self._services.on_removed:
+            listener(self.key, None if all_of_them else self._ask_from_inside)
 
-    def unseal(self, number: int) -> None:
-        self._ask(m.Unseal(number))
+    def look_at(self, key: SessionKey) -> None:
+        self._services.tell_recovery(m.Changed(key))
 
-    def unmark(self, number: int, names: tuple[str, ...]) -> None:
-        self._ask(m.Unmark(number, names))
+    def recover_from(self, error: Exception) -> None:
+        public_error(error)
+        self.recover()
 
-    def _ask(self, message: requests.Ask[None]) -> None:
-        self._supervisor.ask_archiver(self._key, message)
+    def _ask_from_inside(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        """For a listener that runs within an operation, and would wait for ever in the mailbox."""
+        return run_on_session(self._session, request)

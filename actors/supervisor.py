@@ -1,33 +1,39 @@
-"""Starts actors on demand, carries messages to them, and retires them. One lock covers all three."""
+"""Starts actors on demand, carries messages to them, and retires them.
+
+One lock covers all three, so a message can never be sent to an actor that is being retired. It is held only for a
+moment, and never while waiting for an actor.
+
+Waking an actor's thread and being woken by it costs half as much as an fsync. So where the store is local, a caller
+that finds the SessionActor idle does its work itself, holding the same `busy` lock that the actor's thread takes.
+"""
 
 import os
 import resource
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import pykka
-from pydantic import PositiveFloat
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.archive import ArchiveActor
 from turnkeep.actors.failures import logger
+from turnkeep.actors.mailbox import Letter
+from turnkeep.actors.pacing import SHORT_MESSAGES, PacingClock
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
+from turnkeep.actors.services import Options
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core import requests
-from turnkeep.core.errors import Closed, Overloaded, Timeout
+from turnkeep.core.errors import Closed, Overloaded, Timeout, TurnkeepError
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.pacing import SHORT_MESSAGES, hurried
-from turnkeep.core.policies import Positive, Request
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.store.interface import AskSession, Store
 from turnkeep.core.summary.summariser import MAX_INPUT_TOKENS, Summariser
 
 R = TypeVar("R")
@@ -36,41 +42,36 @@ _CLOSE_SECONDS = 10
 _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 
 
-class Options(Request):
-    summarise: bool = True  # False: do no background work, and leave it all to another runtime
-    adopt: bool = True  # False: work only on the sessions that this runtime is asked about
-    extraction_token_budget: int | None = None
-    sweep_seconds: PositiveFloat | None = 30
-    watch: bool = True
-    max_resident: Positive = 128
-    retire_after_seconds: float = 300
-    mailbox_limit: Positive = 256
-    ask_timeout_seconds: PositiveFloat = 60
-
-
 class Supervisor:
+    """The actors of one runtime. It is also their `Services`."""
+
     _sessions: OrderedDict[SessionKey, SessionActor]  # least recently used first
     _archivers: dict[SessionKey, ArchiveActor]
+    _recovery: RecoveryActor | None
 
     def __init__(self, store: Store, summariser: Summariser, options: Options, scheduler: Scheduler) -> None:
-        self.store, self.summariser, self.options, self.scheduler = store, summariser, options, scheduler
+        self.store = store
+        self.summariser = summariser
+        self.options = options
+        self.scheduler = scheduler
         self.listeners: list[Callable[[m.SessionEvent], object]] = []
-        self.on_removed: list[Callable[[SessionKey, SessionFiles | None], object]] = []  # under the session's lock
+        self.on_removed: list[Callable[[SessionKey, AskSession | None], object]] = []  # run inside the session's actor
         self.on_sweep: list[Callable[[], object]] = []
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = options.max_resident
-        if descriptors > 0:
-            self._room = max(1, min(self._room, descriptors // _DESCRIPTORS_PER_SESSION))
+        self._max_resident = _resident_limit(options)
+        self._urgent = store.clock.urgent if isinstance(store.clock, PacingClock) else set()
         self._closed = False
-        self._forget_actors()
+        self.forget_actors()
         _supervisors.add(self)
 
     def start(self) -> None:
-        with self._lock:
-            self._start_recovery()
+        with self.lock:
+            self._recovery = self.scheduler.start(RecoveryActor, self)
 
-    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
-        with self._lock:
+    # Carrying messages
+
+    def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        letter = None
+        with self.lock:
             if self._closed:
                 raise Closed("this runtime is closed")
             actor = self._sessions.get(key)
@@ -79,188 +80,190 @@ class Supervisor:
             else:
                 self._sessions.move_to_end(key)
             actor.used_at = self.store.clock.monotonic()
-            reply = None if actor.try_turn() else actor.actor_ref.ask(message, block=False)
-        if reply is not None:
-            return self._await(actor, reply)  # type: ignore[no-any-return]
+            if not (self.store.is_local and actor.try_occupy()):
+                letter = self._send(actor, request)
+        if letter:
+            return self._await(actor, letter)  # type: ignore[no-any-return]
         try:
-            if type(message) is requests.Append and len(message.drafts) <= SHORT_MESSAGES:
-                hurried.add(threading.get_ident())
-            return actor.run(message)  # type: ignore[no-any-return]
+            if type(request) is requests.Append and len(request.drafts) <= SHORT_MESSAGES:
+                self._urgent.add(threading.get_ident())
+            return actor.run(request)  # type: ignore[no-any-return]
         finally:
-            hurried.discard(threading.get_ident())
-            actor.turn.release()
+            self._urgent.discard(threading.get_ident())
+            actor.busy.release()
 
-    def ask_archiver(self, key: SessionKey, message: requests.Ask[None]) -> None:
-        """The caller's lock has to outlast the write, so a request that has started is waited for to its end."""
-        with self._lock:
+    def ask_archiver(self, key: SessionKey, message: m.ChangeArchives) -> None:
+        """The sender's hold on the session has to outlast the change, so one that has begun is seen to its end."""
+        with self.lock:
             actor = self._archiver(key)
-            reply = None if actor.try_turn() else actor.actor_ref.ask(message, block=False)
-        if reply is None:
-            try:
-                actor.run(message)
-            finally:
-                actor.turn.release()
-            return
+            letter = self._send(actor, message)
         try:
-            self._await(actor, reply)
+            self._await(actor, letter)
         except Overloaded:
             raise
         except BaseException:
-            if not actor.actor_inbox.withdraw(reply):
+            if not actor.mailbox.withdraw(letter):
                 with suppress(Exception):
-                    self.scheduler.wait(actor, reply, threading.TIMEOUT_MAX)
+                    self.scheduler.wait(actor, letter, threading.TIMEOUT_MAX)
             raise
 
     def tell_session(self, key: SessionKey, message: m.Reconcile, *, wake: bool = True) -> bool:
-        """`wake` starts the session's actor if need be, unless every resident one is busy."""
-        with self._lock:
+        """Returns whether it has an actor. `wake` starts one if need be, unless every resident one is busy."""
+        with self.lock:
             actor = self._sessions.get(key)
             if actor is None and wake and not self._closed and self._make_room():
                 actor = self._start_session(key)
-                self._sessions.move_to_end(key, last=False)
+                self._sessions.move_to_end(key, last=False)  # no host has asked for it, so it is the first to go
             if actor:
-                actor.actor_ref.tell(message)
+                self.tell(actor, message)
             return actor is not None
 
     def tell_archiver(self, key: SessionKey, message: m.Work) -> None:
-        with self._lock:
+        with self.lock:
             if self.options.summarise and not self._closed:
-                self._archiver(key).actor_ref.tell(message)
+                self.tell(self._archiver(key), message)
 
-    def tell_recovery(self, message: object) -> None:
+    def tell_recovery(self, message: m.Reminder) -> None:
         if self._recovery:
-            self.deliver(self._recovery, message)
+            self.tell(self._recovery, message)
 
-    def deliver(self, actor: Actor, message: object) -> None:
-        with suppress(pykka.ActorDeadError):
-            actor.actor_ref.tell(message)
+    def tell(self, actor: Actor, message: object) -> None:
+        self.scheduler.send(actor, Letter(message))
 
     def wake(self, key: SessionKey) -> bool:
-        """An answer may be waiting to be published even though its session is gone or cannot be read."""
-        if (archiver := self._archivers.get(key)) and archiver.has_work:
-            self.deliver(archiver, m.Work())
+        """Has a session reconciled. Returns False if there is no room for its actor yet."""
+        archiver = self._archivers.get(key)
+        if archiver and archiver.has_work:  # its answer must be published or dropped, even if the session is gone
+            self.tell(archiver, m.Work())
         return self.tell_session(key, m.Reconcile())
 
     def emit(self, event: m.SessionEvent) -> None:
+        """Tells the host."""
         for listener in self.listeners:
             if not self.scheduler.call_back(partial(listener, event)):
                 logger.warning("a callback is too slow, so it has missed an event")
 
-    def removed(self, key: SessionKey, files: SessionFiles | None = None) -> None:
-        """`files` is what a rewind has left."""
-        for hook in self.on_removed:
-            hook(key, files)
+    def _send(self, actor: Actor, message: object) -> Letter:
+        letter = Letter(message, pykka.ThreadingFuture())
+        self.scheduler.send(actor, letter)
+        return letter
 
-    def swept(self) -> None:
-        for hook in self.on_sweep:
-            hook()
+    def _await(self, actor: Actor, letter: Letter) -> Any:
+        seconds = self.options.ask_timeout_seconds
+        try:
+            return self.scheduler.wait(actor, letter, seconds)
+        except pykka.Timeout:
+            if actor.mailbox.withdraw(letter):
+                raise Overloaded(f"the session was busy for {seconds:g} s, and nothing was done; try again") from None
+            raise Timeout(f"the session did not answer within {seconds:g} s") from None
+
+    # What there is
 
     def chunk_tokens(self) -> int:
         return min(self.summariser.input_tokens(), self.options.extraction_token_budget or MAX_INPUT_TOKENS)
 
     def resident(self) -> list[SessionKey]:
-        with self._lock:
+        with self.lock:
             return list(self._sessions)
 
     def actors(self) -> list[Actor]:
-        with self._lock:
+        with self.lock:
             return [*self._sessions.values(), *self._archivers.values(), *filter(None, [self._recovery])]
+
+    # Starting and retiring
 
     def retire_idle(self) -> None:
         horizon = self.store.clock.monotonic() - self.options.retire_after_seconds
-        with self._lock:
+        with self.lock:
             for actor in list(self._sessions.values()):
                 if actor.used_at is None or actor.used_at <= horizon:
                     self._retire(actor)
-        for archiver in list(self._archivers.values()):
-            self.retire_archiver(archiver)
+        for key in list(self._archivers):
+            self.retire_archiver(key)
 
-    def retire_archiver(self, actor: ArchiveActor) -> None:
-        with self._lock:
-            if self._archivers.get(actor.key) is actor and not actor.has_work and actor.try_turn():
+    def retire_archiver(self, key: SessionKey) -> None:
+        """Unless it has work."""
+        with self.lock:
+            actor = self._archivers.get(key)
+            if actor and actor.try_occupy():
                 if not actor.has_work:
-                    del self._archivers[actor.key]
-                    actor.stop()
-                actor.turn.release()
+                    del self._archivers[key]
+                    self.tell(actor, m.Stop())
+                actor.busy.release()
 
     def close(self) -> None:
         """Answers what is queued. A Phase 2 call in flight is dropped, and the next runtime makes it again."""
-        with self._lock:
+        with self.lock:
             self._closed = True
-            sessions, self._sessions = list(self._sessions.values()), OrderedDict()
+            sessions = list(self._sessions.values())
+            self._sessions.clear()
         self.scheduler.close()
         self._stop([*sessions, *filter(None, [self._recovery])])
-        with self._lock:
-            archivers, self._archivers = list(self._archivers.values()), {}
-        self._stop(list(archivers))
+        with self.lock:  # only now, since the sessions' last requests may have needed them
+            archivers = list(self._archivers.values())
+            self._archivers.clear()
+        self._stop(archivers)
 
-    def _stop(self, actors: list[Actor]) -> None:
+    def forget_actors(self) -> None:
+        """A forked child has its parent's actors but not their threads. It starts its own when first asked."""
+        self.lock = threading.Lock()
+        self._sessions = OrderedDict()
+        self._archivers = {}
+        self._recovery = None
+        self._urgent.clear()
+        self.tally = Tally()
+
+    def _stop(self, actors: Sequence[Actor]) -> None:
         deadline = self.store.clock.monotonic() + _CLOSE_SECONDS
-        for actor, reply in [(actor, actor.actor_ref.stop(block=False)) for actor in actors]:
-            with suppress(pykka.Timeout):
-                self.scheduler.wait(actor, reply, max(0.0, deadline - self.store.clock.monotonic()))
-
-    def _await(self, actor: Actor, reply: pykka.Future[Any]) -> Any:
-        seconds = self.options.ask_timeout_seconds
-        try:
-            return self.scheduler.wait(actor, reply, seconds)
-        except pykka.Timeout:
-            if actor.actor_inbox.withdraw(reply):
-                raise Overloaded(f"the session was busy for {seconds:g} s, and nothing was done; try again") from None
-            raise Timeout(f"the session did not answer within {seconds:g} s") from None
+        letters = [self._send(actor, m.Stop()) for actor in actors]
+        for actor, letter in zip(actors, letters, strict=True):
+            with suppress(pykka.Timeout, TurnkeepError):
+                self.scheduler.wait(actor, letter, max(0.0, deadline - self.store.clock.monotonic()))
 
     def _start_session(self, key: SessionKey) -> SessionActor:
         if self._recovery is None:
-            self._start_recovery()
+            self._recovery = self.scheduler.start(RecoveryActor, self)
         self._make_room()
-        actor = SessionActor(self, key)
-        self.scheduler.start(actor)
-        self._sessions[key] = actor
-        return actor
-
-    def _start_recovery(self) -> None:
-        self._recovery: RecoveryActor | None = RecoveryActor(self)
-        self.scheduler.start(self._recovery)
+        self._sessions[key] = self.scheduler.start(SessionActor, self, key)
+        return self._sessions[key]
 
     def _archiver(self, key: SessionKey) -> ArchiveActor:
         if key not in self._archivers:
-            actor = ArchiveActor(self, key)
-            self.scheduler.start(actor)
-            self._archivers[key] = actor
+            self._archivers[key] = self.scheduler.start(ArchiveActor, self, key)
         return self._archivers[key]
 
     def _make_room(self) -> bool:
-        while len(self._sessions) >= self._room:
+        """Returns False if there is none to be had, as every resident session is busy."""
+        while len(self._sessions) >= self._max_resident:
             if not any(self._retire(actor) for actor in self._sessions.values()):
                 return False
         return True
 
     def _retire(self, actor: SessionActor) -> bool:
-        if not actor.try_turn():
+        if not actor.try_occupy():
             return False
         del self._sessions[actor.key]
         try:
             actor.close()  # here, so that a rush of new sessions cannot outrun the closing of old ones
         finally:
-            actor.turn.release()
-            actor.stop()
+            actor.busy.release()
+            self.tell(actor, m.Stop())
         return True
 
-    def _forget_actors(self) -> None:
-        self._lock = threading.Lock()
-        self._sessions = OrderedDict()
-        self._archivers = {}
-        self._recovery = None
-        self.tally = Tally()
+
+def _resident_limit(options: Options) -> int:
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptors <= 0:  # there is no limit
+        return options.max_resident
+    return max(1, min(options.max_resident, descriptors // _DESCRIPTORS_PER_SESSION))
 
 
 _supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
 
 
 def _start_afresh() -> None:
-    """A forked child has its parent's actors but not their threads. It starts its own when first asked."""
     for supervisor in _supervisors:
-        supervisor._forget_actors()
+        supervisor.forget_actors()
         supervisor.scheduler.reset()
 
 

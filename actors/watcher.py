@@ -1,4 +1,4 @@
-"""File events, as hints for the RecoveryActor. When a watch cannot start, the sweep does its work."""
+"""watchdog's events, as reminders for the RecoveryActor. When a watch cannot start, the sweep does its work."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from watchdog.observers.api import ObservedWatch
 from turnkeep.actors import messages as m
 from turnkeep.actors.failures import logger
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.store.files.layout import DONE, FAILED, OVERVIEW
+from turnkeep.core.store.records import Watchable
 
 # Each watch costs a thread.
 MAX_WATCHED_SESSIONS = 32
@@ -27,56 +27,66 @@ _EVENTS: list[type[events.FileSystemEvent]] = [
 
 
 class _Handler(events.FileSystemEventHandler):
-    def __init__(self, changed: Callable[[str], None], lost: Callable[[], None]) -> None:
-        self._changed, self._lost = changed, lost
+    """Calls `changed` with each name that matters, and `lost` when anything at all may have changed."""
+
+    def __init__(self, place: Watchable, changed: Callable[[str], None], lost: Callable[[], None]) -> None:
+        self._endings = place.endings
+        self._changed = changed
+        self._lost = lost
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         if isinstance(event, events.EventsLostEvent) or event.is_directory:
             self._lost()
-        else:
-            for path in filter(None, (event.src_path, event.dest_path)):
-                self._changed(os.path.basename(os.fsdecode(path)))
+            return
+        for path in (event.src_path, event.dest_path):
+            name = os.path.basename(os.fsdecode(path))
+            if name.endswith(self._endings):
+                self._changed(name)
 
 
 class Watcher:
-    def __init__(self, hints_folder: str, tell: Callable[[object], None]) -> None:
+    """Watches the store's hints, and a few archives of the sessions that were used last."""
+
+    def __init__(self, hints: Watchable, tell: Callable[[m.Reminder], None]) -> None:
         self._tell = tell
-        self._watches: dict[SessionKey, dict[str, ObservedWatch]] = {}
+        self._watches: dict[SessionKey, dict[Watchable, ObservedWatch]] = {}  # least recently asked for first
         self._observer = Observer()
         self._observer.start()
-        self._schedule(hints_folder, _Handler(self._hint_changed, lambda: tell(m.Sweep())))
+        self._start(hints, _Handler(hints, lambda name: tell(m.HintSeen(name)), lambda: tell(m.Sweep())))
 
-    def watch(self, key: SessionKey, folders: tuple[str, ...]) -> bool:
+    def watch(self, key: SessionKey, places: tuple[Watchable, ...]) -> bool:
         """Returns whether any watch is new: what happened before it started has raised no event."""
 
-        def changed(name: str) -> None:
-            if name in (OVERVIEW, DONE, FAILED):
-                self._tell(m.Changed(key))
+        def changed(name: str = "") -> None:
+            self._tell(m.Changed(key))
 
-        old = self._watches.pop(key, {})
-        handler = _Handler(changed, lambda: self._tell(m.Changed(key)))
-        fresh = [folder for folder in folders if folder not in old]
-        watches = {f: watch for f in folders if (watch := old.pop(f, None) or self._schedule(f, handler))}
+        unwanted = self._watches.pop(key, {})
+        watches = {}
+        any_new = False
+        for place in places:
+            if place in unwanted:
+                watches[place] = unwanted.pop(place)
+                continue
+            watch = self._start(place, _Handler(place, changed, changed))
+            if watch:
+                watches[place] = watch
+                any_new = True
         if watches:
             self._watches[key] = watches
         if len(self._watches) > MAX_WATCHED_SESSIONS:
-            old |= self._watches.pop(next(iter(self._watches)))
-        for watch in old.values():
+            unwanted |= self._watches.pop(next(iter(self._watches)))
+        for watch in unwanted.values():
             with suppress(KeyError, OSError):
                 self._observer.unschedule(watch)
-        return any(folder in watches for folder in fresh)
+        return any_new
 
     def close(self) -> None:
         self._observer.stop()
         self._observer.join(5)
 
-    def _hint_changed(self, name: str) -> None:
-        if name.endswith((".work", ".idle")):
-            self._tell(m.HintSeen(name))
-
-    def _schedule(self, folder: str, handler: _Handler) -> ObservedWatch | None:
+    def _start(self, place: Watchable, handler: _Handler) -> ObservedWatch | None:
         try:
-            return self._observer.schedule(handler, folder, event_filter=_EVENTS)
+            return self._observer.schedule(handler, place.address, event_filter=_EVENTS)
         except OSError as error:
             logger.info("a folder cannot be watched, so only the sweep covers it: %s", error.strerror)
             return None

@@ -1,115 +1,72 @@
 """The backend that runs in this process: a store, and the actors that work on it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
 
-from turnkeep import erasing
-from turnkeep.actors import messages as m
-from turnkeep.actors.failures import public_error
+from turnkeep.actors.messages import SessionEvent
+from turnkeep.actors.pacing import PacingClock
 from turnkeep.actors.scheduler import Scheduler
-from turnkeep.actors.supervisor import Options, Supervisor
+from turnkeep.actors.services import Options
+from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core import requests
-from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.errors import Closed, SessionNotFound
 from turnkeep.core.keys import SessionKey, UserKey
-from turnkeep.core.messages.message import iso_time
-from turnkeep.core.operations import tasks
-from turnkeep.core.requests import ListTasks, Search
-from turnkeep.core.results import Hit, SessionEntry, Task
-from turnkeep.core.store.files.disk import Machine
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.operations.dispatch import run_for_user
+from turnkeep.core.search.searcher import Searcher
+from turnkeep.core.search.terms import forget_words
+from turnkeep.core.store.interface import Store
+from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
-from turnkeep.search import Searcher
+from turnkeep.index_upkeep import IndexUpkeep
+from turnkeep.sharding.state import check_held
 
 R = TypeVar("R")
 
 
 class Engine:
+    """A Backend. `data` is what the host has named or, from the chaos kit, a store."""
+
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: str | os.PathLike[str] | Store,
         summariser: Summariser,
         options: Options,
-        machine: Machine | None = None,
         scheduler: Scheduler | None = None,
-        listeners: Iterable[Callable[[m.SessionEvent], object]] = (),
+        listeners: Iterable[Callable[[SessionEvent], object]] = (),
     ) -> None:
-        self.store = Store(os.path.abspath(os.path.expanduser(data)), machine or Machine())
-        with disk_errors():
-            try:
-                self.store.open()
-            except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-                raise InvalidArgument(f"data: cannot use {self.store.root}: {error.strerror}") from None
+        self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
+        self.store.open()
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
-        self.searcher = Searcher(self.supervisor)
-        self.supervisor.on_sweep.append(lambda: erasing.finish_pending(self))
+        self._upkeep = IndexUpkeep(self.supervisor)
+        self.searcher = Searcher(self.store, self.supervisor.ask, self._before_search)
+        self._closed = False
         self.supervisor.start()
 
-    def ask(self, key: SessionKey, message: requests.Ask[R]) -> R:
-        return self.supervisor.ask(key, message)
+    def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        return self.supervisor.ask(key, request)
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
-        answer: Any = None
-        match request:
-            case requests.ListSessions():
-                answer = self.sessions(*owner, request.after, request.limit)
-            case requests.ReadTask():
-                answer = self.task(*owner, request.task_id)
-            case requests.ListTasks():
-                answer = self.tasks(*owner, request)
-            case requests.Search():
-                answer = self.search(*owner, request)
-            case _:
-                self.erase_user(*owner)
-        return answer  # type: ignore[no-any-return]
+        return run_for_user(self, owner, request)
 
-    def sessions(self, account: str, user: str, after: str | None, limit: int | None) -> list[SessionEntry]:
-        with disk_errors():
-            found = self.store.sessions(account, user, after or "", limit)
-        return [
-            SessionEntry(session_id=id, uri=SessionKey(account, user, id).uri, mod_time=iso_time(changed_at))
-            for id, changed_at in found
-        ]
-
-    def task(self, account: str, user: str, task_id: str) -> Task:
-        try:
-            return self.ask(SessionKey(account, user, tasks.session_of(task_id)).checked(), m.ReadTask(task_id))
-        except (SessionNotFound, InvalidArgument):
-            raise tasks.no_task(task_id) from None
-
-    def tasks(self, account: str, user: str, filter: ListTasks) -> list[Task]:
-        """Newest first. A session cannot have a task that is newer than its last change, which bounds the search."""
-        if filter.task_type not in (None, "session_commit"):
-            return []
-        with disk_errors():
-            sessions = [(filter.resource_id, 0.0)] if filter.resource_id else self.store.sessions(account, user)
-        found: list[Task] = []
-        for id, changed_at in sorted(sessions, key=lambda session: -session[1]):
-            if len(found) == filter.limit and changed_at + 1 < found[-1].created_at:
-                break
-            with suppress(SessionNotFound):
-                some = self.ask(SessionKey(account, user, id).checked(), m.ListTasks(filter.limit, filter.status))
-                found = sorted(found + some, key=lambda task: -task.created_at)[: filter.limit]
-        return found
-
-    def search(self, account: str, user: str, request: Search) -> list[Hit]:
-        with disk_errors():
-            return self.searcher.search(account, user, request)
-
-    def erase_user(self, account: str, user: str) -> None:
-        with disk_errors():
-            erasing.erase_user(self, account, user)
+    def erase(self, owner: UserKey) -> None:
+        check_held(self.store, *owner)
+        self.store.erase_user(owner)
+        forget_words()  # no index stays open between searches, but the words that were last seen are cached
+        for key in self.supervisor.resident():
+            if key.owner == owner:
+                with suppress(SessionNotFound):
+                    self.ask(key, requests.Describe())  # so that its actor finds it gone, and lets go of it
+        check_held(self.store, *owner)  # or a move took the user aside meanwhile
 
     def close(self) -> None:
-        self.searcher.close()
+        self._closed = True
+        self._upkeep.close()
         self.supervisor.close()
 
-
-@contextmanager
-def disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise public_error(error) from error
+    def _before_search(self, owner: UserKey) -> None:
+        if self._closed:
+            raise Closed("this runtime is closed")
+        self._upkeep.searched(owner)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.deadline import with_deadline
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.backend import Backend
 from turnkeep.core import policies, requests, results
 from turnkeep.core.errors import InvalidArgument

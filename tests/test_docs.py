@@ -10,7 +10,7 @@ import pytest
 
 import turnkeep
 from support.fake_provider import FakeProvider
-from turnkeep.core.archive.retry import TRANSITIONS
+from turnkeep.core.archive.states import TRANSITIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -49,9 +49,7 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_state_diagram_is_the_table_of_transitions():
     drawn = set(re.findall(r"^ +(\S+) --> (\w+): (\w+)$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE))
-    table = {
-        (state.replace("absent", "[*]"), to, event) for (state, event), to in TRANSITIONS.items() if to != "absent"
-    }
+    table = {(state, to, event.__name__) for (state, event), to in TRANSITIONS.items() if to != state}
     assert drawn == table
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from turnkeep.actors import messages as m
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.chaos import checks
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.model import THOUGHT
@@ -14,9 +13,9 @@ from turnkeep.chaos.reference import Effect, Reference, State, Write
 from turnkeep.chaos.report import Broken
 from turnkeep.chaos.world import InjectedBug, Killed, Process, World
 from turnkeep.core import errors
+from turnkeep.core.operations.stored_messages import ReadOutline
 from turnkeep.core.results import Context, Page
 from turnkeep.core.store.files.layout import FAILED, REASONING
-from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.values import Json
 from turnkeep.session import Session
 
@@ -195,7 +194,7 @@ class Client:
             if info.uncovered_archives and name not in self.damaged:
                 raise Broken("Self-healing", f"{name} has {info.uncovered_archives} uncovered archives, and no hint")
             session = self.session(reader, name)
-            if not world.hints() and session.backend.ask(session.key, m.Inspect(_awaits_idle_commit)):
+            if not world.hints() and session.backend.ask(session.key, ReadOutline()).commits_when_idle:
                 raise Broken("Self-healing", f"{name} has an idle commit due, and no hint")
         reader.close()
 
@@ -282,11 +281,6 @@ class Client:
                 reference.narrow(state for state, wrong in verdicts.items() if not wrong)
             return answer
         return None
-
-
-def _awaits_idle_commit(files: SessionFiles) -> bool:
-    timeout = files.trigger.policy.idle_timeout_seconds if files.trigger else 0
-    return bool(files.trigger and timeout and files.trigger.is_due(files.live, files.head - files.archived, timeout))
 
 
 def _is_spent(path: str) -> bool:

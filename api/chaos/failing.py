@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.aio import AsyncSessions
 from turnkeep.chaos.disk import Call
 from turnkeep.chaos.model import MODEL_FAULTS, SimulatedModel

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pykka
-from pykka._envelope import Envelope
 
 from turnkeep.actors.actor import Actor
+from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.messages import Tick
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
+
+A = TypeVar("A", bound=Actor)
 
 Step = Callable[[], object]
 
@@ -26,17 +28,21 @@ class SteppedScheduler(Scheduler):
         self._actors: list[Actor] = []
         self._jobs: list[tuple[float, Step]] = []
 
-    def start(self, actor: Actor) -> None:
-        self._actors.append(actor)
+    def start(self, kind: type[A], *args: Any) -> A:
+        make: Callable[..., A] = kind
+        return make(*args, on_made=self._actors.append)
 
-    def wait(self, actor: Actor, reply: pykka.Future[Any], seconds: float) -> Any:
+    def send(self, actor: Actor, letter: Letter) -> None:
+        actor.mailbox.put(letter)
+
+    def wait(self, actor: Actor, letter: Letter, seconds: float) -> Any:
         """An actor that is busy further up this stack cannot go on, so waiting for it times out."""
         self._meanwhile()
         while True:
             try:
-                return reply.get(timeout=0)
+                return super().wait(actor, letter, 0)
             except pykka.Timeout:
-                if actor.turn.locked() or actor.actor_inbox.empty():
+                if actor.busy.locked() or not actor.mailbox.oldest():
                     raise
             self._serve(actor)
 
@@ -56,11 +62,12 @@ class SteppedScheduler(Scheduler):
         now = self._now()
         steps: list[Step] = [partial(self._run, job) for job in self._jobs if job[0] <= now]
         for actor in self._actors:
-            if not actor.turn.locked():
-                if actor.actor_inbox.empty() and isinstance(actor, RecoveryActor) and actor.seconds_to_wait() <= 0:
-                    actor.actor_ref.tell(Tick())
-                if not actor.actor_inbox.empty():
-                    steps.append(partial(self._serve, actor))
+            if actor.busy.locked():
+                continue
+            if not actor.mailbox.pending and isinstance(actor, RecoveryActor) and actor.seconds_to_wait() <= 0:
+                self.send(actor, Letter(Tick()))
+            if actor.mailbox.pending:
+                steps.append(partial(self._serve, actor))
         return steps
 
     def seconds_to_wait(self) -> float:
@@ -75,16 +82,9 @@ class SteppedScheduler(Scheduler):
         job[1]()
 
     def _serve(self, actor: Actor) -> None:
-        """One turn of pykka's loop."""
-        envelope: Envelope[Any] = actor.actor_inbox.get()
-        try:
-            answer = actor._handle_receive(envelope.message)
-        except Exception:
-            if envelope.reply_to is None:
-                raise
-            envelope.reply_to.set_exception()
-        else:
-            if envelope.reply_to:
-                envelope.reply_to.set(answer)
-        if actor.actor_stopped.is_set() and actor in self._actors:
+        """What pykka's loop would do next."""
+        letter = actor.mailbox.oldest()
+        if letter:
+            actor.serve(letter)
+        if actor.mailbox.closed and actor in self._actors:
             self._actors.remove(actor)

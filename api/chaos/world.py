@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from random import Random
 
 from turnkeep.actors.failures import logger
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.messages import Reminder
+from turnkeep.actors.services import Options
 from turnkeep.chaos.disk import Call, Coin, Platter, SimulatedDisk, os_error
 from turnkeep.chaos.model import REFUSED, THOUGHT, WINDOW_TOKENS, SimulatedModel
 from turnkeep.chaos.report import Broken, Promise, Report
@@ -16,6 +17,7 @@ from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Overloaded, TurnkeepError, Unavailable
 from turnkeep.core.store.files.disk import Machine
 from turnkeep.core.store.files.locks import LOCK_TIMEOUT_SECONDS
+from turnkeep.core.store.files.store import FileStore
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
 
@@ -71,7 +73,8 @@ class Process:
     def start(self) -> None:
         world = self.world
         try:
-            self.engine = Engine(world.root, world.model, self.options, Machine(self.disk, world.clock), self.scheduler)
+            store = FileStore(world.root, Machine(self.disk, world.clock))
+            self.engine = Engine(store, world.model, self.options, self.scheduler)
         except (Killed, InjectedBug, Unavailable, Overloaded):
             self.kill()
         except TurnkeepError as error:
@@ -82,7 +85,7 @@ class Process:
     @property
     def can_run(self) -> bool:
         """Any other thread would wait while the supervisor's lock is held."""
-        return self.alive and self.started and not self.engine.supervisor._lock.locked()
+        return self.alive and self.started and not self.engine.supervisor.lock.locked()
 
     def kill(self) -> None:
         self.alive = False
@@ -214,7 +217,7 @@ class World:
         names = (path.rpartition("/")[2] for path, _ in self.platter.files(f"{self.root}/unsettled"))
         return [name for name in names if not name.endswith(".tmp")]
 
-    def tell_recovery(self, event: object) -> None:
+    def tell_recovery(self, event: Reminder) -> None:
         for process in self.processes.values():
             if process.can_run:
                 process.engine.supervisor.tell_recovery(event)

@@ -1,26 +1,23 @@
 """The inspector's files, which hold nobody's data, and what its page asks for, which is behind the daemon's keys."""
 
-from collections.abc import Callable
 from importlib.resources import files as package_files
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from turnkeep.actors import messages as m
 from turnkeep.core import requests
 from turnkeep.core.errors import NotFound
 from turnkeep.core.formats import FormatName
-from turnkeep.core.messages.views import copies
-from turnkeep.core.operations import describe
-from turnkeep.core.operations.history import message_named, messages_after
-from turnkeep.core.operations.placement import Placement
-from turnkeep.core.operations.timeline import STRETCH_MESSAGES, stretch
+from turnkeep.core.messages.views import copies_in_format
+from turnkeep.core.operations.placement import ReadPlacement
+from turnkeep.core.operations.stored_messages import FindMessage, ReadMessages
+from turnkeep.core.operations.timeline import STRETCH_MESSAGES, ReadTimeline
 from turnkeep.core.policies import Request
 from turnkeep.core.requests import ReadContext
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.engine import disk_errors
 from turnkeep.server.endpoints import Call, Endpoints
 from turnkeep.server.envelope import Answer, success
+
+R = TypeVar("R")
 
 routes = Endpoints()
 
@@ -82,54 +79,43 @@ def inspect_caller(call: Call) -> Answer:
     """Only the root key may act as other users, so only it is told of them."""
     users = []
     if call.caller.role == "root":
-        with disk_errors():
-            users = [user for account, user in call.engine.store.users() if account == call.caller.account]
+        users = [user for account, user in call.engine.store.users() if account == call.caller.account]
     return _private(call.caller._asdict() | {"users": users[:_MAX_USERS]})
 
 
 @routes.add("GET", "/inspector/api/timeline", takes=TimelineQuery)
 def inspect_timeline(call: Call, query: TimelineQuery) -> Answer:
-    return _look(call, query, lambda files: stretch(files, query.around))
+    return _private(_ask(call, query, ReadTimeline(query.around)))
 
 
 @routes.add("GET", "/inspector/api/context", takes=ContextQuery)
 def inspect_context(call: Call, query: ContextQuery) -> Answer:
     request = ReadContext.of({"token_budget": query.token_budget, "format": query.format})
-
-    def look(files: SessionFiles) -> dict[str, Any]:
-        placement = Placement(files, request)
-        runs = [run._asdict() for run in placement.runs]
-        return {"context": placement.context.wire(), "checkpoint": placement.checkpoint, "runs": runs}
-
-    return _look(call, query, look)
+    placement = _ask(call, query, ReadPlacement(request))
+    runs = [run._asdict() for run in placement.runs]
+    return _private({"context": placement.context.wire(), "checkpoint": placement.checkpoint, "runs": runs})
 
 
 @routes.add("GET", "/inspector/api/messages", takes=MessagesQuery)
 def inspect_messages(call: Call, query: MessagesQuery) -> Answer:
-    seq, message_id, count = query.seq, query.message_id, query.count
-
-    def look(files: SessionFiles) -> object:
-        first = seq if message_id is None else message_named(files, message_id).seq
-        return copies(messages_after(files, first - 1, count, reasoning=False, whole=False), "native", files.key.uri)
-
-    return _look(call, query, look)
+    first = query.seq if query.message_id is None else _ask(call, query, FindMessage(query.message_id)).seq
+    messages = _ask(call, query, ReadMessages(first - 1, query.count))
+    return _private(copies_in_format(messages, "native", call.caller.key(query.session_id).uri))
 
 
 @routes.add("GET", "/inspector/api/archive", takes=ArchiveQuery)
 def inspect_archive(call: Call, query: ArchiveQuery) -> Answer:
-    def look(files: SessionFiles) -> object:
-        return describe.archive(files, query.archive_id, "native").model_dump(exclude={"messages"})
-
-    return _look(call, query, look)
+    archive = _ask(call, query, requests.ReadArchive(archive_id=query.archive_id))
+    return _private(archive.model_dump(exclude={"messages"}))
 
 
 @routes.add("POST", "/inspector/api/retry", takes=SessionQuery, in_query=True)
 def inspect_retry(call: Call, query: SessionQuery) -> Answer:
-    return _private(call.engine.ask(call.caller.key(query.session_id), requests.Retry()))
+    return _private(_ask(call, query, requests.Retry()))
 
 
-def _look(call: Call, query: SessionQuery, look: Callable[[SessionFiles], object]) -> Answer:
-    return _private(call.engine.ask(call.caller.key(query.session_id), m.Inspect(look)))
+def _ask(call: Call, query: SessionQuery, request: requests.Ask[R]) -> R:
+    return call.engine.ask(call.caller.key(query.session_id), request)
 
 
 def _private(result: object) -> Answer:

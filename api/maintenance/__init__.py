@@ -1,8 +1,7 @@
 """Looking after a whole store. Each of these is safe while other processes use it."""
 
 from turnkeep.maintenance.backups import Backup, backup
-from turnkeep.maintenance.checkup import doctor
+from turnkeep.maintenance.checkup import Finding, Report, doctor
 from turnkeep.maintenance.collection import Collected, gc
-from turnkeep.maintenance.findings import Finding, Report
 
 __all__ = ["Backup", "Collected", "Finding", "Report", "backup", "doctor", "gc"]

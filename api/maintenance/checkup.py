@@ -1,86 +1,89 @@
-"""The doctor: runs every check, mends what it may, and checks that again."""
+"""The doctor: runs every check, repairs what it may, and checks that again."""
 
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Literal
 
-from turnkeep.core.errors import PermissionDenied, SessionNotFound, TurnkeepError
-from turnkeep.core.store.files.store import Store
-from turnkeep.engine import disk_errors
-from turnkeep.maintenance import store_checks
-from turnkeep.maintenance.findings import Finding, Report, Trouble
-from turnkeep.maintenance.session_checks import SessionCheck
-from turnkeep.maintenance.walk import engine_of, places_of, user_folders
+from turnkeep.core.errors import SessionNotFound, TurnkeepError
+from turnkeep.core.results import Reply
+from turnkeep.core.store.troubles import Trouble
+from turnkeep.maintenance.access import engine_of
+from turnkeep.maintenance.settings_check import settings_troubles
 from turnkeep.runtime import Runtime, Sessions
+from turnkeep.sharding.state import slots_in_transit
 
-Check = Callable[[], Iterable[Trouble]]
+Look = Callable[[], Iterable[Trouble]]
+
+
+class Finding(Reply):
+    """A `note` needs no action. `where` is a place in the store, or "settings"."""
+
+    severity: Literal["problem", "note", "mended"]
+    where: str
+    what: str
+    remedy: str
+    mendable: bool = False
+
+
+class Report(Reply):
+    healthy: bool = True
+    sessions: int = 0
+    messages: int = 0
+    archives: int = 0
+    findings: list[Finding] = []  # noqa: RUF012
 
 
 def doctor(runtime: Sessions, *, fix: bool = False) -> Report:
-    """Reads every file of the store. It changes none unless `fix` is set."""
+    """Reads all that the store holds. It changes nothing unless `fix` is set."""
     engine = engine_of(runtime)
-    store, report = engine.store, Report()
+    store = engine.store
+    report = Report()
 
-    def run(where: str, check: Check) -> None:
-        report.findings += _examine(store, where, check, fix)
+    def examine(where: str, look: Look) -> None:
+        repaired, left = _examine(where, look, fix)
+        report.findings += [_finding(trouble, "mended", store.location) for trouble in repaired]
+        report.findings += [_finding(trouble, trouble.severity, store.location) for trouble in left]
 
-    def sessions(user: str) -> Iterable[Trouble]:
-        for folder, key in places_of(store, user):
-            if key is None:
-                what = "Neither this folder's name nor its .meta.json says which session it is, so it was not checked."
-                yield Trouble(folder, what, "If it is a session, read it once by its id. If not, move it elsewhere.")
-                continue
-            check = SessionCheck(engine, key)
-            run(folder, check.troubles)
-            report.sessions += 1
-            report.messages += check.messages
-            report.archives += check.archives
-
-    with disk_errors():
-        if fix and (owner := store_checks.owner_of(store)) != os.geteuid():
-            raise PermissionDenied(f"mend the store as its owner, user {owner}, who could not read what you wrote")
-        run(store.root, partial(store_checks.permissions, store))
-        run(store.root, partial(store_checks.leftovers, engine))
-        for user in user_folders(store):
-            unnamed = _examine(store, user, partial(sessions, user), fix=False)
-            report.findings += unnamed
-            run(user, partial(store_checks.index, store, user))
+    for check in store.checks(engine.ask, repairing=fix):
+        examine(check.where, check.troubles)
+        report.sessions += check.sessions
+        report.messages += check.messages
+        report.archives += check.archives
+    examine(store.location, partial(slots_in_transit, store))
     if isinstance(runtime, Runtime):
-        run("settings", partial(store_checks.summariser, runtime.settings, engine.supervisor.summariser))
+        examine("settings", partial(settings_troubles, runtime.settings, engine.supervisor.summariser))
     report.healthy = all(finding.severity != "problem" for finding in report.findings)
     return report
 
 
-def _examine(store: Store, where: str, check: Check, fix: bool) -> list[Finding]:
-    """Only what a second look no longer finds counts as mended."""
-    troubles, mended = _look(where, check), []
-    if fix and (mends := [trouble for trouble in troubles if trouble.mend]):
-        for trouble in mends:
-            with suppress(OSError, TurnkeepError):
-                assert trouble.mend
-                trouble.mend()
-        troubles = _look(where, check)
-        left = {(trouble.where, trouble.what) for trouble in troubles}
-        mended = [trouble for trouble in mends if (trouble.where, trouble.what) not in left]
-    return [
-        Finding(
-            severity="mended" if position < len(mended) else trouble.severity,
-            where=os.fsencode(trouble.where.removeprefix(f"{store.root}/")).decode(errors="backslashreplace"),
-            what=trouble.what,
-            remedy=trouble.remedy,
-            mendable=trouble.mend is not None,
-        )
-        for position, trouble in enumerate(mended + troubles)
-    ]
+def _examine(where: str, look: Look, fix: bool) -> tuple[list[Trouble], list[Trouble]]:
+    """The troubles that were repaired, which are those that a second look does not find, and those that are left."""
+    troubles = _troubles(where, look)
+    repairable = [trouble for trouble in troubles if trouble.repair]
+    if not fix or not repairable:
+        return [], troubles
+    for trouble in repairable:
+        assert trouble.repair
+        with suppress(TurnkeepError):
+            trouble.repair()
+    troubles = _troubles(where, look)
+    left = {(trouble.where, trouble.what) for trouble in troubles}
+    return [trouble for trouble in repairable if (trouble.where, trouble.what) not in left], troubles
 
 
-def _look(where: str, check: Check) -> list[Trouble]:
+def _troubles(where: str, look: Look) -> list[Trouble]:
     try:
-        return list(check())
+        return list(look())
     except SessionNotFound:
         return []
-    except OSError as error:
-        return [Trouble(error.filename or where, f"It cannot be read: {error.strerror}.", "Check it, and the disk.")]
     except TurnkeepError as error:
         return [Trouble(where, f"It could not be checked: {error.message}.")]
+
+
+def _finding(trouble: Trouble, severity: Literal["problem", "note", "mended"], location: str) -> Finding:
+    where = os.fsencode(trouble.where.removeprefix(f"{location}/")).decode(errors="backslashreplace")
+    return Finding(
+        severity=severity, where=where, what=trouble.what, remedy=trouble.remedy, mendable=trouble.repair is not None
+    )

@@ -4,15 +4,11 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 
-from turnkeep.actors import messages as m
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.messages.message import iso_time
-from turnkeep.core.operations import describe, reshape
+from turnkeep.core.operations.delete import DeleteIfIdle
 from turnkeep.core.results import Reply
-from turnkeep.core.store.files.meta import read_meta
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.engine import disk_errors
-from turnkeep.maintenance.walk import engine_of, places
+from turnkeep.maintenance.access import engine_of
 from turnkeep.runtime import Sessions
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -40,30 +36,26 @@ def gc(runtime: Sessions, older_than: timedelta | str, *, confirm: bool = False)
     """Finds every user's sessions that have not changed for `older_than`, such as "30d". `confirm` removes them."""
     engine = engine_of(runtime)
     horizon = max(0.0, engine.store.clock.now() - _seconds(older_than))
-
-    def collect(files: SessionFiles) -> IdleSession | None:
-        changed_at = max(files.meta.created_at, files.meta.updated_at, describe.last_message_at(files))
-        if not 0 < changed_at <= horizon:  # 0: damage has taken every date
-            return None
-        account, user, id = files.key
-        idle = IdleSession(
-            account=account, user=user, session_id=id, updated_at=iso_time(changed_at), total_message_count=files.head
-        )
-        if confirm:
-            reshape.delete(files)
-            engine.supervisor.removed(files.key)
-        return idle
-
     result = Collected(dry_run=not confirm, idle_since=iso_time(horizon), sessions=[], kept=0)
-    with disk_errors():
-        for folder, key in places(engine.store):
-            meta = read_meta(engine.store.disk, folder)
-            recent = meta and max(meta.created_at, meta.updated_at) > horizon
-            with suppress(SessionNotFound):
-                if key and not recent and (idle := engine.ask(key, m.Inspect(collect))):
-                    result.sessions.append(idle)
-                else:
-                    result.kept += 1
+    for key in engine.store.keys():  # noqa: SIM118
+        meta = engine.store.reader(key).meta()
+        if meta and max(meta.created_at, meta.updated_at) > horizon:  # it need not be opened
+            result.kept += 1
+            continue
+        with suppress(SessionNotFound):
+            info = engine.ask(key, DeleteIfIdle(horizon, confirm))
+            if info is None:
+                result.kept += 1
+                continue
+            result.sessions.append(
+                IdleSession(
+                    account=key.account,
+                    user=key.user,
+                    session_id=key.id,
+                    updated_at=info.updated_at,
+                    total_message_count=info.total_message_count,
+                )
+            )
     return result
 
 

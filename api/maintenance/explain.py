@@ -6,19 +6,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from turnkeep.actors import messages as m
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Media, Reasoning
-from turnkeep.core.operations.history import messages_after, restore
-from turnkeep.core.operations.placement import Placement, State
-from turnkeep.core.requests import ReadContext
+from turnkeep.core.operations.placement import Placement, ReadPlacement, State
+from turnkeep.core.operations.stored_messages import Located, LocateMessage, ReadMessages
+from turnkeep.core.requests import Describe, ReadContext
 from turnkeep.core.results import Gap, Reply
-from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.summary.ledger import HEADING
 from turnkeep.core.values import clean
-from turnkeep.maintenance.walk import engine_of
+from turnkeep.maintenance.access import engine_of
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
 
@@ -94,25 +91,22 @@ def explain(runtime: Sessions, session: Session, text: str, token_budget: int | 
     if token_budget == 0:
         raise InvalidArgument("token_budget: 0 gives no context to explain")
     request = ReadContext.of({"token_budget": token_budget or session.token_budget, "format": session.format})
-    placement = engine.ask(session.key, m.Inspect(lambda files: Placement(files, request)))
+    placement = engine.ask(session.key, ReadPlacement(request))
     head = placement.runs[-1].last_seq if placement.runs else 0
     found: deque[int] = deque(maxlen=MAX_PLACES)
     occurrences = after = 0
-
-    def read(files: SessionFiles) -> list[Message]:
-        return messages_after(files, after, _PAGE_MESSAGES, reasoning=False)
-
-    while after < head and (page := engine.ask(session.key, m.Inspect(read))):
+    while after < head:
+        page = engine.ask(session.key, ReadMessages(after, _PAGE_MESSAGES, whole=True))
+        if not page:
+            break
         for message in page:
             if message.seq <= head and _search(pattern, _texts(message)):
                 found.append(message.seq)
                 occurrences += 1
         after = page[-1].seq
 
-    def describe(files: SessionFiles) -> tuple[list[Place], list[Gap]]:
-        return [place for seq in found for place in _place(files, placement, pattern, seq)], files.gaps
-
-    places, gaps = engine.ask(session.key, m.Inspect(describe))
+    located = [engine.ask(session.key, LocateMessage(seq)) for seq in found]
+    places = [_place(message, placement, pattern) for message in located if message]
     base = placement.base
     shown_in = _records_with(pattern, placement.overview, placement.checkpoint)
     stored_in = _records_with(pattern, base.overview, base.done.checkpoint) if base else []
@@ -121,10 +115,10 @@ def explain(runtime: Sessions, session: Session, text: str, token_budget: int | 
         token_budget=placement.token_budget,
         in_context=bool(shown_in) or any(_search(pattern, _texts(message)) for message in placement.shown.values()),
         occurrences=occurrences,
-        places=places,
+        places=[place for place in places if place],
         shown_in=shown_in,
         cut_from=[name for name in stored_in if name not in shown_in],
-        gaps=gaps,
+        gaps=engine.ask(session.key, Describe()).gaps,
     )
 
 
@@ -152,30 +146,34 @@ def _records_with(pattern: re.Pattern[str], overview: str, checkpoint: str) -> l
     return [name for name, record in records.items() if pattern.search(record)]
 
 
-def _place(files: SessionFiles, placement: Placement, pattern: re.Pattern[str], seq: int) -> Iterator[Place]:
-    """Nothing, if a rewind has taken the message since it was found."""
-    for message in messages_after(files, seq - 1, 1, reasoning=False, whole=False):
-        whole = restore(files, message)
-        if not (match := _search(pattern, _texts(whole))):
-            return
-        snippet = match.string[max(0, match.start() - _AROUND_CHARS) : match.end() + _AROUND_CHARS]
-        number = files.archives.holding(seq, files.coverage.count)
-        place = Place(
-            message_id=message.id,
-            seq=seq,
-            role=message.role,
-            state=placement.state(seq),
-            snippet=clean(" ".join(snippet.split()))[: 6 * _AROUND_CHARS],
-            archive_id=archive_id(number) if seq <= files.archived else None,
-        )
-        for stored in message.stored:
-            if not place.tool_result_id and (inside := pattern.search(whole.results[stored.result].text)):
-                place.tool_result_id, place.offset = stored.id, inside.start()
-        if shown := placement.shown.get(seq):
-            previewed = _search(pattern, _texts(message))
-            place.state = "raw" if _search(pattern, _texts(shown)) else "shortened" if previewed else "preview"
-        place.to_get_it_back = _way_back(place)
-        yield place
+def _place(located: Located, placement: Placement, pattern: re.Pattern[str]) -> Place | None:
+    """None if a rewind has put another message in its place since it was found."""
+    message, whole = located.stored, located.whole
+    match = _search(pattern, _texts(whole))
+    if match is None:
+        return None
+    snippet = match.string[max(0, match.start() - _AROUND_CHARS) : match.end() + _AROUND_CHARS]
+    place = Place(
+        message_id=message.id,
+        seq=message.seq,
+        role=message.role,
+        state=placement.state(message.seq),
+        snippet=clean(" ".join(snippet.split()))[: 6 * _AROUND_CHARS],
+        archive_id=located.archive_id,
+    )
+    for stored in message.stored:
+        inside = pattern.search(whole.results[stored.result].text)
+        if inside:
+            place.tool_result_id = stored.id
+            place.offset = inside.start()
+            break
+    shown = placement.shown.get(message.seq)
+    if shown and _search(pattern, _texts(shown)):
+        place.state = "raw"
+    elif shown:
+        place.state = "shortened" if _search(pattern, _texts(message)) else "preview"
+    place.to_get_it_back = _way_back(place)
+    return place
 
 
 def _way_back(place: Place) -> str | None:

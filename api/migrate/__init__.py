@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from turnkeep.actors import messages as m
-from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.errors import AlreadyExists, InvalidArgument, NotFound
 from turnkeep.core.keys import SessionKey
+from turnkeep.core.operations.stored_messages import FindMessage
 from turnkeep.core.results import Reply
-from turnkeep.core.store.files.layout import session_dir
-from turnkeep.core.store.files.store import Hint
-from turnkeep.engine import Engine, disk_errors
-from turnkeep.maintenance.walk import engine_of
+from turnkeep.engine import Engine
+from turnkeep.maintenance.access import engine_of
 from turnkeep.openviking import session_files as openviking
 from turnkeep.openviking.folders import Folder, LeftBehind
-from turnkeep.openviking.importer import Builder
+from turnkeep.openviking.importer import SnapshotBuilder
 from turnkeep.runtime import Sessions
 from turnkeep.sharding.shard import is_shard
 
@@ -63,7 +61,7 @@ def import_openviking(
     What OpenViking left unsummarised stays in context, until a runtime that does background work covers it.
     """
     engine = engine_of(runtime)
-    check_source(path, engine.store.root)
+    check_source(path, engine.store.location)
     if is_shard(engine):
         raise InvalidArgument("a shard takes only its own users; import into a plain store, and make that a shard")
     report = Import(sessions=[], left_behind=[])
@@ -71,8 +69,7 @@ def import_openviking(
     for done, (parent, key) in enumerate(found, 1):
         left: list[LeftBehind] = []
         try:
-            with disk_errors():
-                _import(engine, parent, key, left, report)
+            _import(engine, parent, key, left, report)
         except InvalidArgument as error:
             report.refused += 1
             left = [LeftBehind(path=parent.path(key.id), reason=f"the whole session: {error.message}")]
@@ -114,30 +111,20 @@ def _children(parent: Folder | None) -> Iterator[tuple[str, Folder]]:
 
 
 def _import(engine: Engine, parent: Folder, key: SessionKey, left: list[LeftBehind], report: Import) -> None:
-    store, disk, target = engine.store, engine.store.disk, session_dir(engine.store.root, key.checked())
-    source = parent.folder(key.id, left)
+    source = parent.folder(key.checked().id, left)
     assert source
-    if disk.stamp(target):
+    if engine.store.reader(key).meta():
         _check_same(engine, key, source)
         report.already_imported += 1
         left.clear()
         return
-    with store.scratch() as folder:
-        built = Builder(store, folder, source, engine.supervisor.chunk_tokens())
-        built.build(key)
-        store.make_sessions_folder(key)
-        if has_work := bool(built.unsettled or built.meta.config.get("auto_commit_policy")):
-            store.leave_hint(Hint(key, "work"))
-        try:
-            disk.rename(folder, target)
-        except OSError:
-            if disk.stamp(target):
-                raise _taken() from None
-            raise
-        disk.sync_dir(os.path.dirname(target))
-        disk.sync_dir(os.path.dirname(folder))
-    if has_work:
-        store.leave_hint(Hint(key, "work"))  # a daemon may have cleared the first, while there was no session yet
+    built = SnapshotBuilder(engine.store.clock, source, engine.supervisor.chunk_tokens())
+    snapshot = built.build(key)
+    try:
+        engine.store.load(key, snapshot)
+    except AlreadyExists:
+        raise _taken() from None
+    if snapshot.hints:
         engine.supervisor.tell_recovery(m.Changed(key))
     report.sessions.append(
         ImportedSession(
@@ -146,7 +133,7 @@ def _import(engine: Engine, parent: Folder, key: SessionKey, left: list[LeftBehi
             session_id=key.id,
             messages=built.head,
             archives=built.count,
-            tool_results=built.tool_results,
+            tool_results=len(built.outputs),
             uncovered_archives=len(built.unsettled),
         )
     )
@@ -157,10 +144,11 @@ def _check_same(engine: Engine, key: SessionKey, source: Folder) -> None:
     folders = [source, *(archive.folder for archive in reversed(openviking.archives_of(source)))]
     ids = ([draft.id for draft in openviking.drafts_in(folder) if draft.id] for folder in folders)
     newest = next(filter(None, ids), [""])[-1]
-    with suppress(SessionNotFound):
-        if engine.ask(key, m.Inspect(lambda files: not newest or files.find(newest) is not None)):
-            return
-    raise _taken()
+    try:
+        if newest:
+            engine.ask(key, FindMessage(newest))
+    except NotFound:
+        raise _taken() from None
 
 
 def _taken() -> InvalidArgument:

@@ -1,15 +1,16 @@
-"""Writes one OpenViking session as one of turnkeep's, in a folder that nobody else can see yet."""
+"""Makes a snapshot of one OpenViking session, as turnkeep would have stored it."""
 
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import chain
 from zlib import crc32
 
 from msgspec.structs import replace
 
 from turnkeep.core.archive.coverage import ArchiveMeta, Done, GapFields
+from turnkeep.core.archive.states import Summary
+from turnkeep.core.clock import Clock
 from turnkeep.core.commit.chunking import Chunk, chunks_of
 from turnkeep.core.commit.retention import Plan
 from turnkeep.core.commit.tool_outputs import Limits, recounted, set_aside
@@ -19,29 +20,30 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Result, Text
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import SessionConfig
-from turnkeep.core.store.files.archives import Archives
-from turnkeep.core.store.files.disk import write_file
-from turnkeep.core.store.files.layout import LOG, META
-from turnkeep.core.store.files.lines import documents
-from turnkeep.core.store.files.meta import SessionMeta, write_meta
-from turnkeep.core.store.files.outputs import ToolResults
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.store.records import HintKind, SessionMeta
+from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
 from turnkeep.core.values import replaced
 from turnkeep.openviking import session_files as openviking
 from turnkeep.openviking.folders import Folder, LeftBehind
+from turnkeep.openviking.names import LOG, META, OVERVIEW
 from turnkeep.openviking.session_files import Archive, field, seconds
 
 _LIMITS = Limits.of(SessionConfig())
 _SUMMARISER = "OpenViking"
 
 
-class Builder:
-    def __init__(self, store: Store, folder: str, source: Folder, chunk_tokens: int) -> None:
-        self._store, self._folder, self._source, self._chunk_tokens = store, folder, source, chunk_tokens
-        self._archives, self._results = Archives(store.disk, folder), ToolResults(store.disk, folder)
+class SnapshotBuilder:
+    """It goes through the source's archives in order, then its live log. What it cannot take is listed in `source`."""
+
+    def __init__(self, clock: Clock, source: Folder, chunk_tokens: int) -> None:
+        self._clock = clock
+        self._source = source
+        self._chunk_tokens = chunk_tokens
+        self.archives: list[ArchiveCopy] = []
+        self.outputs: list[Output] = []
         self._outputs = source.folder("tool-results")
-        self._meta = source.object(openviking.META) or {}
-        self._at = seconds(self._meta.get("created_at")) or store.clock.now()  # of the newest message
+        self._meta = source.object(META) or {}
+        self._at = seconds(self._meta.get("created_at")) or clock.now()  # of the newest message
         self._created_at = self._at
         self._seen: dict[str, int] = {}  # a hash of what each id says
         self._gaps: list[GapFields] = []
@@ -49,13 +51,15 @@ class Builder:
         self._had_query = False
         self._base, self._checkpoint = 0, ("", "")  # the newest overview that was kept, and its anchor's id and text
         self._uncovered: list[Archive] = []  # since the last reset
-        self.head = self.count = self.tool_results = 0
+        self.head = 0
         self.unsettled: list[int] = []
-        self.meta: SessionMeta
 
-    def build(self, key: SessionKey) -> None:
-        disk, source = self._store.disk, self._source
-        disk.make_dir(self._archives.folder)
+    @property
+    def count(self) -> int:
+        return len(self.archives)
+
+    def build(self, key: SessionKey) -> Snapshot:
+        source = self._source
         live = list(openviking.drafts_in(source))  # first, since a commit under way moves messages out of it
         archives = openviking.archives_of(source)
         files = chain((list(openviking.drafts_in(archive.folder)) for archive in archives), [live])
@@ -67,12 +71,12 @@ class Builder:
             self._add_archive(archive, [] if void else drafts, set(again))
             drafts = following
         archived = self.head
-        write_file(disk, f"{self._folder}/{LOG}", documents([*self._carried, *self._take(live)]))
+        messages = [*self._carried, *self._take(live)]
         self._list_what_is_left(archives)
-        self.meta = SessionMeta(
+        meta = SessionMeta(
             session_id=key.id,
             owner=key[:2],
-            incarnation=self._store.clock.nonce(),
+            incarnation=self._clock.nonce(),
             created_at=self._created_at,
             updated_at=max(self._at, seconds(self._meta.get("updated_at"))),
             config=openviking.config_of(source, self._meta),
@@ -84,10 +88,9 @@ class Builder:
             last_auto_commit_at=seconds(self._meta.get("last_auto_commit_at")),
             gaps=tuple(self._gaps),
         )
-        write_meta(disk, self._folder, self.meta)
-        for name in (LOG, META):
-            with suppress(OSError):  # only a listing's mod_time depends on it
-                os.utime(f"{self._folder}/{name}", (self.meta.updated_at,) * 2)
+        has_work = self.unsettled or meta.config.get("auto_commit_policy")
+        hints: tuple[tuple[HintKind, float], ...] = (("work", 0),) if has_work else ()
+        return Snapshot(meta, messages, self.archives, self.outputs, hints=hints, changed_at=meta.updated_at)
 
     def _add_archive(self, archive: Archive, drafts: list[Draft], following_ids: set[str | None]) -> None:
         archived, own = self.head, self._take(drafts)
@@ -107,16 +110,16 @@ class Builder:
         if kept:
             self._publish(archive, anchor.id if anchor else "")
         elif hidden and not self.unsettled:
-            self._archives.publish(self.count, Done(overview_in=self._base, at=archive.at or self._at), b"", ())
+            self._summarise_newest(Summary(Done(overview_in=self._base, at=archive.at or self._at)))
         else:
             self.unsettled += range(first, self.count + 1)
             self._uncovered += [] if hidden else [archive]
             if archive.overview and not hidden:
                 skipped = self._uncovered[0].folder.where.rpartition("/")[2]
-                archive.folder.leave(openviking.OVERVIEW, f"it skips {skipped}, so it is written again")
+                archive.folder.leave(OVERVIEW, f"it skips {skipped}, so it is written again")
 
     def _seal(self, archive: Archive, chunks: list[Chunk], archived: int, hidden: bool) -> None:
-        commit = self._store.clock.nonce()[:12]
+        commit = self._clock.nonce()[:12]
         for chunk in chunks:
             own = chunk.messages
             self._had_query = not archive.reset and (self._had_query or any(m.kind == "user_query" for m in own))
@@ -135,16 +138,18 @@ class Builder:
                 working_memory=not hidden,
                 reset=archive.reset,
             )
-            self.count += 1
-            self._archives.seal(self.count, meta, (*chunk.carried, *own))
+            self.archives.append(ArchiveCopy(meta, (*chunk.carried, *own)))
+
+    def _summarise_newest(self, summary: Summary) -> None:
+        self.archives[-1] = replace(self.archives[-1], summary=summary)
 
     def _publish(self, archive: Archive, anchor_id: str) -> None:
         earlier = self._checkpoint[1] if self._checkpoint[0] == anchor_id else ""
         self._checkpoint = (anchor_id, anchor_id and (archive.checkpoints.get(anchor_id) or earlier))
         if anchor_id and not archive.anchor_id:
-            archive.folder.leave(openviking.META, "it has no checkpoint for the Turn that this archive cuts")
+            archive.folder.leave(META, "it has no checkpoint for the Turn that this archive cuts")
         elif not anchor_id and archive.checkpoints.get(archive.anchor_id):
-            archive.folder.leave(openviking.META, "its checkpoint, since the archive has lost that Turn's anchor")
+            archive.folder.leave(META, "its checkpoint, since the archive has lost that Turn's anchor")
         overview = archive.overview.encode()
         done = Done(
             coverage=(self.unsettled[0] if self._uncovered else self.count, self.count),
@@ -153,7 +158,7 @@ class Builder:
             summariser=_SUMMARISER,
             at=archive.at or self._at,
         )
-        self._archives.publish(self.count, done, overview, ())
+        self._summarise_newest(Summary(done, archive.overview))
         self._base, self._uncovered, self.unsettled = self.count, [], []
 
     def _take(self, drafts: list[Draft]) -> list[Message]:
@@ -194,8 +199,7 @@ class Builder:
             large = index in former_ids or _LIMITS.exceeded_by(result.text)
             if large and (moved := set_aside(message, index, reversed(earlier), _LIMITS, False, former_ids.get(index))):
                 message = moved[0]
-                self._results.store([moved[1]])
-                self.tool_results += 1
+                self.outputs.append(Output.of(moved[1]))
         return message
 
     def _list_what_is_left(self, archives: list[Archive]) -> None:
@@ -206,7 +210,7 @@ class Builder:
         if not self._gaps and (lost_count := field(self._meta, int, "total_message_count") - self.head) > 0:
             self._lose(LOG, _missing(lost_count))
         if not self._meta:
-            self._source.leave(openviking.META, "it is missing or damaged, so the session has the default policies")
+            self._source.leave(META, "it is missing or damaged, so the session has the default policies")
         if self._outputs:
             self._outputs.leave_rest("no message refers to it", openviking.DERIVED)
         self._source.leave_rest(openviking.UNKNOWN, openviking.DERIVED)

@@ -15,10 +15,10 @@ from turnkeep.core.policies import Count, Positive, Request
 from turnkeep.core.requests import Search
 from turnkeep.core.results import Hit
 from turnkeep.core.search import uris
-from turnkeep.core.store.files.layout import OVERVIEW
 from turnkeep.core.values import Json, clean, encode
 from turnkeep.engine import Engine
 from turnkeep.openviking.grep import Grep
+from turnkeep.openviking.names import OVERVIEW
 from turnkeep.openviking.recall import recalled, rendered
 from turnkeep.openviking.tree import Node, Tree, within
 from turnkeep.server.endpoints import Call, Endpoints

@@ -13,10 +13,10 @@ from turnkeep.core.messages.drafts import Draft, drafts_of
 from turnkeep.core.policies import TURN_FIELDS, Retention, SessionConfig
 from turnkeep.core.values import Json, clean
 from turnkeep.openviking.folders import Folder, LeftBehind
+from turnkeep.openviking.names import LOG, META, OVERVIEW
 
 T = TypeVar("T")
 
-LOG, META, OVERVIEW = "messages.jsonl", ".meta.json", ".overview.md"
 DERIVED = (".abstract.md", OVERVIEW)  # OpenViking describes every folder with these
 UNKNOWN = "not part of a session's history"
 

@@ -5,25 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 from urllib.parse import unquote
 
-from turnkeep.actors import messages as m
 from turnkeep.core import requests
 from turnkeep.core.errors import InvalidArgument, NotFound
-from turnkeep.core.keys import SessionKey, archive_id, archive_number
-from turnkeep.core.messages.message import Message, Remembered, iso_time
+from turnkeep.core.keys import SessionKey, UserKey, archive_id, archive_number
+from turnkeep.core.messages.message import Message, computed_once, iso_time
 from turnkeep.core.messages.views import native_view
-from turnkeep.core.operations.describe import number_of
-from turnkeep.core.operations.history import message_named
+from turnkeep.core.operations.stored_messages import FindMessage, ReadOutline, ReadStoredArchive
 from turnkeep.core.results import Hit
 from turnkeep.core.search import passages, uris
-from turnkeep.core.store.files.layout import LOG, OVERVIEW
-from turnkeep.core.store.files.session import SessionFiles
 from turnkeep.core.values import clean
-from turnkeep.engine import Engine, disk_errors
-
-R = TypeVar("R")
+from turnkeep.engine import Engine
+from turnkeep.openviking.names import LOG, OVERVIEW
 
 ROOT = "viking://"
 
@@ -52,7 +46,8 @@ class Node:
 
 class Tree:
     def __init__(self, engine: Engine, account: str, user: str) -> None:
-        self._engine, self._account, self._user = engine, account, user
+        self._engine = engine
+        self._owner = UserKey(account, user)
         self.home = f"{ROOT}user/{user}"
 
     def spelled_out(self, uri: str) -> str:
@@ -83,8 +78,9 @@ class Tree:
         names = path.split("/")[:_MAX_DEPTH]
         for count in range(len(names), 0, -1):
             with suppress(NotFound, InvalidArgument):
-                key = SessionKey(self._account, self._user, "/".join(names[:count])).checked()
-                return self._look(key, lambda files: files.key)
+                key = self._owner.session("/".join(names[:count])).checked()
+                self._engine.ask(key, requests.Describe())
+                return key
         raise NotFound("there is no such session")
 
     def _memories(self) -> Node:
@@ -101,36 +97,35 @@ class Tree:
 
         return Node(f"{self.home}/memories", children=folders, find=find)
 
-    @Remembered
+    @computed_once
     def _remembered(self) -> list[Hit]:
         return self._recall(None)
 
     def _recall(self, session_id: str | None) -> list[Hit]:
         if session_id is not None:
-            SessionKey(self._account, self._user, session_id).checked()
-        with disk_errors():
-            return self._engine.searcher.memories(self._account, self._user, session_id)
+            self._owner.session(session_id).checked()
+        return self._engine.searcher.memories(self._owner, session_id)
 
     def _sessions(self) -> Node:
         def children() -> Iterator[Node]:
-            for entry in self._engine.sessions(self._account, self._user, None, None):
-                yield self._session(SessionKey(self._account, self._user, entry.session_id), entry.mod_time)
+            for entry in self._engine.ask_user(self._owner, requests.ListSessions()):
+                yield self._session(self._owner.session(entry.session_id), entry.mod_time)
 
         return Node(f"{self.home}/sessions", children=children, find=lambda path: self._session(self.session_in(path)))
 
     def _session(self, key: SessionKey, changed_at: str = "") -> Node:
         def live() -> str:
-            return _lines(key, self._look(key, lambda files: list(files.live.messages)))
+            return _lines(key, self._engine.ask(key, ReadOutline()).live)
 
         def archives() -> Iterator[Node]:
-            count = self._look(key, lambda files: files.coverage.count)
+            count = self._engine.ask(key, ReadOutline()).archives
             return (self._archive(key, number) for number in range(1, count + 1))
 
         def archive(path: str) -> Node:
             return self._archive(key, archive_number(path.partition("/")[0]) or 0)
 
         def message(id: str) -> Node:
-            found = self._look(key, lambda files: message_named(files, unquote(id)))
+            found = self._engine.ask(key, FindMessage(unquote(id)))
             return Node(f"{key.uri}/messages/{id}", found.timestamp, partial(passages.text_of, found))
 
         def outputs() -> Iterator[Node]:
@@ -154,28 +149,16 @@ class Tree:
         return Node(key.uri, changed_at, children=lambda: listed, find=find)
 
     def _archive(self, key: SessionKey, number: int) -> Node:
-        def look(read: Callable[[SessionFiles], R]) -> R:
-            def checked(files: SessionFiles) -> R:
-                number_of(files, archive_id(number))  # raises if there is no such archive
-                return read(files)
+        def messages() -> str:
+            return _lines(key, self._engine.ask(key, ReadStoredArchive(number, with_messages=True)).messages)
 
-            return self._look(key, checked)
-
-        def overview(files: SessionFiles) -> str | None:
-            done = files.archives.done(number)
-            return files.archives.overview(number, done) if done else None
-
-        def children() -> Iterator[Node]:
-            if text := look(overview):
-                yield Node(f"{uri}/{OVERVIEW}", sealed_at, partial(str, text))
-            yield Node(f"{uri}/{LOG}", sealed_at, lambda: _lines(key, look(lambda f: f.contents(number).messages)))
-
+        archive = self._engine.ask(key, ReadStoredArchive(number))
         uri = f"{key.uri}/history/{archive_id(number)}"
-        sealed_at = iso_time(look(lambda files: files.archives.meta(number).at))
-        return Node(uri, sealed_at, children=children)
-
-    def _look(self, key: SessionKey, look: Callable[[SessionFiles], R]) -> R:
-        return self._engine.ask(key, m.Inspect(look))
+        sealed_at = iso_time(archive.meta.at)
+        children = [Node(f"{uri}/{LOG}", sealed_at, messages)]
+        if archive.overview:
+            children.insert(0, Node(f"{uri}/{OVERVIEW}", sealed_at, partial(str, archive.overview)))
+        return Node(uri, sealed_at, children=lambda: children)
 
 
 def within(uri: str, folder: str) -> bool:

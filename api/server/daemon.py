@@ -94,7 +94,7 @@ async def _run(listener: socket.socket, keys: Keys, shard: str | None, runtime: 
             "listening",
             url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
             version=__version__,
-            data=engine.store.root,
+            data=engine.store.location,
             auth_mode=keys.mode,
             summariser=engine.supervisor.summariser.name,
         )

@@ -13,9 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core.archive.coverage import survey
-from turnkeep.core.store.files.archives import Archives
-from turnkeep.core.store.files.layout import session_dir
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.errors import StorageError
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.store.interface import Store
 from turnkeep.server.limits import Intake
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -38,19 +38,20 @@ class Backlog:
 
     def __init__(self, store: Store, seconds: float = _SURVEY_SECONDS) -> None:
         self._store, self._seconds = store, seconds
-        self._due: deque[str] = deque()
-        self._found: dict[str, _Uncovered] = {}
+        self._due: deque[SessionKey] = deque()
+        self._found: dict[SessionKey, _Uncovered] = {}
 
     def look(self) -> tuple[int, Counter[str], float]:
         """How many sessions have work, their archives by state, and the age in seconds of the oldest."""
-        hints = {name for name in self._store.hint_names() if name.endswith(".work")}
-        self._found = {name: found for name, found in self._found.items() if name in hints}
+        hints = {hint.key for hint in self._store.hints() if hint.kind == "work"}
+        self._found = {key: found for key, found in self._found.items() if key in hints}
         self._due = self._due or deque(hints)
         deadline = time.monotonic() + self._seconds
         while self._due:
-            if (name := self._due.popleft()) in hints:
-                with suppress(OSError):
-                    self._found[name] = self._survey(name)
+            key = self._due.popleft()
+            if key in hints:
+                with suppress(StorageError):
+                    self._found[key] = self._survey(key)
                 if time.monotonic() >= deadline:
                     break
         now = self._store.clock.now()
@@ -58,12 +59,13 @@ class Backlog:
         states = Counter(state for found in self._found.values() for state in found.states)
         return len(hints), states, max(0.0, now - oldest_at)
 
-    def _survey(self, name: str) -> _Uncovered:
-        hint = self._store.read_hint(name)
-        if hint is None:
+    def _survey(self, key: SessionKey) -> _Uncovered:
+        reader = self._store.reader(key)
+        meta = reader.meta()
+        if meta is None:
             return _Uncovered()
-        archives = Archives(self._store.disk, session_dir(self._store.root, hint.key))
-        uncovered = [a for a in survey(archives, archives.count_by_listing()).unsettled if a.state != "completed"]
+        unsettled = survey(reader.archives, reader.archive_count(meta)).unsettled
+        uncovered = [archive for archive in unsettled if archive.state != "completed"]
         return _Uncovered(tuple(archive.state for archive in uncovered), uncovered[0].meta.at if uncovered else None)
 
 
@@ -92,7 +94,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         actors, tally = self._supervisor.actors(), self._supervisor.tally
         kinds = Counter(type(actor).__name__.removesuffix("Actor").lower() for actor in actors)
-        depths = [actor.actor_inbox.pending for actor in actors]
+        depths = [actor.mailbox.pending for actor in actors]
         sessions, states, age_seconds = self._backlog.look()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield gauge("turnkeep_requests_in_progress", "Requests let in and not yet answered.", self._intake.requests)

@@ -1,7 +1,6 @@
 """The routes that tell an operator how the daemon is: /health, /ready and /metrics."""
 
 import asyncio
-import os
 
 from turnkeep import __version__
 from turnkeep.core.values import encode
@@ -28,7 +27,7 @@ class Probes:
 
     async def ready(self, caller: Caller | None, headers: Headers) -> Answer:
         supervisor = self._engine.supervisor
-        usable = await asyncio.to_thread(os.access, supervisor.store.hints_folder, os.R_OK | os.W_OK)
+        usable = await asyncio.to_thread(supervisor.store.is_usable)
         error = supervisor.tally.last_error
         readiness = Readiness(
             status="ready" if usable else "not_ready",

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from turnkeep.core.errors import PermissionDenied
 from turnkeep.core.policies import Request
-from turnkeep.engine import Engine, disk_errors
+from turnkeep.core.store.files.errors import disk_errors
+from turnkeep.engine import Engine
 from turnkeep.server.endpoints import Call, Endpoints
 from turnkeep.server.identity import Caller
 from turnkeep.sharding import steps

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 
 from turnkeep.core import requests
 from turnkeep.core.errors import Conflict, Damaged, InvalidArgument, NotServed, Overloaded, SessionNotFound
-from turnkeep.core.store.files.disk import ensure_dir, names_in, replace_file
-from turnkeep.core.store.files.erasures import wait_for_writers
+from turnkeep.core.store.files.disk import ensure_dir, folders_in, is_folder, names_in, replace_file
+from turnkeep.core.store.files.errors import disk_errors
 from turnkeep.core.store.files.layout import unescape
-from turnkeep.core.store.files.store import Hint
-from turnkeep.engine import Engine, disk_errors
-from turnkeep.maintenance.walk import folders_in, is_folder, places_of
+from turnkeep.core.store.files.store import FileStore
+from turnkeep.core.store.records import Hint
+from turnkeep.engine import Engine
 from turnkeep.sharding import parcels
 from turnkeep.sharding.slots import shard_name, slot_of
 from turnkeep.sharding.state import Move, ShardState, Stage, read_state
@@ -22,15 +22,18 @@ _DRAIN_SECONDS = 20
 
 
 def is_shard(engine: Engine) -> bool:
-    return engine.store.disk.stamp(f"{engine.store.root}/shard") is not None
+    store = engine.store
+    return isinstance(store, FileStore) and store.root.disk.stamp(f"{store.location}/shard") is not None
 
 
 class Shard:
     """A new shard serves nobody until it is given slots. So a lost volume is an outage, and not an empty history."""
 
     def __init__(self, engine: Engine, name: str | None) -> None:
-        self._engine, self._store, self._disk = engine, engine.store, engine.store.disk
-        self._folder = f"{self._store.root}/shard"
+        if not isinstance(engine.store, FileStore):
+            raise InvalidArgument("shard: only a store in a folder can be one")
+        self._engine, self._root, self._disk = engine, engine.store.root, engine.store.root.disk
+        self._folder = f"{self._root.path}/shard"
         self._changing, self._traffic = threading.Lock(), threading.Condition()
         self._requests: Counter[int] = Counter()
         name = name and shard_name(name)
@@ -38,7 +41,7 @@ class Shard:
             ensure_dir(self._disk, self._folder)
             self._lock = self._disk.open_dir(self._folder)  # held for life, since the state is read only once
             if not self._lock.try_lock():
-                raise Conflict(f"another daemon serves the shard in {self._store.root}; a shard has only one")
+                raise Conflict(f"another daemon serves the shard in {self._root.path}; a shard has only one")
             self._save(self._load(name))
 
     @contextmanager
@@ -72,7 +75,7 @@ class Shard:
             if slot in self.state.served:
                 self._users_of(slot)  # a user who cannot be placed stops the move before anybody is refused
                 self._disk.remove(self._aside(slot))
-                move = Move(id=self._store.clock.nonce(), stage="leaving", peer=target)
+                move = Move(id=self._root.clock.nonce(), stage="leaving", peer=target)
             elif move is None or move.peer != target or move.stage not in ("leaving", "left"):
                 raise Conflict(self._refusal(slot).message)
             self._set(slot, move)
@@ -91,10 +94,10 @@ class Shard:
     def let_go(self, slot: int, id: str) -> None:
         with self._during(slot, id, "leaving", "left") as move:
             self._set(slot, move.model_copy(update={"stage": "left"}))
-            for name in self._store.hint_names():
-                if (hint := self._store.read_hint(name)) and slot_of(*hint.key[:2]) == slot:
-                    self._store.clear_hint(hint.key, hint.kind)
-            self._disk.sync_dir(self._store.hints_folder)
+            for hint in self._root.hints.all():
+                if slot_of(*hint.key.owner) == slot:
+                    self._root.hints.clear(hint.key, hint.kind)
+            self._disk.sync_dir(self._root.hints.folder)
             self._remove_aside(slot)
 
     def expect(self, slot: int, id: str, source: str) -> None:
@@ -156,7 +159,7 @@ class Shard:
         for folder in self._users_of(slot):
             self._relocate(folder, self._aside(slot))
         for folder in self._users_aside(slot):
-            wait_for_writers(self._store.machine, folder)
+            self._root.wait_for_writers(folder)
         for key in self._engine.supervisor.resident():
             if slot_of(*key[:2]) == slot:
                 with suppress(SessionNotFound):
@@ -164,13 +167,13 @@ class Shard:
 
     def _bring_in(self, slot: int) -> None:
         """Every session gets a hint, since only its own folder can say whether work is due."""
-        ensure_dir(self._disk, users := f"{self._store.root}/users")
+        ensure_dir(self._disk, users := f"{self._root.path}/users")
         for folder in self._users_aside(slot):
             self._relocate(folder, users)
         for folder in self._users_of(slot):
-            for _, key in places_of(self._store, folder):
+            for _, key in self._root.places(folder):
                 if key:
-                    self._store.leave_hint(Hint(key, "work"))
+                    self._root.hints.leave(Hint(key, "work"))
         self._remove_aside(slot)
 
     def _relocate(self, folder: str, root: str) -> None:
@@ -181,13 +184,13 @@ class Shard:
         self._disk.sync_dir(os.path.dirname(folder))
 
     def _users(self) -> Iterator[tuple[int, str]]:
-        for parent in folders_in(self._disk, f"{self._store.root}/users"):
+        for parent in folders_in(self._disk, f"{self._root.path}/users"):
             account = unescape(os.path.basename(parent))
             for name in names_in(self._disk, parent):
                 folder = f"{parent}/{name}"
                 if account and (user := unescape(name)):
                     yield slot_of(account, user), folder
-                elif is_folder(self._disk, folder) and (places := list(places_of(self._store, folder))):
+                elif is_folder(self._disk, folder) and (places := list(self._root.places(folder))):
                     key = next((key for _, key in places if key), None)  # the name is too long for the path to spell
                     if key is None:
                         raise Damaged(f"nothing says whose {folder} is; see `turnkeep doctor`")
@@ -228,10 +231,10 @@ class Shard:
         self.state = state
 
     def _load(self, name: str | None) -> ShardState:
-        if (state := read_state(self._store)) is None:
+        if (state := read_state(self._engine.store)) is None:
             if not name:
                 raise InvalidArgument(f"{self._folder}/state.json is missing; name this shard with --shard")
             return ShardState(name=name)
         if name and name != state.name:
-            raise InvalidArgument(f"shard: {self._store.root} is the store of {state.name}, and not of {name}")
+            raise InvalidArgument(f"shard: {self._root.path} is the store of {state.name}, and not of {name}")
         return state

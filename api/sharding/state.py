@@ -10,6 +10,7 @@
 To cancel, the source opens a slot that is still leaving. After any crash the move is simply run again.
 """
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
@@ -17,7 +18,10 @@ from pydantic import Field, ValidationError
 from turnkeep.core.errors import Damaged, NotServed
 from turnkeep.core.policies import Request
 from turnkeep.core.store.files.disk import read_optional
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.store.files.errors import reports_disk_errors
+from turnkeep.core.store.files.store import FileStore
+from turnkeep.core.store.interface import Store
+from turnkeep.core.store.troubles import Trouble
 from turnkeep.sharding.slots import SHARD_NAME, SLOTS, slot_of
 
 Slot = Annotated[int, Field(ge=0, lt=SLOTS)]
@@ -42,14 +46,23 @@ class ShardState(Request):
         return [slot for slot, move in self.moves.items() if move.stage != "left"]
 
 
+@reports_disk_errors
 def read_state(store: Store) -> ShardState | None:
     """None if the store is not a shard."""
-    path = f"{store.root}/shard/state.json"
-    data = read_optional(store.disk, path)
+    if not isinstance(store, FileStore):
+        return None
+    path = f"{store.location}/shard/state.json"
+    data = read_optional(store.root.disk, path)
     try:
         return None if data is None else ShardState.model_validate_json(data)
     except ValidationError:
         raise Damaged(f"{path} is unreadable; remove it, and run `turnkeep shards-assign`") from None
+
+
+def slots_in_transit(store: Store) -> Iterator[Trouble]:
+    state = read_state(store)
+    for slot in state.in_transit if state else ():
+        yield Trouble(f"{store.location}/shard", f"Slot {slot} is between shards, unchecked.", "Finish `shards-move`.")
 
 
 def check_held(store: Store, account: str, user: str) -> None:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from turnkeep.core.context.shorten.text import shorten_text
 from turnkeep.core.messages import tokens
-from turnkeep.core.messages.message import Message, Stored
+from turnkeep.core.messages.message import Message, StoredOutput
 from turnkeep.core.messages.parts import Call, Result, message_tokens
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import SessionConfig
@@ -94,7 +94,7 @@ def set_aside(
     if len(preview) >= len(result.text):
         return None
     body = message.body
-    stored = Stored(id, index, tuple(len(value_at(body, slot)) for slot in result.slots), values, at_commit)
+    stored = StoredOutput(id, index, tuple(len(value_at(body, slot)) for slot in result.slots), values, at_commit)
     for position, slot in enumerate(result.slots):
         body = replaced(body, slot, "" if position else preview)
     short = replace(message, body=body, stored=(*message.stored, stored))

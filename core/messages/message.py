@@ -17,7 +17,7 @@ MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpo
 T = TypeVar("T")
 
 
-class Remembered(Generic[T]):
+class computed_once(Generic[T]):
     """A property that is computed once for each instance.
 
     It replaces `functools.cached_property`, which in Python 3.11 takes one lock for all instances. A forked child may
@@ -34,7 +34,7 @@ class Remembered(Generic[T]):
         return value
 
 
-class Stored(Persistent, frozen=True):
+class StoredOutput(Persistent, frozen=True):
     """A message's reference to a tool output that was stored aside, because it was too long to keep inline."""
 
     id: str
@@ -68,17 +68,17 @@ class Message(Persistent, frozen=True, dict=True):
     source_message_ids: tuple[str, ...] | None = None
     peer_id: str | None = None
     digest: str | None = None  # of what the host sent, when it also chose the id
-    stored: tuple[Stored, ...] = ()  # its tool outputs that were stored aside; `body` has their previews
+    stored: tuple[StoredOutput, ...] = ()  # its tool outputs that were stored aside; `body` has their previews
     prefix: str | None = None  # names the context that signed reasoning was made in
     batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
-    @Remembered
+    @computed_once
     def parts(self) -> tuple[Part, ...]:
         """What the body holds, in terms that are the same for every format."""
         return FORMATS[self.format].parse(self.body)[1] if self.body else ()
 
-    @Remembered
+    @computed_once
     def copy_body(self) -> Callable[[], Json]:
         """A function that gives a fresh deep copy of the body."""
         return copier(self.body)

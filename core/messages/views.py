@@ -40,7 +40,7 @@ def native_view(message: Message, uri: str) -> Json:
     return view
 
 
-def copies(messages: list[Message], format: str, uri: str) -> list[Json]:
+def copies_in_format(messages: list[Message], format: str, uri: str) -> list[Json]:
     """The messages in `format`, as deep copies that the host is free to change."""
     if not FORMATS[format].for_provider:
         return [copier(native_view(message, uri))() for message in messages]

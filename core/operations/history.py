@@ -1,77 +1,100 @@
 """Reading the whole history, archived or not, with stored outputs put back."""
 
-from itertools import chain
+from collections.abc import Iterator
 
 from turnkeep.core.commit.tool_outputs import restored
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.views import copies, unlinked
+from turnkeep.core.messages.views import copies_in_format, unlinked
+from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.requests import ReadHistory
 from turnkeep.core.results import Page
-from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.interface import SessionStore
 
 # A page ends early once it holds this much stored output.
 _PAGE_CHARS = 64 * 2**20
 
 
-def page(files: SessionFiles, request: ReadHistory) -> Page:
-    after, end = 0, files.head if request.through is None else message_named(files, request.through).seq
+def read_history(session: OpenSession, request: ReadHistory) -> Page:
+    store = session.store
+    end = session.state.head if request.through is None else message_named(store, request.through).seq
+    after = 0
     if request.after is not None:
-        after = message_named(files, request.after).seq
+        after = message_named(store, request.after).seq
     elif request.last is not None:
         after = max(0, end - request.last)
-    messages = messages_after(files, after, max(0, min(request.limit, end - after)), reasoning=request.reasoning)
+    count = max(0, min(request.limit, end - after))
+    messages = with_outputs(store, messages_after(store, after, count, reasoning=request.reasoning))
     while messages and messages[-1].seq > end:  # a gap has let later ones in
         messages.pop()
     if not request.reasoning and FORMATS[request.format].itemised:
-        before = (messages_after(files, seq, 1, reasoning=False, whole=False) for seq in range(after - 1, -1, -1))
-        messages = list(unlinked(messages, chain.from_iterable(before)))
+        messages = list(unlinked(messages, _newest_first(store, after)))
     return Page(
-        messages=copies(messages, request.format, files.key.uri),
+        messages=copies_in_format(messages, request.format, session.key.uri),
         message_ids=[message.id for message in messages],
         has_more=bool(messages) and messages[-1].seq < end,
         formats=sorted({message.format for message in messages}),
-        gaps=files.gaps,
+        gaps=session.state.gaps,
     )
 
 
-def message_named(files: SessionFiles, id: str) -> Message:
-    message = files.find(id)
+def message_named(store: SessionStore, id: str) -> Message:
+    """Raises NotFound."""
+    message = store.find(id)
     if message is None:
         raise NotFound(f"this session has no message {id!r:.100}", resource=id[:256], type="message")
     return message
 
 
-def messages_after(files: SessionFiles, seq: int, limit: int, *, reasoning: bool, whole: bool = True) -> list[Message]:
-    """`whole` puts stored outputs back."""
+def message_at(store: SessionStore, seq: int, *, reasoning: bool = False) -> Message | None:
+    """None if it is lost, or there never was one."""
+    found = messages_after(store, seq - 1, 1, reasoning=reasoning)
+    return found[0] if found and found[0].seq == seq else None
+
+
+def messages_after(store: SessionStore, seq: int, limit: int, *, reasoning: bool = False) -> list[Message]:
+    """As they are stored: with a preview for each output that was stored aside."""
+    state = store.state
+    count = state.coverage.count
     messages: list[Message] = []
-    count = files.coverage.count
-    number = files.archives.holding(seq + 1, count) if seq < files.archived else count + 1
+    number = store.archives.holding(seq + 1, count) if seq < state.archived else count + 1
     while number <= count and len(messages) < limit:
-        messages += [message for message in files.contents(number, reasoning=reasoning).messages if message.seq > seq]
+        messages += [message for message in store.contents(number, reasoning=reasoning).messages if message.seq > seq]
         number += 1
-    start = files.live.position_after(max(seq, files.archived))
-    messages += files.live.messages[start : start + max(0, limit - len(messages))]
+    start = state.live.position_after(max(seq, state.archived))
+    messages += state.live.messages[start : start + max(0, limit - len(messages))]
     del messages[limit:]
-    if not reasoning:
-        messages = [message.without_reasoning() for message in messages]
+    if reasoning:
+        return messages
+    return [message.without_reasoning() for message in messages]
+
+
+def with_outputs(store: SessionStore, messages: list[Message]) -> list[Message]:
+    """The same as they were appended, or as many of them as make one page."""
+    whole = list(messages)
     chars = 0
-    for index in [index for index, message in enumerate(messages) if message.stored] if whole else ():
+    for index in [index for index, message in enumerate(messages) if message.stored]:
         if chars > _PAGE_CHARS:
-            return messages[:index]
+            return whole[:index]
         chars += sum(stored.chars for stored in messages[index].stored)
-        messages[index] = restore(files, messages[index])
-    return messages
+        whole[index] = restore(store, messages[index])
+    return whole
 
 
-def restore(files: SessionFiles, message: Message) -> Message:
+def restore(store: SessionStore, message: Message) -> Message:
+    """The message as it was appended. An output that cannot be read keeps its preview, and is reported."""
     if not message.stored:
         return message
     outputs = {}
     for stored in message.stored:
         try:
-            outputs[stored.id] = files.results.read(files.results.meta(stored.id))
+            outputs[stored.id] = store.outputs.read(store.outputs.meta(stored.id))
         except (Damaged, NotFound):
-            files.report((f"tool-results/{stored.id}", "only the preview of this output is left", None, None))
+            store.report((f"tool-results/{stored.id}", "only the preview of this output is left", None, None))
     return restored(message, outputs)
+
+
+def _newest_first(store: SessionStore, seq: int) -> Iterator[Message]:
+    for before in range(seq - 1, -1, -1):
+        yield from messages_after(store, before, 1)

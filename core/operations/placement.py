@@ -2,36 +2,40 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from turnkeep.core.context.reader import ContextReader
+from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET
-from turnkeep.core.requests import ReadContext
-from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.requests import Ask, ReadContext
+from turnkeep.core.store.interface import SessionStore
 
 State = Literal["raw", "shortened", "left_out", "summarised", "hidden", "reset"]
 
 
 class Run(NamedTuple):
+    """Messages in a row that share a state."""
+
     first_seq: int
     last_seq: int
     state: State
 
 
 class Placement:
-    """Make it under the session's lock. It reads on its own, so the session does not take it for the host's read."""
+    """It has a reader of its own, so the session does not take it for the host's read."""
 
-    def __init__(self, files: SessionFiles, request: ReadContext) -> None:
-        self.token_budget = request.token_budget or files.config.token_budget or DEFAULT_TOKEN_BUDGET
-        reader = ContextReader(files)
+    def __init__(self, store: SessionStore, request: ReadContext) -> None:
+        self.token_budget = request.token_budget or store.state.config.token_budget or DEFAULT_TOKEN_BUDGET
+        reader = ContextReader(store)
         self.context = reader.read(request.model_copy(update={"token_budget": self.token_budget}), shared=True)
         shown, fit = reader.selection(request.format, self.token_budget)
         self.shown = {message.seq: message for message in shown}
         self.overview, self.checkpoint = fit.overview.text, fit.checkpoint.text
-        self.base = files.coverage.visible().base
+        self.base = store.state.coverage.visible().base
         self.runs: list[Run] = []
         seqs = sorted(self.shown)
-        for first, last, state in _stretches(files):
+        for first, last, state in _stretches(store):
             for seq in seqs[bisect_right(seqs, first - 1) : bisect_right(seqs, last)]:
                 self._extend(first, seq - 1, state)
                 self._extend(seq, seq, "shortened" if self.shown[seq].shortened else "raw")
@@ -48,12 +52,27 @@ class Placement:
             self.runs.append(Run(first, last, state))
 
 
-def _stretches(files: SessionFiles) -> Iterator[Run]:
+@dataclass(frozen=True)
+class ReadPlacement(Ask[Placement]):
+    context: ReadContext
+
+
+def read_placement(session: OpenSession, request: ReadPlacement) -> Placement:
+    return Placement(session.store, request.context)
+
+
+def _stretches(store: SessionStore) -> Iterator[Run]:
     """Each archive, then the live log, with the state of those of its messages that are not shown."""
-    metas = [files.archives.meta(number) for number in range(1, files.coverage.count + 1)]
+    metas = [store.archives.meta(number) for number in range(1, store.state.coverage.count + 1)]
     reset = max((number for number, meta in enumerate(metas, 1) if meta.reset), default=0)
-    unsettled = {archive.number for archive in files.coverage.unsettled}
+    unsettled = {archive.number for archive in store.state.coverage.unsettled}
     for number, meta in enumerate(metas, 1):
-        visible: State = "left_out" if number in unsettled else "summarised"
-        yield Run(meta.first_seq, meta.last_seq, "reset" if number <= reset else "hidden" if meta.hidden else visible)
-    yield Run(files.archived + 1, files.head, "left_out")
+        state: State = "summarised"
+        if number <= reset:
+            state = "reset"
+        elif meta.hidden:
+            state = "hidden"
+        elif number in unsettled:
+            state = "left_out"
+        yield Run(meta.first_seq, meta.last_seq, state)
+    yield Run(store.state.archived + 1, store.state.head, "left_out")

@@ -1,6 +1,6 @@
-"""The table of operations: one row for each class of request, saying how it is reached from outside.
+"""The table of operations: one row for each class of request, saying what answers it and how it is reached.
 
-The daemon's routes, its OpenAPI document, the HTTP client's calls and the MCP tools are all derived from these rows.
+Dispatch, the daemon's routes, its OpenAPI document, the HTTP client's calls and the MCP tools all come from here.
 To add an operation, write its request in `requests.py`, its result in `results.py`, its work in a file beside this
 one, a row here, and a method on `Session` with its twin in `aio.py`.
 
@@ -18,6 +18,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from turnkeep.core import requests, results
+from turnkeep.core.operations import (
+    append,
+    archives,
+    commit,
+    configure,
+    context,
+    delete,
+    describe,
+    history,
+    rewind,
+    snapshots,
+    tool_results,
+    users,
+)
 
 API = "/api/v1"
 SESSION = API + "/sessions/{session_id}"
@@ -40,6 +54,7 @@ class Operation:
 
     name: str  # in OpenAPI, the metrics and the log
     request: type[Any]
+    run: Callable[..., Any]  # takes an OpenSession and the request, or for a user, Sessions, their key and the request
     result: Any  # the type of the answer
     description: str
     method: Literal["GET", "POST", "PATCH", "DELETE"]
@@ -74,6 +89,7 @@ class Operation:
 _READ_CONTEXT = Operation(
     name="read_context_with_tools",
     request=requests.ReadContext,
+    run=context.read_context,
     result=results.Context,
     description="Read what to send to the model, leaving room for tool schemas.",
     method="POST",
@@ -90,6 +106,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="append_messages",
         request=requests.Append,
+        run=append.append,
         result=results.Appended,
         description="Store a batch of messages, whole or not at all.",
         method="POST",
@@ -105,6 +122,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="commit",
         request=requests.Commit,
+        run=commit.commit,
         result=results.Committed,
         description="Archive old messages now, and summarise them in the background.",
         method="POST",
@@ -123,6 +141,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="read_history",
         request=requests.ReadHistory,
+        run=history.read_history,
         result=results.Page,
         description="Read a page of the whole history, archived or not.",
         method="GET",
@@ -137,6 +156,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="search",
         request=requests.Search,
+        run=users.search,
         result=list[results.Hit],
         description="Search the caller's messages and memories.",
         method="POST",
@@ -152,6 +172,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="list_sessions",
         request=requests.ListSessions,
+        run=users.list_sessions,
         result=list[results.SessionEntry],
         description="List the caller's sessions, in the order of their ids.",
         method="GET",
@@ -164,6 +185,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="open_session",
         request=requests.Open,
+        run=configure.open_session,
         result=results.SessionInfo,
         description="Create a session or change any of its settings, in one step.",
         method="POST",
@@ -173,6 +195,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="describe_session",
         request=requests.Describe,
+        run=describe.describe,
         result=results.SessionInfo,
         description="Read a session's counts, policies and times.",
         method="GET",
@@ -182,6 +205,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="list_archives",
         request=requests.ListArchives,
+        run=archives.list_archives,
         result=list[results.ArchiveInfo],
         description="List a session's archives, oldest first.",
         method="GET",
@@ -192,6 +216,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="read_archive",
         request=requests.ReadArchive,
+        run=archives.read_archive,
         result=results.Archive,
         description="Read an archive, in any state.",
         method="GET",
@@ -202,6 +227,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="retry_archives",
         request=requests.Retry,
+        run=archives.retry,
         result=list[str],
         description="Try failed archives now, or summarise again.",
         method="POST",
@@ -212,6 +238,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="list_tool_results",
         request=requests.ListToolResults,
+        run=tool_results.list_tool_results,
         result=list[results.ToolResult],
         description="List the outputs that were stored aside, newest first.",
         method="GET",
@@ -227,6 +254,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="read_tool_result",
         request=requests.ReadToolResult,
+        run=tool_results.read_tool_result,
         result=results.ToolResultPage,
         description="Read a page of a stored output.",
         method="GET",
@@ -237,6 +265,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="search_tool_result",
         request=requests.SearchToolResult,
+        run=tool_results.search_tool_result,
         result=list[results.Match],
         description="Find text in a stored output.",
         method="GET",
@@ -249,6 +278,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="rewind",
         request=requests.Rewind,
+        run=rewind.rewind,
         result=results.SessionInfo,
         description="Remove every message after one, for good.",
         method="POST",
@@ -258,6 +288,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="fork",
         request=requests.Fork,
+        run=snapshots.fork,
         result=None,
         description="Copy a session into a new one, and describe the copy.",
         method="POST",
@@ -267,6 +298,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="delete_session",
         request=requests.Delete,
+        run=delete.delete,
         result=None,
         description="Remove a session and all that is derived from it.",
         method="DELETE",
@@ -277,6 +309,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="list_tasks",
         request=requests.ListTasks,
+        run=users.list_tasks,
         result=list[results.Task],
         description="List the caller's tasks, newest first.",
         method="GET",
@@ -286,6 +319,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="read_task",
         request=requests.ReadTask,
+        run=users.read_task,
         result=results.Task,
         description="See how far the summarising of one commit has come.",
         method="GET",
@@ -295,6 +329,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="erase_user",
         request=requests.EraseUser,
+        run=users.erase_user,
         result=None,
         description="Remove every byte that belongs to a user. For root, or an admin of that account.",
         method="DELETE",

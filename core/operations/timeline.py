@@ -1,5 +1,6 @@
 """A stretch of one session as Turns, Steps and archives, with the size that its context had at each message."""
 
+from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Literal
@@ -12,8 +13,10 @@ from turnkeep.core.messages.parts import Call, Result, Text
 from turnkeep.core.messages.turns import Timeline, Unit
 from turnkeep.core.operations import describe
 from turnkeep.core.operations.history import messages_after
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.requests import Ask
 from turnkeep.core.results import ArchiveState, Reply, SessionInfo
-from turnkeep.core.store.files.session import SessionFiles
+from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.values import clean
 
 STRETCH_MESSAGES = 400
@@ -54,48 +57,59 @@ class Stretch(Span):
     archive_count: int
 
 
-def stretch(files: SessionFiles, around: int | None) -> Stretch:
+@dataclass(frozen=True)
+class ReadTimeline(Ask[Stretch]):
     """The messages around a seq, or else the newest. It opens only the archives that hold them."""
-    files.look_at_archives()
-    last = files.head if around is None else min(files.head, max(STRETCH_MESSAGES, around + STRETCH_MESSAGES // 2))
-    first, count = max(1, last - STRETCH_MESSAGES + 1), files.coverage.count
-    messages = messages_after(files, first - 1, STRETCH_MESSAGES, reasoning=False, whole=False)
+
+    around: int | None = None
+
+
+def read_timeline(session: OpenSession, request: ReadTimeline) -> Stretch:
+    store, around = session.store, request.around
+    store.look_at_archives()
+    last = (
+        store.state.head
+        if around is None
+        else min(store.state.head, max(STRETCH_MESSAGES, around + STRETCH_MESSAGES // 2))
+    )
+    first, count = max(1, last - STRETCH_MESSAGES + 1), store.state.coverage.count
+    messages = messages_after(store, first - 1, STRETCH_MESSAGES)
     messages = [message for message in messages if message.seq <= last]
-    states = {archive.number: archive.state for archive in files.coverage.unsettled}
-    numbers = range(files.archives.holding(first, count), min(count, files.archives.holding(last, count)) + 1)
+    states = {archive.number: archive.state for archive in store.state.coverage.unsettled}
+    numbers = range(store.archives.holding(first, count), min(count, store.archives.holding(last, count)) + 1)
     archives = [
         ArchiveSpan(
             archive_id=archive_id(number),
-            first_seq=(meta := files.archives.meta(number)).first_seq,
+            first_seq=(meta := store.archives.meta(number)).first_seq,
             last_seq=meta.last_seq,
             tokens=meta.tokens,
             state=states.get(number, "completed"),
         )
         for number in numbers
     ]
-    visible = files.coverage.visible()
+    visible = store.state.coverage.visible()
     return Stretch(
         first_seq=first,
         last_seq=last,
-        info=describe.info(files),
-        bands=_bands(files),
+        info=describe.info(store.state),
+        bands=_bands(store),
         archives=archives,
         units=[_unit(unit) for unit in Timeline(messages).units],
-        sizes=_sizes(files, messages),
+        sizes=_sizes(store, messages),
         tokens_now=_records_tokens(visible.base)
         + sum(archive.meta.tokens for archive in visible.raw)
-        + files.live.costs[-1],
+        + store.state.live.costs[-1],
         archive_count=count,
     )
 
 
-def _bands(files: SessionFiles) -> list[Band]:
+def _bands(store: SessionStore) -> list[Band]:
     """Later ones lie over earlier ones."""
-    bands = [Band(first_seq=1, last_seq=files.archived, state="completed")]
-    for state, group in groupby(files.coverage.unsettled, lambda archive: archive.state):
+    bands = [Band(first_seq=1, last_seq=store.state.archived, state="completed")]
+    for state, group in groupby(store.state.coverage.unsettled, lambda archive: archive.state):
         metas = [archive.meta for archive in group]
         bands.append(Band(first_seq=metas[0].first_seq, last_seq=metas[-1].last_seq, state=state))
-    return [*bands, Band(first_seq=files.archived + 1, last_seq=files.head, state="live")]
+    return [*bands, Band(first_seq=store.state.archived + 1, last_seq=store.state.head, state="live")]
 
 
 def _unit(unit: Unit) -> UnitSpan:
@@ -120,11 +134,11 @@ def _records_tokens(base: Base | None) -> int:
     return record(OVERVIEW_LABEL, base.overview).tokens + record(CHECKPOINT_LABEL, base.done.checkpoint).tokens
 
 
-def _sizes(files: SessionFiles, messages: list[Message]) -> list[tuple[int, int]]:
+def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]]:
     """An archive left the context when it was covered, or if it is hidden, when it was made."""
     if not messages:
         return []
-    archives, count = files.archives, files.coverage.count
+    archives, count = store.archives, store.state.coverage.count
 
     @cache
     def left_at(number: int) -> float | None:
@@ -134,7 +148,7 @@ def _sizes(files: SessionFiles, messages: list[Message]) -> list[tuple[int, int]
 
     @cache
     def tokens_of(seq: int) -> int:
-        return sum(message.tokens for message in messages_after(files, seq - 1, 1, reasoning=False, whole=False))
+        return sum(message.tokens for message in messages_after(store, seq - 1, 1))
 
     def standing(number: int) -> int:
         """What stands in for the archives through this one."""
@@ -145,7 +159,7 @@ def _sizes(files: SessionFiles, messages: list[Message]) -> list[tuple[int, int]
         return next((number for number in reversed(among) if (at := left_at(number)) is not None and at <= now), None)
 
     holder = archives.holding(messages[0].seq, count)
-    own = files.contents(holder).messages if holder <= count else files.live.messages
+    own = store.contents(holder).messages if holder <= count else store.state.live.messages
     start = archives.meta(holder - 1).last_seq
     gone = newest_gone(range(1, holder), messages[0].at) or 0
     raw = sum(archives.meta(number).tokens for number in range(gone + 1, holder))

@@ -9,9 +9,9 @@ from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
 from turnkeep.core.search import dates
+from turnkeep.core.search.index import MAX_PIECES, Passage, Source
 from turnkeep.core.search.terms import terms_of
-from turnkeep.core.store.files.index import MAX_PIECES, Passage, Source
-from turnkeep.core.store.files.outputs import ToolResults
+from turnkeep.core.store.interface import OutputReader
 from turnkeep.core.summary.contract import Memory
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.values import clean
@@ -28,7 +28,7 @@ _ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\[nrt"\\/]){1,1000}')
 
 
 def of_messages(
-    messages: Sequence[Message], results: ToolResults, recalls: tuple[str, ...]
+    messages: Sequence[Message], results: OutputReader, recalls: tuple[str, ...]
 ) -> tuple[list[Passage], tuple[str, ...]]:
     """Also takes and returns the ids of the calls to recall tools that have no result yet."""
     waiting = list(recalls)
@@ -48,7 +48,7 @@ def text_of(message: Message) -> str:
     return "\n".join(_texts(message, None, []).values())
 
 
-def _of_message(message: Message, results: ToolResults, recalls: list[str]) -> Iterator[Passage]:
+def _of_message(message: Message, results: OutputReader, recalls: list[str]) -> Iterator[Passage]:
     texts = _texts(message, results, recalls)
     if not texts:
         return
@@ -63,7 +63,7 @@ def _of_message(message: Message, results: ToolResults, recalls: list[str]) -> I
         yield Passage(message.seq, number, terms, Source(message.id, when, message.role, message.at, id), piece)
 
 
-def _texts(message: Message, results: ToolResults | None, recalls: list[str]) -> dict[str | None, str]:
+def _texts(message: Message, results: OutputReader | None, recalls: list[str]) -> dict[str | None, str]:
     """Under None, what the message itself holds; under its id, each output that was stored aside."""
     texts: dict[str | None, list[str]] = {}
     aside = {stored.result: stored.id for stored in message.stored}

@@ -7,9 +7,9 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
+from turnkeep.core.search.index import MAX_PIECES, Index, Span, unpack
 from turnkeep.core.search.passages import ASKS, SPEAKER
 from turnkeep.core.search.query import Query, Term
-from turnkeep.core.store.files.index import MAX_PIECES, Index, Span, unpack
 
 _MAX_TERMS = 24
 _RARE = 200  # when choosing among a long query's terms, counting stops here

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from turnkeep.core.context.shorten.text import clip, shorten_line
+from turnkeep.core.context.shorten.text import shorten_end, shorten_line
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Result
 from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
@@ -53,7 +53,7 @@ def called(call: Call) -> str:
     short = [text for text in values[:40] if len(text) <= 200 and "\n" not in text]
     shown = one_line(", ".join(short or [sample(text, 400) for text in values[:1]]))
     more = ", …" if 0 < len(short) < len(values) else ""
-    return f"{one_line(sample(call.name, 200))}({clip(shown + more, 40)})"
+    return f"{one_line(sample(call.name, 200))}({shorten_end(shown + more, 40)})"
 
 
 def returned(message: Message) -> Iterator[Returned]:
@@ -62,7 +62,7 @@ def returned(message: Message) -> Iterator[Returned]:
         outcome = _returned(result)
         if index in stored and not outcome.failed:
             is_json = result.text.startswith(("{", "["))  # whose two ends say nothing
-            gist = clip(" ".join(stored[index].values[:8]), 30) if is_json else outcome.gist
+            gist = shorten_end(" ".join(stored[index].values[:8]), 30) if is_json else outcome.gist
             outcome = Returned(result.id, False, f"{gist} (all in {stored[index].id})")
         yield outcome
 
@@ -75,7 +75,7 @@ def _returned(result: Result) -> Returned:
     text = undecorated(sample(result.text, _QUOTED_CHARS)).strip()
     failure = _FAILURE_LINE.search(text)
     if failure or result.is_error or _FAILS_AT_ONCE.match(text):
-        return Returned(result.id, True, clip(one_line(failure[0] if failure else text), 45) or "(no output)")
+        return Returned(result.id, True, shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)")
     gist = shorten_line(one_line(text), 40 if text.count("\n") < _SHORT_LINES else 26)
     return Returned(result.id, False, gist or "(no output)")
 
@@ -103,4 +103,4 @@ def _telling(data: Any) -> tuple[tuple[str, str], ...]:
         return 0.2 if " " in pairs[key] else field_weight(pairs[key], key)
 
     keys = list(pairs) if len(pairs) <= _FEW_FIELDS else sorted(pairs, key=worth, reverse=True)[:12]
-    return tuple((clip(one_line(sample(key, 200)), 12), clip(one_line(pairs[key]), 40)) for key in keys)
+    return tuple((shorten_end(one_line(sample(key, 200)), 12), shorten_end(one_line(pairs[key]), 40)) for key in keys)

@@ -9,7 +9,7 @@ from turnkeep.core.context.shorten.text import shorten_text
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import is_shown, placeholder, result_text
 from turnkeep.core.messages import tokens
-from turnkeep.core.messages.message import Message, Remembered
+from turnkeep.core.messages.message import Message, computed_once
 from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
 from turnkeep.core.policies import MEMORY_TYPES
 from turnkeep.core.summary import overview
@@ -94,7 +94,7 @@ class Prompter:
             system, prompt, shape, self.reply_tokens, transcript, job.wants_overview, wants_checkpoint, job.memory_types
         )
 
-    @Remembered
+    @computed_once
     def _least_room(self) -> int:
         anchor = Message(0, "", "user", "openai", {}, 0, 0)
         return self._room(Job((), anchor=anchor, memory_types=MEMORY_TYPES))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from turnkeep.core.context.shorten.text import clip
+from turnkeep.core.context.shorten.text import shorten_end
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.summary import overview
@@ -118,7 +118,7 @@ def merged(job: Job, proposal: Proposal, summariser: str) -> Outcome:
 
 def _items(texts: Iterable[str]) -> list[str]:
     lines = (one_line(mask(text)).removeprefix("- ") for text in texts)
-    return [clip(line, overview.ITEM_TOKENS) for line in lines if _SAYS_SOMETHING.search(line)]
+    return [shorten_end(line, overview.ITEM_TOKENS) for line in lines if _SAYS_SOMETHING.search(line)]
 
 
 def _plain(item: str) -> str:

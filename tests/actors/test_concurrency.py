@@ -8,10 +8,11 @@ import pytest
 
 from support.chat import python, turns, user
 from support.daemon import eventually
+from support.probes import Probe
 from turnkeep import Closed, Overloaded, Runtime, Unavailable
-from turnkeep.actors import messages as m
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.core.store.files.disk import LocalDisk, LocalFile, Machine
+from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
@@ -36,11 +37,11 @@ class Held:
 
     def __enter__(self):
         self.session.info()
-        hold = m.Inspect(lambda files: self.entered.set() or self.leave.wait())
+        hold = Probe(lambda session: self.entered.set() or self.leave.wait())
         self.thread = threading.Thread(target=self.session.backend.ask, args=(self.session.key, hold))
         self.thread.start()
         self.entered.wait()
-        return self.session.backend.supervisor.actors()[0].actor_inbox
+        return self.session.backend.supervisor.actors()[0].mailbox
 
     def __exit__(self, *_):
         self.leave.set()
@@ -98,7 +99,9 @@ def test_appends_that_queue_together_share_one_fsync(data):
         def open(self, path, *, create=False):
             return CountingFile(path, os.O_RDWR | os.O_CREAT)
 
-    with Sessions(Engine(data, BuiltinSummariser(), Options(summarise=False), Machine(CountingDisk()))) as runtime:
+    with Sessions(
+        Engine(FileStore(data, Machine(CountingDisk())), BuiltinSummariser(), Options(summarise=False))
+    ) as runtime:
         session = runtime.session("s")
         with ThreadPoolExecutor(16) as pool, Held(session) as mailbox:
             appends = [pool.submit(session.append, user(str(n)), ids=[str(n % 15)]) for n in range(16)]
@@ -132,14 +135,14 @@ def test_an_actor_that_raises_on_a_message_nobody_waits_for_still_takes_appends(
     class HostActor(pykka.ThreadingActor):
         use_daemon_thread = True
 
-    def fail(files):
-        files.live.messages.clear()
+    def fail(session):
+        session.state.live.messages.clear()
         failed.set()
         raise error
 
     host, failed, session = HostActor.start(), threading.Event(), runtime.session("s")
     session.append(turns(1))
-    runtime.engine.supervisor.actors()[0].actor_ref.tell(m.Inspect(fail))
+    runtime.engine.supervisor.tell(runtime.engine.supervisor.actors()[0], Probe(fail))
     failed.wait()
     session.append(user())
     assert list(session.history()) == [*turns(1), user()]
@@ -151,7 +154,7 @@ def test_an_unforeseen_error_is_typed_and_its_text_is_not_logged(runtime, caplog
     session, text = runtime.session("s"), "pri" + "vate"
     session.info()
     with pytest.raises(Unavailable):
-        runtime.engine.ask(session.key, m.Inspect(lambda files: {}[text]))
+        runtime.engine.ask(session.key, Probe(lambda session: {}[text]))
     assert "KeyError" in caplog.text and text not in caplog.text
 
 

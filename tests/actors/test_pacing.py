@@ -1,17 +1,24 @@
+import time
+
 import pytest
 
 from support.chat import user
 from turnkeep import Conflict
-from turnkeep.core import pacing
+from turnkeep.actors.pacing import PacingClock
 
 
-def test_long_work_finishes_beside_an_append_that_never_does(monkeypatch):
-    monkeypatch.setattr(pacing, "hurried", {-1})
-    assert list(pacing.paced(range(1000))) == list(range(1000))
+def test_long_work_pauses_for_an_append_and_finishes_beside_one_that_never_does(monkeypatch):
+    pauses, clock = [], PacingClock()
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    assert list(clock.paced(range(1000))) == list(range(1000))
+    assert pauses == []
+    clock.urgent.add(-1)
+    assert list(reversed(clock.paced(range(1000)))) == list(range(999, -1, -1))
+    assert pauses
 
 
-def test_an_append_stops_being_hurried_even_if_it_fails(runtime):
+def test_an_append_stops_being_urgent_even_if_it_fails(runtime):
     runtime.session("s").append(user("one"), ids=["a"])
     with pytest.raises(Conflict):
         runtime.session("s").append(user("two"), ids=["a"])
-    assert not pacing.hurried
+    assert not runtime.engine.store.clock.urgent

@@ -169,7 +169,7 @@ def test_stalled_sessions_hold_up_no_other_and_nothing_spins(runtime, model):
     runtime.session("quick").commit().wait()
     assert runtime.session("slow-0").append(user()).added == 1
     supervisor = runtime.engine.supervisor
-    eventually(lambda: not any(actor.actor_inbox.pending for actor in supervisor.actors()))
+    eventually(lambda: not any(actor.mailbox.pending for actor in supervisor.actors()))
     used = time.process_time()
     with pytest.raises(Timeout):
         runtime.session("slow-0").wait(1)

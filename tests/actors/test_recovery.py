@@ -7,8 +7,9 @@ import pytest
 from support.chat import archive_folder, folder, states, text_of, turns, user
 from support.daemon import eventually
 from turnkeep import Runtime, StorageError
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.core.store.files.disk import LocalDisk, Machine
+from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
@@ -30,7 +31,7 @@ class WatchedDisk(LocalDisk):
 
 
 def on_disk(data, disk):
-    return Sessions(Engine(data, BuiltinSummariser(), Options(summarise=False), Machine(disk)))
+    return Sessions(Engine(FileStore(data, Machine(disk)), BuiltinSummariser(), Options(summarise=False)))
 
 
 def commit_each(data, count, start=0, **options):
@@ -48,7 +49,7 @@ def quiet(runtime):
     supervisor = runtime.engine.supervisor
     calm = []
     eventually(
-        lambda: calm.append(not any(a.actor_inbox.pending for a in supervisor.actors())) or calm[-20:] == [True] * 20
+        lambda: calm.append(not any(a.mailbox.pending for a in supervisor.actors())) or calm[-20:] == [True] * 20
     )
 
 

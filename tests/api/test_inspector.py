@@ -4,9 +4,8 @@ from support.daemon import Daemon, refusal, result
 from support.stores import fill, on_hooked_disk
 from support.summaries import reply, step, user
 from turnkeep import Runtime
-from turnkeep.actors.messages import Inspect
 from turnkeep.core.messages.turns import MISSING_RESULT_TOKENS
-from turnkeep.core.operations.timeline import STRETCH_MESSAGES, stretch
+from turnkeep.core.operations.timeline import STRETCH_MESSAGES, ReadTimeline
 
 ADA, BOB, ROOT = ({"X-API-Key": key} for key in ("ada-key", "bob-key", "root-key"))
 ROUTES = ["timeline", "context", "messages", "archive"]
@@ -69,7 +68,7 @@ def test_the_chart_follows_the_size_that_the_context_had(runtime):
             session.commit(keep_recent_count=2, enable_working_memory=position != 17).wait()
     session.append(user("Last."), format="openai")
     had.append(session.context().estimated_tokens)
-    found = runtime.engine.ask(session.key, Inspect(lambda files: stretch(files, None)))
+    found = runtime.engine.ask(session.key, ReadTimeline())
     assert [tokens for _, tokens in found.sizes] == had
     assert found.tokens_now == had[-1]
 
@@ -84,6 +83,6 @@ def test_a_stretch_of_a_long_session_opens_only_its_own_archives(data):
     opened = set()
     with runtime:
         disk.hook = lambda what, path: what == "read" and path.endswith("messages.jsonl") and opened.add(path)
-        found = runtime.backend.ask(session.key, Inspect(lambda files: stretch(files, 2000)))
+        found = runtime.backend.ask(session.key, ReadTimeline(2000))
     assert (found.first_seq, found.last_seq, len(found.units)) == (1801, 2200, STRETCH_MESSAGES)
     assert len(opened) == len(found.archives) + 1 < 8

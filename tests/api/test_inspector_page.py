@@ -11,8 +11,7 @@ from support.stores import fill
 from support.summaries import reply, step, user
 from turnkeep import Runtime
 from turnkeep.core.archive.coverage import Failure
-from turnkeep.core.store.files.archives import Archives
-from turnkeep.core.store.files.layout import session_dir
+from turnkeep.core.archive.states import Failed
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -134,13 +133,12 @@ def test_a_long_session_is_reached_by_paging_and_by_search(visit):
 def test_a_failed_archive_shows_its_error_and_can_be_retried(visit, daemon):
     with Runtime(daemon.data, summarise=False) as runtime:
         store, session = runtime.engine.store, runtime.session("..", user="unlucky")
-        session.info()
-        archives = Archives(store.disk, session_dir(store.root, session.key))
-        phase_2 = store.disk.open_dir(archives.folder)
-        assert phase_2.try_lock()
+        incarnation = session.info().incarnation
+        archives = store.archives(session.key)
+        archives.claim()
         fill(session, turns=1, wait=False)
-        archives.mark_failed(1, Failure(cause=MARKUP, next_retry_at=store.clock.now() + 60))
-        phase_2.close()
+        archives.apply(incarnation, Failed(1, Failure(cause=MARKUP, next_retry_at=store.clock.now() + 60)), "failed")
+        archives.release()
     page = visit(user="unlucky")
     expect(page.locator("#failure")).to_contain_text(MARKUP)
     expect(page.locator(".span.archive.failed")).to_have_count(1)

@@ -209,7 +209,7 @@ def test_what_a_later_overview_skipped_is_summarised_again(quiet, data, source, 
 
     assert left(report) == {"s/history/archive_003/.overview.md": "it skips archive_002, so it is written again"}
     assert shown(quiet) == ("She likes tea.", ["two", "three"])
-    assert quiet.engine.store.hint_names()
+    assert quiet.engine.store.hints()
     with Runtime(data) as runtime:
         opened(runtime).wait()
         assert all(fact in shown(runtime)[0] for fact in ("tea", "ZX-4471", "QT-9920"))
@@ -376,7 +376,7 @@ def test_a_disk_that_fills_at_any_write_leaves_the_session_whole_or_absent(quiet
 
     assert failures > 8
     assert ids(opened(quiet).history()) == ["q", "big", "two-q", "two-a", "three-q", "three-a"]
-    assert not os.listdir(f"{quiet.engine.store.root}/trash")
+    assert not os.listdir(f"{quiet.engine.store.location}/trash")
 
 
 def test_a_wrong_folder_is_refused(quiet, source, tmp_path):

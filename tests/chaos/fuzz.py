@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["turnkeep"]):
     from turnkeep import TurnkeepError
     from turnkeep.core.messages.drafts import drafts_of
     from turnkeep.core.messages.message import Message
-    from turnkeep.core.store.files import lines
+    from turnkeep.core.store.files import lines, recovery
     from turnkeep.transcripts import parse_transcript
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"q":1}'}}
@@ -60,11 +60,11 @@ def read_log(data):
     ]
     for log in (data, b"\n".join(resealed)):
         for may_be_torn in (True, False):
-            found = lines.scan(log, may_be_torn=may_be_torn)
+            found = recovery.scan(log, may_be_torn=may_be_torn)
             seqs = [message.seq for message in found.messages]
             assert seqs == sorted(set(seqs)) and 0 <= found.last_batch <= found.end <= len(log)
             assert not seqs or log[found.end - 1 : found.end] == b"}"
-            lines.gaps_in(found, "log", 1)
+            recovery.gaps_in(found, "log", 1)
 
 
 def read_transcript(data):

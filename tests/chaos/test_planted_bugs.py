@@ -15,11 +15,10 @@ from turnkeep.core.context import window as context
 from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import append, commit
-from turnkeep.core.store.files import archives, lines, log
+from turnkeep.core.store.files import archive_store, archives, lines, log, recovery
 from turnkeep.core.store.files.disk import replace_file
 from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.store.files.session_store import FileSessionStore
 from turnkeep.core.summary import prompt, summariser
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.proposal import Proposal
@@ -46,24 +45,24 @@ def no_directory_fsync(patch):
 
 
 def trimming_before_the_archive_is_durable(patch):
-    seal = commit._seal
+    committing = FileSessionStore.committing
 
-    def trim_first(files, chunks, *rest):
-        files.log.rewrite([m for m in files.live.messages if not any(m in chunk.messages for chunk in chunks)])
-        seal(files, chunks, *rest)
+    def trim_first(self, version, chunks, meta):
+        self.log.rewrite([m for m in self.state.live.messages if not any(m in chunk.messages for chunk in chunks)])
+        return committing(self, version, chunks, meta)
 
-    patch.setattr(commit, "_seal", trim_first)
+    patch.setattr(FileSessionStore, "committing", trim_first)
 
 
 def done_before_the_overview(patch):
     """And so trusted without it: with the overview's checksum in `.done`, the order alone does no harm."""
     overview = archives.Archives.overview
 
-    def publish(self, number, done, text, memories):
-        replace_file(self._disk, f"{self.path(number)}/{DONE}", lines.document(done))
-        replace_file(self._disk, f"{self.path(number)}/{OVERVIEW}", text)
+    def write_summary(disk, path, summary):
+        replace_file(disk, f"{path}/{DONE}", lines.document(summary.done))
+        replace_file(disk, f"{path}/{OVERVIEW}", summary.overview.encode())
 
-    patch.setattr(archives.Archives, "publish", publish)
+    patch.setattr(archive_store, "write_summary", write_summary)
     patch.setattr(archives.Archives, "overview", lambda *given: overview(*given) or "(empty)")
 
 
@@ -72,7 +71,7 @@ def no_lock(patch):
 
 
 def no_refresh(patch):
-    patch.setattr(log.Log, "news", lambda self: None)
+    patch.setattr(log.Log, "read_new", lambda self: None)
 
 
 def hiding_a_failed_archive(patch):
@@ -94,19 +93,19 @@ def trimming_a_carried_anchor(patch):
 
 
 def no_hint(patch):
-    patch.setattr(Store, "leave_hint", lambda self, hint: None)
+    patch.setattr(FileSessionStore, "leave_hint", lambda self, *hint: None)
 
 
 def forgetting_ids(patch):
-    patch.setattr(append._Writer, "_stored_digest", lambda self, id: None)
+    patch.setattr(append._Batch, "_stored_digest", lambda self, id: None)
 
 
 def keeping_half_a_batch(patch):
-    patch.setattr(lines, "_looks_torn", lambda data, tail: False)
+    patch.setattr(recovery, "_looks_torn", lambda data, tail: False)
 
 
 def trusting_the_page_cache(patch):
-    patch.setattr(SessionFiles, "confirm", lambda self: None)
+    patch.setattr(FileSessionStore, "confirm", lambda self: None)
 
 
 def accepting_any_answer(patch):

@@ -8,10 +8,10 @@ from turnkeep.chaos.client import OPTIONS, Client
 from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import World
 from turnkeep.core.clock import Clock
-from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.disk import LocalDisk, Machine
-from turnkeep.core.store.files.lines import scan
-from turnkeep.core.store.files.store import Store
+from turnkeep.core.store.files.recovery import scan
+from turnkeep.core.store.files.session_lock import SessionLock
+from turnkeep.core.store.files.store import FileStore
 
 HELLO = {"role": "user", "content": "Hello there"}
 
@@ -150,7 +150,7 @@ def test_no_flipped_bit_costs_more_than_its_own_line_or_goes_unreported(data, sp
     for offset in range(len(whole)):
         for bit in range(8):
             found = scan(whole[:offset] + bytes([whole[offset] ^ 1 << bit]) + whole[offset + 1 :], may_be_torn=True)
-            assert len(found.messages) == 2 or (len(found.messages) == 1 and found.damage), (offset, bit)
+            assert len(found.messages) == 2 or (len(found.messages) == 1 and found.damaged_places), (offset, bit)
 
 
 def test_a_missing_log_is_a_gap_for_good(data):
@@ -176,7 +176,6 @@ def test_a_user_whose_name_is_too_long_to_spell_is_listed(runtime):
 
 
 def test_a_busy_holder_of_the_lock_makes_way_for_a_waiter(tmp_path):
-    busy, waiter = (LocalDisk().open(str(tmp_path / ".lock"), create=True) for _ in range(2))
     turns = []
 
     class WaitersClock(Clock):
@@ -185,7 +184,7 @@ def test_a_busy_holder_of_the_lock_makes_way_for_a_waiter(tmp_path):
             assert len(turns) < 20
             busy.unlock()
             try:
-                locks.take_turn(busy, HoldersClock())
+                busy.acquire()
             except InterruptedError:
                 turns.append("made way")
             else:
@@ -195,9 +194,10 @@ def test_a_busy_holder_of_the_lock_makes_way_for_a_waiter(tmp_path):
         def sleep(self, seconds):
             raise InterruptedError
 
-    locks.take_turn(busy, HoldersClock())
-    locks.take_turn(waiter, WaitersClock())
-    assert turns[-1] == "made way" and not busy.try_lock()
+    busy, waiter = (SessionLock(Machine(clock=clock), str(tmp_path)) for clock in (HoldersClock(), WaitersClock()))
+    busy.acquire()
+    waiter.acquire()
+    assert turns[-1] == "made way" and not busy.try_acquire()
 
 
 def test_a_commit_that_outlives_its_users_eraser_does_not_write_into_the_new_session(client):
@@ -238,7 +238,7 @@ def test_a_torn_write_does_not_take_the_damaged_batch_before_it_along(data, word
         runtime.session("s").append([HELLO] * 2, ids=["first", "second"])
     [log] = data.rglob("messages.jsonl")
     found = scan(log.read_bytes().replace(word, word.title()) + b'{"seq":3,\t\t\t"torn"\t\t\n', may_be_torn=True)
-    assert len(found.messages) == 1 and found.damage and found.torn
+    assert len(found.messages) == 1 and found.damaged_places and found.torn
 
 
 def test_publishing_a_summary_again_does_not_change_a_context_within_its_epoch(client):
@@ -268,12 +268,12 @@ def test_a_hint_outlasts_an_erasure_that_a_power_loss_could_still_undo(data):
     class Recording(LocalDisk):
         def sync_dir(self, path):
             super().sync_dir(path)
-            hinted_when_synced[path] = store.has_hint(session.key, "work")
+            hinted_when_synced[path] = store.has_hint("work")
 
     with Runtime(data, summarise=False) as runtime:
         (session := runtime.session("s")).append(HELLO)
         session.commit()
     (data / "users/default/default").rename(data / "erasing.unsynced")
-    hinted_when_synced, store = {}, Store(str(data), Machine(Recording()))
-    store.clear_hint(session.key, "work", if_orphaned=True)
-    assert hinted_when_synced.get(str(data / "users/default")) and not store.has_hint(session.key, "work")
+    hinted_when_synced, store = {}, FileStore(data, Machine(Recording())).session(session.key)
+    store.clear_hints_if_gone()
+    assert hinted_when_synced.get(str(data / "users/default")) and not store.has_hint("work")

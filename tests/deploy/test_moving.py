@@ -130,7 +130,7 @@ def test_work_that_was_due_is_done_on_the_new_shard_unasked(a, start):
     cluster.move(SLOT, a, b)
 
     eventually(lambda: sorted(done) == ["ada", NEIGHBOUR])
-    assert not a.runtime.engine.store.hint_names()
+    assert not a.runtime.engine.store.hints()
 
 
 def test_a_summary_in_flight_leaves_nothing_on_the_old_shard(start):
@@ -193,7 +193,7 @@ def test_a_crash_of_both_at_any_point_is_mended_by_moving_again(a, start, tmp_pa
         assert not (a.serves() and b.serves())
         cluster.move(SLOT, a, b)
         assert (a.serves(), b.serves()) == (False, True)
-        assert len(b.runtime.engine.store.hint_names()) == 2
+        assert len(b.runtime.engine.store.hints()) == 2
         assert (b.said(), b.said(NEIGHBOUR)) == (["one", "two"], ["three"])
         assert not a.holds("three")
 

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 from support.summaries import reply, step, user
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.core.store.files.disk import LocalDisk, Machine
+from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
@@ -82,4 +83,4 @@ class HookedDisk(LocalDisk):
 
 def on_hooked_disk(data):
     disk = HookedDisk()
-    return disk, Sessions(Engine(data, BuiltinSummariser(), Options(summarise=False), Machine(disk)))
+    return disk, Sessions(Engine(FileStore(data, Machine(disk)), BuiltinSummariser(), Options(summarise=False)))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 
-from turnkeep.actors.supervisor import Options
+from turnkeep.actors.services import Options
 from turnkeep.chaos.real.victims import GC_STORE, STORE
 from turnkeep.chaos.real.writers import SHARED_USER, ids_in, message
 from turnkeep.chaos.report import Broken, Report

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from turnkeep.core.context.shorten.text import clip
+from turnkeep.core.context.shorten.text import shorten_end
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.summary import ledger
@@ -59,7 +59,7 @@ def shorten_overview(
     prose = _prose(sections, room - tokens.count(values.render(ledger_room, visible)))
     visible.update(mention.value for mention in in_text(prose, "Seen"))
     last = values.render(min(ledger_tokens, room - tokens.count(prose)), visible)
-    return clip("\n".join(filter(None, (label, prose, last))), max_tokens)
+    return shorten_end("\n".join(filter(None, (label, prose, last))), max_tokens)
 
 
 def shorten_checkpoint(text: str, max_tokens: int) -> str:

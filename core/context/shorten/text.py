@@ -26,7 +26,7 @@ def shorten_text(text: str, max_tokens: int, notice: str, values: Sequence[str] 
     return notice
 
 
-def clip(text: str, max_tokens: int) -> str:
+def shorten_end(text: str, max_tokens: int) -> str:
     """The start of `text`, ending in an ellipsis if there was more."""
     return f"{start_of(text, max_tokens - 2)} …" if tokens.exceeds(text, max_tokens) else text
 

@@ -1,11 +1,12 @@
-"""The one interface to the disk, the clock and chance. The chaos kit replaces all three."""
+"""The folder store's one way to the disk. The chaos kit puts a disk in its place that fails, and loses power."""
 
+import errno
 import fcntl
 import os
 import shutil
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -139,7 +140,10 @@ class LocalDisk:
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
 
     def stamp(self, path: str) -> tuple[Hashable, float] | None:
         try:
@@ -151,6 +155,8 @@ class LocalDisk:
 
 @dataclass(frozen=True)
 class Machine:
+    """The disk and the clock that a folder store runs on."""
+
     disk: Disk = field(default_factory=LocalDisk)
     clock: Clock = field(default_factory=Clock)
 
@@ -195,3 +201,33 @@ def ensure_dir(disk: Disk, path: str) -> None:
     with suppress(FileExistsError):
         disk.make_dir(path)
     disk.sync_dir(os.path.dirname(path))
+
+
+def make_dirs(disk: Disk, path: str) -> None:
+    """Makes a folder and those above it, durably."""
+    if not disk.stamp(path):
+        make_dirs(disk, os.path.dirname(path))
+        ensure_dir(disk, path)
+        return
+    try:
+        disk.sync_dir(os.path.dirname(path))  # whoever made it may have died before syncing it
+    except OSError as error:
+        if error.errno == errno.EIO:  # any other comes from a parent that is not ours
+            raise
+
+
+def is_folder(disk: Disk, path: str) -> bool:
+    try:
+        disk.open_dir(path).close()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except PermissionError:
+        pass  # whoever reads it will say so
+    return True
+
+
+def folders_in(disk: Disk, path: str) -> Iterator[str]:
+    """Their paths. It skips hidden names, which no id is spelled as, and files, such as a file manager leaves."""
+    for name in names_in(disk, path):
+        if not name.startswith(".") and is_folder(disk, f"{path}/{name}"):
+            yield f"{path}/{name}"

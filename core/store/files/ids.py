@@ -27,6 +27,8 @@ def _hash(id: str) -> int:
 
 
 class IdIndex:
+    """`read` gives the messages of an archive that the file does not cover yet."""
+
     def __init__(self, disk: Disk, folder: str, count: int, read: Callable[[int], Iterable[Message]]) -> None:
         self._disk, self._path = disk, f"{folder}/{FILE}"
         self._entries = array("Q")
@@ -50,7 +52,8 @@ class IdIndex:
         """Hashes collide, so the caller looks inside."""
         if id in self._loose:
             yield self._loose[id]
-        if entries := self._entries:
+        entries = self._entries
+        if entries:
             low = _hash(id)
             position = bisect_left(entries, low)
             while position < len(entries) and entries[position] - low < 1 << _NUMBER_BITS:
@@ -59,6 +62,7 @@ class IdIndex:
 
     @property
     def is_due(self) -> bool:
+        """Whether enough has been added that it should be saved."""
         return len(self._loose) >= _MAX_LOOSE_IDS or self._count - self._saved >= _MAX_LOOSE_ARCHIVES
 
     def save(self) -> None:

@@ -9,28 +9,28 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
-from typing import NamedTuple, Self
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
 
+from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Damaged
-from turnkeep.core.pacing import paced
+from turnkeep.core.search.index import MAX_SESSIONS, Cursor, NoSuchUser, Passage, Source, Span, passage_id, unpack
 from turnkeep.core.store.files import locks
-from turnkeep.core.store.files.disk import File, Machine
+from turnkeep.core.store.files.disk import File, Machine, names_in
+from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
+from turnkeep.core.store.files.layout import LOCK, LOG, escape
+from turnkeep.core.store.files.meta import session_id_of
 
 FILE = "index.sqlite"
-MAX_PIECES = 1 << 16  # of one message, or memories of one archive
+QUIET_SECONDS = 2.5  # a file changed twice within one tick of its clock keeps its stamp; the coarsest tick is 2 s
 
 _VERSION = 3  # of the tables, and of how text becomes terms
 _MAX_OPEN = 8
 _ROWS_PER_INSERT = 200
 _WITHIN = "FROM passages WHERE id BETWEEN ? AND ?"
-_MAX_SESSIONS = 1 << 20
-_LAST_PLACE = (1 << 26) - 1
 _ERRNO = {sqlite3.SQLITE_FULL: errno.ENOSPC, sqlite3.SQLITE_IOERR: errno.EIO, sqlite3.SQLITE_CANTOPEN: errno.EIO}
 
 _SCHEMA = f"""
@@ -44,80 +44,22 @@ COMMIT;
 """
 
 
-class Source(Struct, frozen=True, omit_defaults=True, array_like=True):
-    """The message or the memory that a passage is part of."""
-
-    message_id: str
-    created_at: str
-    role: str | None = None
-    at: float = 0
-    tool_result_id: str | None = None
-    memory_type: str | None = None
-    source_message_ids: tuple[str, ...] = ()
-
-
-class Passage(Struct, frozen=True):
-    place: int  # a message's seq, or the number of a memory's archive
-    piece: int
-    terms: str
-    source: Source
-    text: str
-
-
-class Cursor(Struct, frozen=True, array_like=True, gc=False):
-    """How far a session has been read."""
-
-    number: int
-    session_id: str
-    name: str  # of the session's folder
-    stamp: int = 0  # while its files still have this one, it has nothing new
-    incarnation: str = ""
-    seq: int = 0
-    archived: int = 0
-    carried: tuple[int, ...] = ()  # archived, and still live
-    settled: int = 0  # memories have been read through this archive
-    settled_at: float = 0
-    messages: int = 0
-    memories: int = 0
-    recalls: tuple[str, ...] = ()  # ids of calls to the recall tools, whose results are yet to come
-
-
-class Span(NamedTuple):
-    """A range of passage ids. An id's bits are: whether it is a memory, the session's number, place, piece."""
-
-    first: int
-    last: int
-
-    @classmethod
-    def of(cls, memory: bool, number: int | None = None, first: int = 0, last: int = _LAST_PLACE) -> Self:
-        low, high = (0, _MAX_SESSIONS - 1) if number is None else (number, number)
-        return cls(passage_id(memory, low, first, 0), passage_id(memory, high, last, MAX_PIECES - 1))
-
-
-def passage_id(memory: bool, number: int, place: int, piece: int) -> int:
-    return memory << 62 | number << 42 | place << 16 | piece
-
-
-def unpack(id: int) -> tuple[bool, int, int, int]:
-    return bool(id >> 62), id >> 42 & _MAX_SESSIONS - 1, id >> 16 & _LAST_PLACE, id & MAX_PIECES - 1
-
-
 _encode = msgspec.msgpack.encode
 _cursors = msgspec.json.Decoder(list[Cursor]).decode
 _terms = msgspec.json.Decoder(dict[int, str]).decode
 _source = msgspec.msgpack.Decoder(Source).decode
 
 
-class Index:
+class SqliteIndex:
     """One transaction. Rows travel many to a statement, since sqlite3 has to win the GIL back after each step."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, clock: Clock) -> None:
         self._db = db
+        self._clock = clock
         self.has_removed = False
 
     @property
     def identity(self) -> int:
-        """A rebuilt index has another."""
         return int(self._one("PRAGMA application_id")[0])
 
     def cursors(self, only: str | None = None) -> dict[str, Cursor]:
@@ -129,13 +71,12 @@ class Index:
         return self.cursors(session_id).get(session_id)
 
     def session_id(self, id: int) -> str:
-        """Of the session that a passage belongs to."""
         return str(self._one("SELECT session_id FROM cursors WHERE number = ?", unpack(id)[1])[0])
 
     def new_number(self) -> int:
         number = int(self._one("SELECT coalesce(max(number), 0) + 1 FROM cursors")[0])
-        if number >= _MAX_SESSIONS:
-            raise sqlite3.DatabaseError(f"an index holds {_MAX_SESSIONS - 1:,} sessions")  # a new one starts from 1
+        if number >= MAX_SESSIONS:
+            raise sqlite3.DatabaseError(f"an index holds {MAX_SESSIONS - 1:,} sessions")  # a new one starts from 1
         return number
 
     def save(self, cursor: Cursor) -> None:
@@ -143,15 +84,16 @@ class Index:
         self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", row)
 
     def drop(self, session_id: str) -> None:
-        if cursor := self.cursor(session_id):
+        cursor = self.cursor(session_id)
+        if cursor:
             for memory in (False, True):
                 self.remove(Span.of(memory, cursor.number))
             self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
-        """They come in order, after all that the session has."""
         rows = [
-            (passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text) for p in paced(passages)
+            (passage_id(memory, number, p.place, p.piece), p.terms, _encode(p.source), p.text)
+            for p in self._clock.paced(passages)
         ]
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             some = rows[start : start + _ROWS_PER_INSERT]
@@ -169,10 +111,6 @@ class Index:
         return int(self._one(f"SELECT count(*) FROM ({matches})", f'"{term}"', *span, at_most)[0])
 
     def best(self, groups: Iterable[Iterable[str]], span: Span, left_out: Span, among: int, limit: int) -> list[int]:
-        """By BM25, the best passage of each of `limit` messages, or the memories, with a term of every group.
-
-        Only the newest `among` passages that match are ranked.
-        """
         query = " AND ".join("(" + " OR ".join(f'"{term}"' for term in group) + ")" for group in groups)
         matches = (
             "SELECT rowid AS id, bm25(words) AS cost FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? "
@@ -184,7 +122,6 @@ class Index:
         return msgspec.json.decode(ids[0], type=list[int])
 
     def terms(self, ids: Iterable[int]) -> dict[int, str]:
-        """Of those that exist."""
         query = (
             "SELECT json_group_object(CAST(id AS TEXT), terms) FROM passages "
             "WHERE id IN (SELECT value FROM json_each(?))"
@@ -219,47 +156,92 @@ class Index:
 
 
 class IndexFile:
+    """A SearchIndex. It learns which sessions have changed from the stamps of their files."""
+
     def __init__(self, machine: Machine, user_folder: str) -> None:
         self._machine = machine
-        self.sessions_folder, self.path = f"{user_folder}/sessions", f"{user_folder}/{FILE}"
+        self.sessions_folder = f"{user_folder}/sessions"
+        self.path = f"{user_folder}/{FILE}"
 
-    @property
+    @reports_disk_errors
     def exists(self) -> bool:
         return self._machine.disk.stamp(self.path) is not None
 
     @contextmanager
-    def open(self) -> Iterator[Index]:
-        """Raises FileNotFoundError if there is no such user, and Damaged once it has removed an unreadable index."""
-        with locks.guard(self._machine, self.sessions_folder, wait=True) as present, _gate.slots:
-            if not present:
-                raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+    def open(self) -> Iterator[SqliteIndex]:
+        with disk_errors():
             try:
-                with self._sealed() as file, closing(self._connect()) as db:
-                    stamp = self._machine.disk.stamp(self.path)
-                    yield (index := Index(db))
-                    if not db.total_changes and self._machine.disk.stamp(self.path) not in (stamp, None):
-                        raise sqlite3.DatabaseError("another program wrote to it while it was read")
-                    index.commit()
-                    if index.has_removed:
-                        self._replace_with_copy(index, file)
-            except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
-                if number := _ERRNO.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
-                    os.stat(self.sessions_folder)
-                    raise OSError(number, os.strerror(number)) from None
-                self._remove()
-                raise Damaged("the search index could not be read or rebuilt; try again") from None
+                with locks.hold_folder(self._machine, self.sessions_folder, wait=True) as present, _connections.slots:
+                    if not present:
+                        raise FileNotFoundError(errno.ENOENT, "the user has been erased")
+                    yield from self._transaction()
+            except FileNotFoundError:
+                if self._machine.disk.stamp(self.sessions_folder):
+                    raise Damaged("the search index was removed while in use; try again") from None
+                raise NoSuchUser("this user has no sessions") from None
 
+    @reports_disk_errors
     def remove(self) -> None:
-        """Needs no free space."""
-        with locks.guard(self._machine, self.sessions_folder, wait=True):
+        with suppress(FileNotFoundError), locks.hold_folder(self._machine, self.sessions_folder, wait=True):
             self._remove()
+
+    def new_cursor(self, session_id: str) -> Cursor:
+        return Cursor(0, session_id, escape(session_id))
+
+    @reports_disk_errors
+    def stale(self, cursors: dict[str, Cursor], session_id: str | None = None) -> list[str]:
+        stale = [id for id, cursor in cursors.items() if not cursor.stamp or cursor.stamp != self._stamp(cursor)[0]]
+        if session_id is not None:
+            return stale if cursors else [session_id]
+        disk = self._machine.disk
+        unknown = set(names_in(disk, self.sessions_folder)).difference(cursor.name for cursor in cursors.values())
+        ids = (session_id_of(disk, self.sessions_folder, name) for name in sorted(unknown))
+        return stale + [id for id in ids if id]
+
+    @reports_disk_errors
+    def stamp(self, cursor: Cursor, last_message_at: float) -> int:
+        horizon = self._machine.clock.now() - QUIET_SECONDS
+        if last_message_at > horizon:  # a busy log is spared the stat, which would slow its next fsync
+            return 0
+        stamp, changed_at = self._stamp(cursor)
+        return stamp if changed_at < horizon else 0
+
+    def _stamp(self, cursor: Cursor) -> tuple[int, float]:
+        """Appends, commits and rewinds write to the log. What changes only an archive writes to the lock."""
+        disk = self._machine.disk
+        folder = f"{self.sessions_folder}/{cursor.name}"
+        log = disk.stamp(f"{folder}/{LOG}")
+        lock = disk.stamp(f"{folder}/{LOCK}") if cursor.archived else log
+        if log is None or lock is None:
+            return 0, 0
+        return hash((log[0], lock[0])), max(log[1], lock[1])
+
+    def _transaction(self) -> Iterator[SqliteIndex]:
+        disk = self._machine.disk
+        try:
+            with self._sealed() as file, closing(self._connect()) as db:
+                stamp = disk.stamp(self.path)
+                index = SqliteIndex(db, self._machine.clock)
+                yield index
+                if not db.total_changes and disk.stamp(self.path) not in (stamp, None):
+                    raise sqlite3.DatabaseError("another program wrote to it while it was read")
+                index.commit()
+                if index.has_removed:
+                    self._replace_with_copy(index, file)
+        except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            number = _ERRNO.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+            if number:
+                os.stat(self.sessions_folder)  # raises instead, if the cause is that the user was erased
+                raise OSError(number, os.strerror(number)) from None
+            self._remove()
+            raise Damaged("the search index could not be read or rebuilt; try again") from None
 
     def _remove(self) -> None:
         for suffix in (".tmp-journal", ".tmp", "-journal", ""):
             self._machine.disk.remove(self.path + suffix)
         self._machine.disk.sync_dir(os.path.dirname(self.path))
 
-    def _replace_with_copy(self, index: Index, original: File) -> None:
+    def _replace_with_copy(self, index: SqliteIndex, original: File) -> None:
         """A page that has been split keeps old rows in its unused room, even under `secure_delete`."""
         disk, draft = self._machine.disk, f"{self.path}.tmp"
         try:
@@ -278,14 +260,16 @@ class IndexFile:
     @contextmanager
     def _sealed(self) -> Iterator[File]:
         """SQLite has no checksums. So the file is left with a round mtime, which a stray write or a crash spoils."""
-        if (stamp := self._machine.disk.stamp(self.path)) and stamp[1] % 1:
+        stamp = self._machine.disk.stamp(self.path)
+        if stamp and stamp[1] % 1:
             self._remove()
         file = self._machine.disk.open(self.path, create=True)  # private, and the journal takes the same mode
         try:
             yield file
         finally:
             file.close()
-            if (changed_at := os.stat(self.path).st_mtime) % 1:
+            changed_at = os.stat(self.path).st_mtime
+            if changed_at % 1:
                 os.utime(self.path, (int(changed_at),) * 2)
 
     def _connect(self) -> sqlite3.Connection:
@@ -304,7 +288,7 @@ class IndexFile:
         return db
 
 
-class _Gate:
+class _Connections:
     """Bounds the open connections. A fork waits until there are none: a child would inherit SQLite's mutexes held."""
 
     def __init__(self) -> None:
@@ -324,4 +308,4 @@ class _Gate:
         self._forking.release()
 
 
-_gate = _Gate()
+_connections = _Connections()

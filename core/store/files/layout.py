@@ -7,6 +7,14 @@ from urllib.parse import unquote
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.values import clean
 
+FORMAT = "format.json"
+USERS = "users"
+HINTS = "unsettled"
+TRASH = "trash"
+
+HISTORY = "history"
+OUTPUTS = "tool-results"
+DAMAGED = "damaged"
 LOG = "messages.jsonl"
 META = ".meta.json"
 LOCK = ".lock"
@@ -22,6 +30,7 @@ _MAX_FILE_NAME = 200
 
 
 def escape(name: str) -> str:
+    """The name of the folder for an account, a user or a session."""
     escaped = _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), name)
     if len(escaped) <= _MAX_FILE_NAME:
         return escaped
@@ -35,7 +44,7 @@ def unescape(file_name: str) -> str | None:
 
 
 def user_dir(root: str, account: str, user: str) -> str:
-    return f"{root}/users/{escape(account)}/{escape(user)}"
+    return f"{root}/{USERS}/{escape(account)}/{escape(user)}"
 
 
 def session_dir(root: str, key: SessionKey) -> str:

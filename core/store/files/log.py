@@ -1,16 +1,26 @@
-"""The live log.
+"""The live log: the one file of a session that is written in place.
 
 An fsync that must also record a new file size costs half as much again. So a busy log keeps spare room, as tabs
-before its final newline, and an append overwrites them. The file is valid JSON Lines at every moment.
+before its final newline, and an append overwrites them. The file is valid JSON Lines at every moment:
+
+    {...}\\n{...}\\n{...}\\t\\t\\t\\t\\t\\t\\t\\t\\n
+                       ^ _end            ^ _size
+
+Whoever appends next must write at `_end`. So the two bytes there, `_tail`, show whether anybody has.
+
+A failed fsync is the hard case. Linux then marks the pages clean without having written them, so they can be read, and
+no later fsync writes them. A process that sees its fsync fail says so in the session's lock, and the next writer copies
+the whole log. But it may die before it can. A last batch that another process wrote is therefore *unproven*, and is
+written again before anything that depends on it is acknowledged.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 
 from turnkeep.core.messages.message import Message
-from turnkeep.core.pacing import paced
-from turnkeep.core.store.files.disk import Disk, File, replace_file
-from turnkeep.core.store.files.lines import PADDING, Scan, documents, scan, sealed
+from turnkeep.core.store.files.disk import File, Machine, replace_file
+from turnkeep.core.store.files.lines import documents, to_line
+from turnkeep.core.store.files.recovery import PADDING, Scan, scan
 
 _MAX_SPARE_BYTES = 128 * 1024
 _READ_BYTES = 1 << 20
@@ -19,10 +29,14 @@ _READ_BYTES = 1 << 20
 class Log:
     """Every method needs the session's lock. It never calls stat, which would make the next fsync write the inode."""
 
-    def __init__(self, disk: Disk, path: str) -> None:
-        self._disk, self._path = disk, path
+    def __init__(self, machine: Machine, path: str) -> None:
+        self._disk = machine.disk
+        self._clock = machine.clock
+        self._path = path
         self._file: File | None = None
-        self._end = self._size = self._appended = 0
+        self._end = 0  # just past the last message
+        self._size = 0
+        self._appended = 0  # bytes, as a measure of how busy the log is
         self._tail = b""  # what follows the last message
         self._unproven = 0  # how many bytes before `_end` are a last batch that another process wrote
 
@@ -39,8 +53,8 @@ class Log:
         self._end = self._unproven = 0
         return self._take(self._disk.read(self._path))
 
-    def news(self) -> Scan | None:
-        """What another process has appended."""
+    def read_new(self) -> Scan | None:
+        """What another process has appended, or None if none has."""
         assert self._file
         if self._file.read(self._end, 2) == self._tail:
             return None
@@ -53,7 +67,7 @@ class Log:
 
     def append(self, messages: Sequence[Message]) -> None:
         assert self._file
-        lines = b"\n".join(map(sealed, paced(messages)))
+        lines = b"\n".join(map(to_line, self._clock.paced(messages)))
         data = b"\n" + lines if self._end else lines
         start, end = self._end, self._end + len(data)
         if self._unproven:
@@ -72,10 +86,7 @@ class Log:
         self._appended += min(len(lines), 4096)
 
     def confirm(self) -> None:
-        """Writes another process's last batch again, as an append does.
-
-        If its fsync failed and it died before it could say so, the pages look clean and no later fsync writes them.
-        """
+        """Writes an unproven last batch again, as an append does."""
         if self._unproven:
             assert self._file
             start = self._end - self._unproven
@@ -89,7 +100,7 @@ class Log:
             self._cut()
 
     def rewrite(self, messages: Sequence[Message]) -> None:
-        data = documents(messages)
+        data = documents(self._clock.paced(messages))
         replace_file(self._disk, self._path, data)
         self.close()
         self._file = self._disk.open(self._path)
@@ -101,6 +112,7 @@ class Log:
         return self._tail.startswith(PADDING)
 
     def trim(self) -> None:
+        """Gives the spare room back."""
         if self.has_spare_room:
             self._cut()
 
@@ -111,14 +123,15 @@ class Log:
 
     def _cut(self) -> None:
         assert self._file
-        self._file.truncate(self._end + bool(self._end))
-        self._tail = b"\n" if self._end else b""
+        tail = b"\n" if self._end else b""
+        self._file.truncate(self._end + len(tail))
+        self._tail = tail
         self._file.write(self._end, self._tail)
         self._size = self._end + len(self._tail)
 
     def _take(self, data: bytes) -> Scan:
         assert self._file
-        found = scan(data, may_be_torn=True)
+        found = scan(data, may_be_torn=True, clock=self._clock)
         if found.messages:
             self._file.sync()  # its writer may have died before its own
             self._unproven = found.end - found.last_batch

@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
-from turnkeep.core.store.files.archives import Archives, Contents
+from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Disk
 from turnkeep.core.store.files.ids import IdIndex
+from turnkeep.core.store.records import Contents
 
 
 class Lookup:

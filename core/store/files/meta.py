@@ -1,35 +1,24 @@
-"""A session's `.meta.json`. An append never rewrites it."""
+"""A session's `.meta.json`."""
 
-from typing import Any
-
-from msgspec import Struct
-
-from turnkeep.core.archive.coverage import GapFields
 from turnkeep.core.store.files.disk import Disk, read_optional, replace_file
-from turnkeep.core.store.files.layout import META
+from turnkeep.core.store.files.layout import META, unescape
 from turnkeep.core.store.files.lines import document, read_document
-
-
-class SessionMeta(Struct, frozen=True, omit_defaults=True):
-    session_id: str
-    incarnation: str
-    created_at: float
-    updated_at: float = 0
-    config: dict[str, Any] = {}
-    retention: dict[str, Any] = {}  # the last one used
-    archives: int = 0  # the log has been trimmed for this many; there may be more
-    archived: int = 0  # their last seq
-    commit_count: int = 0
-    last_commit_at: float = 0
-    last_auto_commit_at: float = 0
-    gaps: tuple[GapFields, ...] = ()  # found in the live log
-    owner: tuple[str, str] | None = None  # the account and user, whose folders may not spell them out
+from turnkeep.core.store.records import SessionMeta
 
 
 def read_meta(disk: Disk, folder: str) -> SessionMeta | None:
-    data = read_optional(disk, f"{folder}/{META}")
-    return read_document(data, SessionMeta) if data else None
+    """None if it is missing or damaged."""
+    return read_document(read_optional(disk, f"{folder}/{META}"), SessionMeta)
 
 
 def write_meta(disk: Disk, folder: str, meta: SessionMeta) -> None:
     replace_file(disk, f"{folder}/{META}", document(meta))
+
+
+def session_id_of(disk: Disk, sessions_folder: str, name: str) -> str | None:
+    """The id of the session in the folder of this name. One that is too long to be spelled out is in its meta."""
+    id = unescape(name)
+    if id or "~" not in name:
+        return id
+    meta = read_meta(disk, f"{sessions_folder}/{name}")
+    return meta.session_id if meta else None

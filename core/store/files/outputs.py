@@ -1,86 +1,83 @@
-"""Outputs that were stored aside: `tool-results/<id>/output.txt`, and `metadata.json` beside it."""
+"""Tool outputs that were stored aside: `tool-results/<id>/output.txt`, and `metadata.json` beside it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from msgspec import Struct
-
-from turnkeep.core.commit.tool_outputs import RESULT_ID, Aside, result_tag
+from turnkeep.core.commit.tool_outputs import RESULT_ID, result_tag
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.store.files.disk import Disk, ensure_dir, names_in, read_optional, write_file
+from turnkeep.core.store.files.errors import reports_disk_errors
+from turnkeep.core.store.files.layout import OUTPUTS
 from turnkeep.core.store.files.lines import document, read_document
+from turnkeep.core.store.records import OutputMeta
+from turnkeep.core.store.snapshot import Output
+
+_TEXT = "output.txt"
+_META = "metadata.json"
 
 
-class ResultMeta(Struct, frozen=True):
-    tool_result_id: str
-    message_id: str
-    tool_id: str
-    tool_name: str
-    created_at: str
-    original_chars: int
-    sha256: str
+class Outputs:
+    """An OutputReader, and the writes that go with it."""
 
-
-class ToolResults:
-    # Paging reads one output many times. One for the whole process, since each may be 32 MiB.
-    _last_read: ClassVar[tuple["ToolResults", str, str] | None] = None
+    # Paging reads one output many times. One is kept for the whole process, since each may be 32 MiB.
+    _last_read: ClassVar[tuple["Outputs", str, str] | None] = None
 
     def __init__(self, disk: Disk, session_folder: str) -> None:
         self._disk = disk
-        self.folder = f"{session_folder}/tool-results"
+        self.folder = f"{session_folder}/{OUTPUTS}"
 
-    def store(self, asides: Sequence[Aside]) -> None:
-        disk = self._disk
-        ensure_dir(disk, self.folder)
-        for aside in asides:
-            folder, data = f"{self.folder}/{aside.id}", aside.text.encode(errors="surrogatepass")
-            disk.remove(folder)
-            disk.make_dir(folder)
-            message, sha256 = aside.message, hashlib.sha256(data).hexdigest()
-            meta = ResultMeta(
-                aside.id, message.id, aside.tool_id, aside.tool_name, message.timestamp, len(aside.text), sha256
-            )
-            write_file(disk, f"{folder}/output.txt", data)
-            write_file(disk, f"{folder}/metadata.json", document(meta))
-            disk.sync_dir(folder)
-        disk.sync_dir(self.folder)
-
+    @reports_disk_errors
     def ids(self) -> list[tuple[int, str]]:
-        """With the seq of each one's message, in order. A crash may have left some that no message names."""
         matches = map(RESULT_ID.fullmatch, names_in(self._disk, self.folder))
         return sorted((int(match[1]), match[0]) for match in matches if match)
 
-    def meta(self, id: str) -> ResultMeta:
+    @reports_disk_errors
+    def meta(self, id: str) -> OutputMeta:
         if not RESULT_ID.fullmatch(id):  # it may be the id that an imported one had before
             tag = result_tag(id)
             id = next((now for _, now in self.ids() if now.endswith(tag)), id)
         if not RESULT_ID.fullmatch(id) or not self._disk.stamp(f"{self.folder}/{id}"):
             raise NotFound(f"this session has no stored result {id!r:.80}", resource=id[:80], type="tool_result")
-        meta = read_document(read_optional(self._disk, f"{self.folder}/{id}/metadata.json") or b"", ResultMeta)
+        meta = read_document(self._read(id, _META), OutputMeta)
         if meta is None:
             raise Damaged(f"the metadata of stored result {id} is missing or unreadable")
         return meta
 
-    def read(self, meta: ResultMeta) -> str:
-        last = ToolResults._last_read
-        if last is None or last[:2] != (self, meta.sha256):
-            data = read_optional(self._disk, f"{self.folder}/{meta.tool_result_id}/output.txt")
-            if data is None or hashlib.sha256(data).hexdigest() != meta.sha256:
-                raise Damaged(f"stored result {meta.tool_result_id} is missing or fails its checksum")
-            last = ToolResults._last_read = (self, meta.sha256, data.decode(errors="surrogatepass"))
-        return last[2]
+    def read(self, meta: OutputMeta) -> str:
+        last = Outputs._last_read
+        if last and last[:2] == (self, meta.sha256):
+            return last[2]
+        data = self._read(meta.tool_result_id, _TEXT)
+        if data is None or hashlib.sha256(data).hexdigest() != meta.sha256:
+            raise Damaged(f"stored result {meta.tool_result_id} is missing or fails its checksum")
+        text = data.decode(errors="surrogatepass")
+        Outputs._last_read = (self, meta.sha256, text)
+        return text
 
-    def remove_after(self, seq: int) -> None:
-        doomed = [id for at, id in self.ids() if at > seq]
-        for id in doomed:
+    def as_stored(self, id: str) -> Output:
+        return Output(id, read_document(self._read(id, _META), OutputMeta), self._read(id, _TEXT))
+
+    def write(self, outputs: Iterable[Output]) -> None:
+        disk = self._disk
+        ensure_dir(disk, self.folder)
+        for output in outputs:
+            folder = f"{self.folder}/{output.id}"
+            disk.remove(folder)
+            disk.make_dir(folder)
+            if output.data is not None:
+                write_file(disk, f"{folder}/{_TEXT}", output.data)
+            if output.meta is not None:
+                write_file(disk, f"{folder}/{_META}", document(output.meta))
+            disk.sync_dir(folder)
+        disk.sync_dir(self.folder)
+
+    def remove(self, ids: Sequence[str]) -> None:
+        for id in ids:
             self._disk.remove(f"{self.folder}/{id}")
-        if doomed:
+        if ids:
             self._disk.sync_dir(self.folder)
 
-
-def occurrences(text: str, query: str) -> Iterator[int]:
-    offset = text.find(query)
-    while offset >= 0:
-        yield offset
-        offset = text.find(query, offset + len(query))
+    @reports_disk_errors
+    def _read(self, id: str, name: str) -> bytes | None:
+        return read_optional(self._disk, f"{self.folder}/{id}/{name}")

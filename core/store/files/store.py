@@ -1,214 +1,139 @@
-"""The store as a whole: its format version, its sessions, its hints and its trash."""
+"""The folder store as a whole. docs/storage.md describes its files."""
 
-import errno
-import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal
+from contextlib import suppress
 
-from msgspec import Struct
-
-from turnkeep.core.errors import UnsupportedFormat
-from turnkeep.core.keys import SessionKey
-from turnkeep.core.store.files import erasures, locks
-from turnkeep.core.store.files.disk import Machine, ensure_dir, names_in, read_optional, replace_file
-from turnkeep.core.store.files.layout import LOG, META, session_dir, unescape, user_dir
-from turnkeep.core.store.files.lines import document, read_document
-from turnkeep.core.store.files.meta import read_meta
-from turnkeep.core.values import encode
-
-FORMAT_VERSION = 1
-
-HintKind = Literal["work", "idle"]
-
-
-class _Format(Struct):
-    version: int
-
-
-class Hint(Struct, frozen=True):
-    """Says that a session may need attention at `due`. Only the session's own folder says whether it does."""
-
-    key: SessionKey
-    kind: HintKind
-    due: float = 0
+from turnkeep.core.errors import InvalidArgument, Overloaded, Unavailable
+from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.store.files import erasures, hints
+from turnkeep.core.store.files.archive_store import FileArchiveStore
+from turnkeep.core.store.files.archives import Archives
+from turnkeep.core.store.files.disk import Machine, names_in
+from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
+from turnkeep.core.store.files.index import IndexFile
+from turnkeep.core.store.files.layout import DONE, FAILED, LOG, META, OVERVIEW, USERS, session_dir, unescape, user_dir
+from turnkeep.core.store.files.loading import load_snapshot
+from turnkeep.core.store.files.meta import read_meta, session_id_of
+from turnkeep.core.store.files.reader import FolderReader
+from turnkeep.core.store.files.root import Root
+from turnkeep.core.store.files.session_store import FileSessionStore
+from turnkeep.core.store.interface import AskSession
+from turnkeep.core.store.records import Hint, Watchable
+from turnkeep.core.store.snapshot import Snapshot
+from turnkeep.core.store.troubles import Check
 
 
-class Store:
-    def __init__(self, root: str, machine: Machine) -> None:
-        self.root, self.machine, self.disk, self.clock = root, machine, machine.disk, machine.clock
-        self.hints_folder, self._trash = f"{root}/unsettled", f"{root}/trash"
+class FileStore:
+    """A Store in a folder on a local disk, which any number of processes on one machine may share."""
 
+    is_local = True
+
+    def __init__(self, folder: str | os.PathLike[str], machine: Machine) -> None:
+        self.location = os.path.abspath(os.path.expanduser(folder))
+        self.root = Root(self.location, machine)
+        self.clock = machine.clock
+        self._machine = machine
+        self._disk = machine.disk
+
+    @reports_disk_errors
     def open(self) -> None:
-        disk, marker = self.disk, f"{self.root}/format.json"
-        if not disk.stamp(marker):
-            self._make_dirs(self.root)
-            with locks.guard(self.machine, self.root, wait=True):
-                if not disk.stamp(marker):
-                    replace_file(disk, marker, b'{"version":%d}\n' % FORMAT_VERSION)
-        found = read_document(disk.read(marker), _Format, checked=False)
-        if found is None:
-            raise UnsupportedFormat(f'{marker}: expected {{"version": {FORMAT_VERSION}}}; is this a turnkeep store?')
-        if found.version != FORMAT_VERSION:
-            raise UnsupportedFormat(
-                f"{marker}: the store has format version {found.version}, and this turnkeep reads version "
-                f"{FORMAT_VERSION}; upgrade turnkeep"
-            )
-        for folder in (self.hints_folder, self._trash):
-            with suppress(FileExistsError):
-                disk.make_dir(folder)
-        disk.sync_dir(self.root)
+        try:
+            self.root.open()
+        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+            raise InvalidArgument(f"data: cannot use {self.location}: {error.strerror}") from None
 
-    def make_sessions_folder(self, key: SessionKey) -> None:
-        """The caller must hold no session's lock: an erasure waits for those while it keeps this waiting."""
-        folder = user_dir(self.root, key.account, key.user)
-        account = os.path.dirname(folder)
-        for path in (os.path.dirname(account), account):
-            ensure_dir(self.disk, path)
-        if not self.disk.stamp(folder):
-            with locks.guard(self.machine, account, wait=True), suppress(FileExistsError):
-                # Operations in flight write by path, and the eraser may have died while it waited for them.
-                for name in erasures.pending(self.machine, self.root, erasures.tag_of(key.account, key.user)):
-                    erasures.wait_for_writers(self.machine, f"{self.root}/{name}")
-                self.disk.make_dir(folder)
-        self.disk.sync_dir(account)
-        ensure_dir(self.disk, f"{folder}/sessions")
+    def is_usable(self) -> bool:
+        return os.access(self.root.hints.folder, os.R_OK | os.W_OK)
 
-    def users(self) -> list[tuple[str, str]]:
-        """Each account and user. One whose name is too long to be spelled out is known by its sessions alone."""
-        folder = f"{self.root}/users"
-        pairs = ((a, u) for a in names_in(self.disk, folder) for u in names_in(self.disk, f"{folder}/{a}"))
-        return [owner for account, user in pairs if (owner := self._owner(account, user))]
+    def session(self, key: SessionKey) -> FileSessionStore:
+        return FileSessionStore(self.root, key)
 
-    def _owner(self, account_folder: str, user_folder: str) -> tuple[str, str] | None:
-        if (account := unescape(account_folder)) and (user := unescape(user_folder)):
-            return account, user
-        sessions = f"{self.root}/users/{account_folder}/{user_folder}/sessions"
-        for name in names_in(self.disk, sessions) if "~" in account_folder + user_folder else ():
-            with suppress(NotADirectoryError):
-                if (meta := read_meta(self.disk, f"{sessions}/{name}")) and meta.owner:
-                    return meta.owner
-        return None
+    def archives(self, key: SessionKey) -> FileArchiveStore:
+        return FileArchiveStore(self._machine, key, session_dir(self.location, key))
 
-    def sessions(self, account: str, user: str, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
-        """Ids in order, each with the time of its last change."""
-        folder = f"{user_dir(self.root, account, user)}/sessions"
-        named = []
-        for name in names_in(self.disk, folder):
-            if id := unescape(name):
-                named.append((id, name))
-            elif "~" in name and (meta := read_meta(self.disk, f"{folder}/{name}")):
-                named.append((meta.session_id, name))
+    def reader(self, key: SessionKey) -> FolderReader:
+        return FolderReader(self._machine, key, session_dir(self.location, key))
+
+    def search_index(self, owner: UserKey) -> IndexFile:
+        return IndexFile(self._machine, user_dir(self.location, *owner))
+
+    @reports_disk_errors
+    def users(self) -> list[UserKey]:
+        folder = f"{self.location}/{USERS}"
+        owners = []
+        for account in names_in(self._disk, folder):
+            for user in names_in(self._disk, f"{folder}/{account}"):
+                owners.append(self._owner(account, user))
+        return [owner for owner in owners if owner]
+
+    @reports_disk_errors
+    def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
+        folder = f"{user_dir(self.location, *owner)}/sessions"
+        named = [(session_id_of(self._disk, folder, name) or "", name) for name in names_in(self._disk, folder)]
         found: list[tuple[str, float]] = []
         for id, name in sorted(named):
-            if id > after and len(found) != limit and (stamp := self.disk.stamp(f"{folder}/{name}/{META}")):
-                found.append((id, max(stamp[1], (self.disk.stamp(f"{folder}/{name}/{LOG}") or stamp)[1])))
+            if len(found) == limit:
+                break
+            meta = self._disk.stamp(f"{folder}/{name}/{META}") if id > after else None
+            if meta:
+                log = self._disk.stamp(f"{folder}/{name}/{LOG}") or meta
+                found.append((id, max(meta[1], log[1])))
         return found
 
-    def hint_name(self, key: SessionKey, kind: HintKind) -> str:
-        return f"{hashlib.blake2b(encode(key), digest_size=16).hexdigest()}.{kind}"
+    def keys(self) -> Iterator[SessionKey]:
+        with disk_errors():
+            for user_folder in self.root.user_folders():
+                yield from (place.key for place in self.root.places(user_folder) if place.key)
 
-    def has_hint(self, key: SessionKey, kind: HintKind) -> bool:
-        return self.disk.stamp(f"{self.hints_folder}/{self.hint_name(key, kind)}") is not None
+    @reports_disk_errors
+    def load(self, key: SessionKey, snapshot: Snapshot) -> None:
+        load_snapshot(self.root, key, snapshot, may_make_user=True)
 
-    def leave_hint(self, hint: Hint) -> None:
-        """Needs the session's lock."""
-        with self.holding_hint(hint):
-            pass
-
-    @contextmanager
-    def holding_hint(self, hint: Hint) -> Iterator[None]:
-        """Leaves it, and keeps it from being cleared meanwhile, even if there is no such session yet."""
-        name = self.hint_name(hint.key, hint.kind)
-        path = f"{self.hints_folder}/{name}"
-        while True:
-            if self.read_hint(name):
-                self.disk.sync_dir(self.hints_folder)
-            else:
-                replace_file(self.disk, path, document(hint))
-            with ExitStack() as stack:
-                try:
-                    held = stack.enter_context(locks.guard(self.machine, path, wait=True, is_file=True))
-                except FileNotFoundError:  # it was cleared just now
-                    continue
-                if held:
-                    yield
-                    return
-
-    def clear_hint(self, key: SessionKey, kind: HintKind, *, if_orphaned: bool = False) -> None:
-        """Needs the session's lock, unless it is only to go `if_orphaned`."""
-        path = f"{self.hints_folder}/{self.hint_name(key, kind)}"
-        with suppress(FileNotFoundError), locks.guard(self.machine, path, wait=False, is_file=True) as mine:
-            if mine and not if_orphaned:
-                self.disk.remove(path)
-            elif mine and not self.disk.stamp(f"{session_dir(self.root, key)}/{META}"):
-                self.sync_absence(key)
-                self.disk.remove(path)
-        if not if_orphaned:
-            self.disk.remove(f"{path}.tmp")
-
-    def sync_absence(self, key: SessionKey) -> None:
-        """Whoever deleted the session, or erased its user, may not have synced that yet."""
+    @reports_disk_errors
+    def erase_user(self, owner: UserKey) -> None:
         try:
-            self.disk.sync_dir(os.path.dirname(session_dir(self.root, key)))
-        except FileNotFoundError:
-            with suppress(FileNotFoundError):
-                self.disk.sync_dir(self.root)
-                self.disk.sync_dir(os.path.dirname(user_dir(self.root, key.account, key.user)))
+            erasures.erase(self.root, owner)
+        except Overloaded as error:  # which would say that nothing was done
+            raise Unavailable(f"the erasure may be unfinished: {error.message}") from None
 
-    def hint_names(self) -> list[str]:
-        return [name for name in names_in(self.disk, self.hints_folder) if name.endswith((".work", ".idle"))]
+    @reports_disk_errors
+    def sweep(self) -> None:
+        self.root.trash.empty()
+        erasures.finish_abandoned(self.root)
 
-    def read_hint(self, name: str) -> Hint | None:
-        return read_document(read_optional(self.disk, f"{self.hints_folder}/{name}") or b"", Hint)
+    @reports_disk_errors
+    def hints(self) -> list[Hint]:
+        return self.root.hints.all()
 
-    def throw_away(self, folder: str) -> None:
-        """The rename is the moment of deletion, and needs no free space. A sweep finishes what a crash leaves.
+    @reports_disk_errors
+    def hint_changed(self, name: str) -> Hint | None:
+        return self.root.hints.read_again(name)
 
-        The caller holds the folder's guard, which keeps the sweep away meanwhile.
-        """
-        path = f"{self._trash}/{self.clock.nonce()}"
-        self.disk.rename(folder, path)
-        self.disk.sync_dir(self._trash)
-        self.disk.sync_dir(os.path.dirname(folder))
-        self.disk.remove(path)
-        self.disk.sync_dir(self._trash)
+    def watch_of_hints(self) -> Watchable:
+        return Watchable(self.root.hints.folder, hints.ENDINGS)
 
-    @contextmanager
-    def scratch(self) -> Iterator[str]:
-        """A folder to build something in. Unless it is renamed away, it is trash."""
-        path = f"{self._trash}/{self.clock.nonce()}"
-        with locks.guard(self.machine, self._trash, wait=True):
-            self.disk.make_dir(path)
-            lock = self.disk.open_dir(path)
-            lock.try_lock()
-        try:
-            yield path
-        finally:
-            locks.release(lock)
-            self.disk.remove(path)
+    def watch_of_archive(self, key: SessionKey, number: int) -> Watchable:
+        archives = Archives(self._machine, session_dir(self.location, key))
+        return Watchable(archives.path(number), (OVERVIEW, DONE, FAILED))
 
-    def empty_trash(self) -> None:
-        if not names_in(self.disk, self._trash):
-            return
-        with locks.guard(self.machine, self._trash, wait=False) as locked:
-            names = names_in(self.disk, self._trash) if locked else []
-        self.disk.sync_dir(self._trash)  # or a power loss could bring a session back with half of its files
-        for name in names:
-            path = f"{self._trash}/{name}"
-            with suppress(FileNotFoundError), locks.guard(self.machine, path, wait=False) as abandoned:
-                if abandoned:
-                    self.disk.remove(path)
-        self.disk.sync_dir(self._trash)
+    def checks(self, ask: AskSession, *, repairing: bool) -> Iterator[Check]:
+        from turnkeep.core.store.files.checks import checks_of  # only the doctor needs these
 
-    def _make_dirs(self, path: str) -> None:
-        if not self.disk.stamp(path):
-            self._make_dirs(os.path.dirname(path))
-            ensure_dir(self.disk, path)
-        else:  # whoever made it may have died before syncing it. If it is not ours, its parent may refuse.
-            try:
-                self.disk.sync_dir(os.path.dirname(path))
-            except OSError as error:
-                if error.errno == errno.EIO:
-                    raise
+        return checks_of(self.root, ask, repairing=repairing)
+
+    def _owner(self, account_folder: str, user_folder: str) -> UserKey | None:
+        """One whose name is too long to be spelled out is known by their sessions alone."""
+        account = unescape(account_folder)
+        user = unescape(user_folder)
+        if account and user:
+            return UserKey(account, user)
+        if "~" not in account_folder + user_folder:
+            return None
+        sessions = f"{self.location}/{USERS}/{account_folder}/{user_folder}/sessions"
+        for name in names_in(self._disk, sessions):
+            with suppress(NotADirectoryError):
+                meta = read_meta(self._disk, f"{sessions}/{name}")
+                if meta and meta.owner:
+                    return UserKey(*meta.owner)
+        return None

@@ -8,10 +8,10 @@ from contextlib import nullcontext, suppress
 import pytest
 
 from support.daemon import eventually
+from support.probes import Probe
 from support.stores import Crash, cli, fill, on_hooked_disk, traces
 from support.summaries import user
-from turnkeep import Runtime, TurnkeepError, erasing
-from turnkeep.actors.messages import Inspect
+from turnkeep import Runtime, TurnkeepError
 from turnkeep.core.errors import SessionNotFound
 
 IDLE = {"idle_timeout_seconds": 3600}
@@ -70,7 +70,7 @@ def test_a_crash_at_any_step_leaves_all_or_is_finished(tmp_path):
             runtime.erase_user("zelda")
             break
         with Runtime(data, summarise=False) as runtime:
-            erasing.finish_pending(runtime.engine)
+            runtime.engine.store.sweep()
             assert len(runtime.sessions(user="zelda")) == (0 if changes else 2)
         if changes:
             assert_erased(data)
@@ -97,9 +97,9 @@ def test_finishing_spares_what_the_user_has_written_since(data):
         runtime.erase_user("zelda")
     with Runtime(data, summarise=False) as runtime:
         session = fill(runtime.session("one", user="zelda"), "new", turns=1, wait=False)
-        erasing.finish_pending(runtime.engine)
+        runtime.engine.store.sweep()
         assert len(list(session.history())) == 5
-        assert runtime.engine.store.has_hint(session.key, "work")
+        assert runtime.engine.store.session(session.key).has_hint("work")
     assert traces(data, "secret") == []
 
 
@@ -159,15 +159,15 @@ def test_a_session_caught_by_an_erasure_is_gone_and_starts_afresh(data, goes_on_
         session, erasures = host.session("s", user="zelda"), []
         session.append(user("secret"))
 
-        def operation(files):
-            files.save_meta(files.meta)
+        def operation(held):
+            held.store.save_meta(held.state.version, held.state.meta)
             erasures.append(pool.submit(other.erase_user, "zelda"))
-            eventually(lambda: not os.path.exists(files.folder))
+            eventually(lambda: not os.path.exists(held.store.folder))
             if goes_on_writing:
-                files.save_meta(files.meta)
+                held.store.save_meta(held.state.version, held.state.meta)
 
         with pytest.raises(SessionNotFound) if goes_on_writing else nullcontext():
-            host.engine.ask(session.key, Inspect(operation))
+            host.engine.ask(session.key, Probe(operation))
         erasures[0].result()
         session.append(user("new"))
         assert list(session.history()) == list(other.session("s", user="zelda").history()) == user("new")

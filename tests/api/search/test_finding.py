@@ -8,6 +8,7 @@ from support import corpus
 from support.chat import call, reply, result, system, user
 from turnkeep import Runtime
 from turnkeep.core.errors import Closed, SessionNotFound
+from turnkeep.core.keys import UserKey
 from turnkeep.core.requests import Search
 from turnkeep.core.search import ranking
 
@@ -219,7 +220,7 @@ def test_the_asking_sessions_live_messages_are_left_out(runtime):
     session.commit()
     session.append([user("walrus live")] * 100)
     runtime.session("other").append(user("walrus elsewhere"))
-    hits = runtime.engine.search("default", "default", Search(q="walrus", asking_session_id="s"))
+    hits = runtime.engine.ask_user(UserKey("default", "default"), Search(q="walrus", asking_session_id="s"))
     assert {hit.snippet for hit in hits} == {"walrus archived", "walrus elsewhere"}
 
 

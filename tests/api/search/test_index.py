@@ -12,10 +12,11 @@ import pytest
 
 from support.chat import call, reply, result, turns, user
 from support.daemon import eventually
-from turnkeep import Runtime
-from turnkeep.core.search import indexer as following
+from turnkeep import Runtime, index_upkeep
+from turnkeep.core.keys import UserKey
 from turnkeep.core.search import passages, ranking
-from turnkeep.search import upkeep
+from turnkeep.core.search.indexer import Indexer
+from turnkeep.core.store.files import index as index_file
 
 SECRET = "zq7xkw9vjp"
 
@@ -63,7 +64,8 @@ def test_appends_make_no_index_and_a_search_makes_a_private_one(runtime, index):
     session = runtime.session("s")
     session.append(turns(3))
     session.commit().wait()
-    runtime.engine.supervisor.swept()
+    for listener in runtime.engine.supervisor.on_sweep:
+        listener()
     assert not index.exists()
     assert runtime.search("reply")
     assert [path.stat().st_mode & 0o777 for path in index.parent.glob("index*")] == [0o600]
@@ -83,15 +85,15 @@ def test_a_sweep_reads_ahead_but_leaves_a_huge_output_to_the_search(runtime, ind
     session.append(user())
     assert session.search("question")
     session.append([*turns(150), call("c"), result("c", "row " * 100_000 + "walrus")])
-    follower = following.Follower(runtime.engine.supervisor, "default", "default", in_background=True)
-    assert len(list(upkeep._slices([follower]))) > 3
+    indexer = Indexer(runtime.engine.store, runtime.engine.ask, UserKey("default", "default"), in_background=True)
+    assert len(list(index_upkeep._slices([indexer]))) > 3
     assert indexed == list(range(1, 303))
     assert len(session.search("walrus")) == 1
     assert indexed == list(range(1, 304))
 
 
 def test_quiet_sessions_are_not_opened_yet_their_next_message_is_seen(data, monkeypatch):
-    monkeypatch.setattr(following, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(index_file, "QUIET_SECONDS", 0)
     with Runtime(data, summarise=False) as writer:
         for n in range(40):
             for _ in range(3):  # so that the log has spare room, and an append leaves its size alone

@@ -5,7 +5,7 @@ from support.chat import archive_folder, call, reply, result, text_of, user
 from support.fake_model import FakeModel
 from turnkeep import Runtime
 from turnkeep.core.archive.coverage import Done
-from turnkeep.core.search import indexer as following
+from turnkeep.core.store.files import index as index_file
 from turnkeep.core.store.files.lines import document, read_document
 
 KEY = "sk-ant-" + "a1B2c3D4e5F6g7H8i9J0k1L2"
@@ -85,7 +85,7 @@ def test_a_later_done_supersedes_the_archives_that_it_covers(runtime, data):
 
 
 def test_summarising_again_replaces_them(runtime, model, monkeypatch):
-    monkeypatch.setattr(following, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(index_file, "QUIET_SECONDS", 0)
     session = runtime.session("s")
     commits = [commit(session, word) for word in ("tea", "jam")]
     commits[-1].wait()

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.daemon import Daemon, eventually, refusal, result, session_path
+from support.probes import Probe
 from turnkeep import InvalidArgument, Overloaded, Runtime
-from turnkeep.actors.messages import Inspect
 from turnkeep.server import limits
 
 MIB = 2**20
@@ -121,7 +121,7 @@ def stuck(data, session_id):
     """Holds the session's lock, as another process may."""
     held, done = threading.Event(), threading.Event()
     with Runtime(data, summarise=False) as runtime, ThreadPoolExecutor(1) as pool:
-        pool.submit(runtime.backend.ask, runtime.session(session_id).key, Inspect(lambda _: (held.set(), done.wait())))
+        pool.submit(runtime.backend.ask, runtime.session(session_id).key, Probe(lambda _: (held.set(), done.wait())))
         assert held.wait(60)
         try:
             yield

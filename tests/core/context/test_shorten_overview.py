@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from support.summaries import chat, job, ledger, reply, step, user
 from turnkeep.core.context.shorten.overview import shorten_checkpoint, shorten_overview
 from turnkeep.core.messages import tokens
-from turnkeep.core.messages.message import Stored
+from turnkeep.core.messages.message import StoredOutput
 from turnkeep.core.summary.builtin import BuiltinSummariser
 
 
@@ -58,7 +58,7 @@ def test_values_that_the_context_shows_are_not_repeated():
 
 def test_values_of_a_stored_output_join_the_ledger():
     call, result = chat(step("dump", {}, "a preview"))
-    stored = replace(result, stored=(Stored("tr_2_0000aaaa", 0, (99_000,), ("deep_value_42",)),))
+    stored = replace(result, stored=(StoredOutput("tr_2_0000aaaa", 0, (99_000,), ("deep_value_42",)),))
     assert "deep_value_42" in ledger(shorten_overview("", [stored, call], [], 300, 100))
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.conversations import WORDS
-from turnkeep.core.context.shorten.text import clip, shorten_line, shorten_text
+from turnkeep.core.context.shorten.text import shorten_end, shorten_line, shorten_text
 from turnkeep.core.messages import tokens
 
 NOTICE = "[… the whole is in tr_7 …]"
@@ -56,7 +56,7 @@ def test_an_excerpt_fits_and_is_whole_or_says_so(text, budget, values):
     assert result == text or NOTICE in result
 
 
-@pytest.mark.parametrize("shorten", [clip, shorten_line])
+@pytest.mark.parametrize("shorten", [shorten_end, shorten_line])
 def test_a_shortened_line_shows_an_ellipsis(shorten):
     result = shorten(TEXT, 30)
     assert result.startswith(ORDERS[0])

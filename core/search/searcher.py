@@ -1,34 +1,34 @@
-"""Search over histories and memories."""
+"""Answering a search: bring the user's index up to date, rank what matches, and make hits of the best."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from turnkeep.actors.messages import Inspect
-from turnkeep.actors.supervisor import Supervisor
-from turnkeep.core.errors import Closed, Damaged
-from turnkeep.core.keys import SessionKey
-from turnkeep.core.requests import Search
+from turnkeep.core.errors import Damaged
+from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.requests import Describe, Search
 from turnkeep.core.results import Hit
 from turnkeep.core.search import query, ranking, uris
-from turnkeep.core.search.indexer import Follower
+from turnkeep.core.search.index import Cursor, Index, NoSuchUser, Source, Span, unpack
+from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.search.snippets import snippet
-from turnkeep.core.store.files.index import Cursor, Index, Source, Span, unpack
-from turnkeep.search.upkeep import Upkeep
+from turnkeep.core.store.interface import AskSession, Store
 
 R = TypeVar("R")
 
 
 class Searcher:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._upkeep = Upkeep(supervisor)
-        self._closed = False
+    """`before_search` is told whose index is about to be read, and may refuse by raising."""
 
-    def search(self, account: str, user: str, request: Search) -> list[Hit]:
+    def __init__(self, store: Store, ask: AskSession, before_search: Callable[[UserKey], None]) -> None:
+        self._store = store
+        self._ask = ask
+        self._before_search = before_search
+
+    def search(self, owner: UserKey, request: Search) -> list[Hit]:
         asked = query.parse(request.q)
         if request.session_id is not None:  # a missing session is an error
-            self._supervisor.ask(SessionKey(account, user, request.session_id).checked(), Inspect(lambda _: None))
+            self._ask(owner.session(request.session_id).checked(), Describe())
 
         def look(index: Index, cursors: dict[str, Cursor]) -> list[Hit]:
             scopes = [_scope(kind == "memory", cursors, request) for kind in dict.fromkeys(request.kinds)]
@@ -37,44 +37,35 @@ class Searcher:
             for score, id, weights in sorted(found, key=lambda one: -one.score)[: request.limit]:
                 source, text = index.passage(id)
                 shown = text if source.memory_type else snippet(text, weights)
-                hits.append(_hit(SessionKey(account, user, index.session_id(id)), id, source, shown, score))
+                hits.append(_hit(owner.session(index.session_id(id)), id, source, shown, score))
             return hits
 
-        return self._read(account, user, request.session_id, look)
+        return self._read(owner, request.session_id, look)
 
-    def memories(self, account: str, user: str, session_id: str | None = None) -> list[Hit]:
+    def memories(self, owner: UserKey, session_id: str | None = None) -> list[Hit]:
         """All that a user has, or all from one session, newest first."""
 
         def look(index: Index, cursors: dict[str, Cursor]) -> list[Hit]:
             hits = [
-                _hit(SessionKey(account, user, session), id, source, text, 1)
+                _hit(owner.session(session), id, source, text, 1)
                 for session, cursor in cursors.items()
                 if cursor.memories
                 for id, source, text in index.passages(Span.of(True, cursor.number))
             ]
             return sorted(hits, key=lambda hit: hit.created_at)[::-1]
 
-        return self._read(account, user, session_id, look)
-
-    def close(self) -> None:
-        self._closed = True
-        self._upkeep.close()
+        return self._read(owner, session_id, look)
 
     def _read(
-        self, account: str, user: str, session_id: str | None, look: Callable[[Index, dict[str, Cursor]], list[R]]
+        self, owner: UserKey, session_id: str | None, look: Callable[[Index, dict[str, Cursor]], list[R]]
     ) -> list[R]:
-        if self._closed:
-            raise Closed("this runtime is closed")
-        self._upkeep.searched(account, user)
-        follower = Follower(self._supervisor, account, user)
-        try:
-            with suppress(Damaged, FileNotFoundError):
-                return follower.read(session_id, look)
-            return follower.read(session_id, look)
-        except FileNotFoundError:
-            if self._supervisor.store.disk.stamp(follower.file.sessions_folder):
-                raise
-            return []
+        self._before_search(owner)
+        indexer = Indexer(self._store, self._ask, owner)
+        with suppress(Damaged, NoSuchUser):  # a damaged index is gone now, and an erased user may have come back
+            return indexer.read(session_id, look)
+        with suppress(NoSuchUser):
+            return indexer.read(session_id, look)
+        return []
 
 
 def _scope(memory: bool, cursors: dict[str, Cursor], request: Search) -> ranking.Scope | None:
@@ -82,7 +73,8 @@ def _scope(memory: bool, cursors: dict[str, Cursor], request: Search) -> ranking
     if not count:
         return None
     scope = ranking.Scope(Span.of(memory, cursors[request.session_id].number if request.session_id else None), count)
-    if asking := cursors.get(request.asking_session_id or ""):
+    asking = cursors.get(request.asking_session_id or "")
+    if asking:
         carried = frozenset(Span.of(False, asking.number, first=seq).first for seq in asking.carried)
         return scope._replace(left_out=Span.of(False, asking.number, first=asking.archived + 1), also_left_out=carried)
     return scope

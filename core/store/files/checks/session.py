@@ -2,60 +2,77 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
-from turnkeep.actors import messages as m
 from turnkeep.core import requests
 from turnkeep.core.archive.coverage import DAMAGED_DONE, GapFields
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.messages.message import Message
-from turnkeep.core.operations.append import hint_idle
+from turnkeep.core.store import troubles
 from turnkeep.core.store.files import ids
+from turnkeep.core.store.files.checks.read_only import LookingDisk
+from turnkeep.core.store.files.checks.unreadable import or_unreadable
 from turnkeep.core.store.files.disk import Machine, read_optional
-from turnkeep.core.store.files.layout import LOG, META, REASONING
-from turnkeep.core.store.files.lines import Scan, scan
+from turnkeep.core.store.files.layout import HISTORY, LOG, META, REASONING, session_dir
 from turnkeep.core.store.files.meta import read_meta
-from turnkeep.core.store.files.outputs import ToolResults
-from turnkeep.core.store.files.session import SessionFiles
-from turnkeep.core.store.files.store import Store
-from turnkeep.engine import Engine
-from turnkeep.maintenance import mending
-from turnkeep.maintenance.findings import RESTORE, Trouble, note
-from turnkeep.maintenance.read_only import LookingDisk
+from turnkeep.core.store.files.outputs import Outputs
+from turnkeep.core.store.files.recovery import Scan, scan
+from turnkeep.core.store.files.root import Root
+from turnkeep.core.store.files.session_store import FileSessionStore
+from turnkeep.core.store.interface import AskSession
+from turnkeep.core.store.records import HintKind
+from turnkeep.core.store.troubles import Trouble, note
+
+RESTORE = "Restore the session's folder from a backup, if you have one. The rest of the session works."
 
 _ATTEMPTS = 3
 
 
 class SessionCheck:
-    def __init__(self, engine: Engine, key: SessionKey) -> None:
-        self._engine, self._key = engine, key
-        self.messages = self.archives = 0
+    """A Check. It reads the folder for itself, since an actor would trust what it remembers."""
+
+    def __init__(self, root: Root, key: SessionKey, ask: AskSession) -> None:
+        self._root = Root(root.path, Machine(LookingDisk()))
+        self._key = key
+        self._ask = ask
+        self.where = session_dir(root.path, key)
+        self.sessions = 1
+        self.messages = 0
+        self.archives = 0
 
     def troubles(self) -> list[Trouble]:
-        """Raises SessionNotFound."""
+        return or_unreadable(self.where, self._look)
+
+    def _look(self) -> list[Trouble]:
         for _ in range(_ATTEMPTS):
-            store = Store(self._engine.store.root, Machine(LookingDisk()))
-            self._files = files = SessionFiles(store, self._key)
-            if not any(store.disk.stamp(f"{files.folder}/{name}") for name in (META, LOG, "history")):
+            self._files = files = FileSessionStore(self._root, self._key)
+            if not any(files.disk.stamp(f"{files.folder}/{name}") for name in (META, LOG, HISTORY)):
                 return []  # it is being made, or was just deleted
-            self._named: set[str] = set()
-            self._lost = False
+            self._named: set[str] = set()  # the stored outputs that messages name
+            self._lost = False  # whether messages may have been
             try:
-                files.lock()
+                files.begin()
                 found = [*self._log(), *self._unsettled(), *self._hints(), *self._leftovers()]
-                results, meta = files.results.ids(), read_meta(files.disk, files.folder)
+                outputs = files.outputs.ids()
+                before = read_meta(files.disk, files.folder)
             finally:
                 files.forget()
-            self.messages, self.archives = files.head, files.coverage.count
-            found += [*self._archives(), *self._markers(), *self._references(files.live.messages)]
-            found += self._orphans(results)
+            self.messages = files.state.head
+            self.archives = files.state.coverage.count
+            found += [*self._archives(), *self._markers(), *self._references(files.state.live.messages)]
+            found += self._orphans(outputs)
             after = read_meta(files.disk, files.folder)
-            if (meta and meta.incarnation) == (after and after.incarnation):
+            if (before and before.incarnation) == (after and after.incarnation):
                 return found
-        return [note(files.folder, "The session was rewound or deleted again and again, so it was not checked.")]
+        return [note(self.where, "The session was rewound or deleted again and again, so it was not checked.")]
 
-    def _mend(self, repair: Callable[[SessionFiles], object]) -> Callable[[], object]:
-        return partial(self._engine.ask, self._key, m.Inspect(repair))
+    def _repair(self, message: requests.Ask[Any]) -> Callable[[], object]:
+        return partial(self._ask, self._key, message)
+
+    def _has_readable_hint(self, kind: HintKind) -> bool:
+        hints = self._root.hints
+        return hints.read(hints.name(self._key, kind)) is not None
 
     def _gap(self, where: str, gap: GapFields) -> Trouble:
         _, cause, first, last = gap
@@ -66,7 +83,7 @@ class SessionCheck:
         return Trouble(where, f"{which} missing, or changed since the checksum was written.", RESTORE)
 
     def _log(self) -> Iterator[Trouble]:
-        files, repair = self._files, self._mend(mending.repair_log)
+        files, repair = self._files, self._repair(troubles.RepairLog())
         log, meta = f"{files.folder}/{LOG}", read_meta(files.disk, files.folder)
         if not meta:
             yield Trouble(
@@ -75,19 +92,19 @@ class SessionCheck:
                 "Write the default ones. Set the session's token budget and policies again.",
                 repair,
             )
-        for gap in files.gaps:
+        for gap in files.state.gaps:
             fields = (gap.where, gap.cause, gap.first_seq, gap.last_seq)
             if gap.where == LOG and "missing" in gap.cause:
                 yield self._gap(log, fields)
-            elif gap.where == LOG and fields in files.meta.gaps:
+            elif gap.where == LOG and fields in files.state.meta.gaps:
                 self._lost = True
                 yield note(log, "Unreadable bytes were once set aside, in damaged/. They may have been a message.")
             elif meta and fields in meta.gaps:
                 yield note(f"{files.folder}/{gap.where}", f"Earlier damage is on record: {gap.cause}.")
         if not files.disk.stamp(log):
             return
-        found = scan(read_optional(files.disk, log) or b"", may_be_torn=True) if files.needs_repair else Scan()
-        if found.damage:
+        found = scan(read_optional(files.disk, log) or b"", may_be_torn=True) if files.state.needs_repair else Scan()
+        if found.damaged_places:
             self._lost = True
             yield Trouble(log, "The live log has lines that cannot be read.", "Set them aside in damaged/.", repair)
         elif found.torn:
@@ -97,28 +114,31 @@ class SessionCheck:
                 "Set that aside in damaged/.",
                 repair,
             )
-        elif files.needs_repair and meta:
+        elif files.state.needs_repair and meta:
             yield Trouble(log, "A commit or a write was cut short.", "Write the live log afresh.", repair)
-        for seq in sorted(set(files.newest_archive.carry) - {message.seq for message in files.live.messages}):
+        for seq in sorted(
+            set(files.state.newest_archive.carry) - {message.seq for message in files.state.live.messages}
+        ):
             yield Trouble(
                 log,
                 f"Message {seq}, which is pinned or the anchor of a cut Turn, is not in the live log.",
                 "Copy it back from its archive.",
-                self._mend(mending.restore_carried),
+                self._repair(troubles.RestoreCarried()),
             )
 
     def _unsettled(self) -> Iterator[Trouble]:
-        archives, unsettled = self._files.archives, self._files.coverage.unsettled
+        archives, unsettled = self._files.archives, self._files.state.coverage.unsettled
         for archive in unsettled:
             if archive.invalid:
-                again = partial(self._engine.ask, self._key, requests.Retry(from_archive=archive_id(archive.number)))
+                again = self._repair(requests.Retry(from_archive=archive_id(archive.number)))
                 yield Trouble(
                     archives.path(archive.number),
                     "Its overview or its .done is missing or damaged.",
                     "Have it summarised again. Until then its messages are in context, raw.",
                     again,
                 )
-        if unsettled and (failure := unsettled[0].failure):
+        failure = unsettled[0].failure if unsettled else None
+        if failure:
             yield Trouble(
                 archives.path(unsettled[0].number),
                 f"Summarising it has failed: {failure.cause}.",
@@ -132,38 +152,37 @@ class SessionCheck:
             )
 
     def _hints(self) -> Iterator[Trouble]:
-        files, store, trigger = self._files, self._files.store, self._files.trigger
-        if files.coverage.unsettled and not store.read_hint(store.hint_name(self._key, "work")):
+        files = self._files
+        if files.state.coverage.unsettled and not self._has_readable_hint("work"):
             yield Trouble(
                 files.folder,
                 "It has archives to summarise, but no hint in unsettled/ says so.",
                 "Leave the hint.",
-                self._mend(mending.leave_work_hint),
+                self._repair(troubles.LeaveHint("work")),
             )
-        timeout = trigger.policy.idle_timeout_seconds if trigger else 0
-        due = trigger and timeout and trigger.is_due(files.live, files.head - files.archived, timeout)
-        if due and not store.read_hint(store.hint_name(self._key, "idle")):
+        if files.state.commits_when_idle and not self._has_readable_hint("idle"):
             yield Trouble(
                 files.folder,
                 "It has an idle commit coming, but no hint in unsettled/ says so.",
                 "Leave the hint.",
-                self._mend(hint_idle),
+                self._repair(troubles.LeaveHint("idle")),
             )
 
     def _leftovers(self) -> Iterator[Trouble]:
         files = self._files
-        if files.archives.has_staging:
+        if files.has_unfinished_archive():
             yield Trouble(
                 files.archives.folder,
                 "A crash has left half an archive, which was never in use.",
                 "Remove it.",
-                self._mend(mending.discard_staging),
+                self._repair(troubles.RemoveUnfinishedArchive()),
             )
-        if (listed := files.archives.count_by_listing()) > files.coverage.count:
+        listed = files.archives.count_by_listing()
+        if listed > files.state.coverage.count:
             self._lost = True
             yield Trouble(
                 files.archives.path(listed),
-                f"It is not read: {archive_id(files.coverage.count + 1)} is missing before it.",
+                f"It is not read: {archive_id(files.state.coverage.count + 1)} is missing before it.",
                 RESTORE,
             )
         unindexed: list[int] = []
@@ -172,13 +191,14 @@ class SessionCheck:
             unindexed.append(number)
             return ()
 
-        ids.IdIndex(files.disk, files.folder, files.coverage.count, read)
-        if 1 in unindexed and files.disk.stamp(path := f"{files.folder}/{ids.FILE}"):
+        ids.IdIndex(files.disk, files.folder, files.state.coverage.count, read)
+        path = f"{files.folder}/{ids.FILE}"
+        if 1 in unindexed and files.disk.stamp(path):
             yield Trouble(
                 path,
                 "The index of message ids is damaged.",
                 "Remove it. It is made again when needed.",
-                self._mend(mending.remove_id_index),
+                self._repair(troubles.DropDerived()),
             )
 
     def _archives(self) -> Iterator[Trouble]:
@@ -199,17 +219,17 @@ class SessionCheck:
     def _markers(self) -> Iterator[Trouble]:
         """Every settled archive lies in the coverage of a good `.done`."""
         files, archives = self._files, self._files.archives
-        unsettled = {archive.number for archive in files.coverage.unsettled}
+        unsettled = {archive.number for archive in files.state.coverage.unsettled}
         covered_from, found = self.archives + 1, []
         for number in (number for number in range(self.archives, 0, -1) if number not in unsettled):
-            path, mend = archives.path(number), self._mend(partial(mending.rewrite_old_overview, number))
-            if files.disk.stamp(f"{path}/{REASONING}") and not files.store.has_hint(self._key, "work"):
+            path, repair = archives.path(number), self._repair(troubles.RewriteOverview(number))
+            if files.disk.stamp(f"{path}/{REASONING}") and not files.has_hint("work"):
                 found.append(
                     Trouble(
                         path,
                         "It is covered, but still holds private reasoning.",
                         "Remove that.",
-                        self._mend(partial(mending.remove_reasoning, number)),
+                        self._repair(troubles.TidyArchive(number)),
                     )
                 )
             if number >= covered_from:
@@ -221,7 +241,7 @@ class SessionCheck:
                         path,
                         "Its .done is missing or damaged, and no later one covers it.",
                         "Write it again, with a built-in overview if its own is gone.",
-                        mend,
+                        repair,
                     )
                 )
                 continue
@@ -232,10 +252,11 @@ class SessionCheck:
                         path,
                         "Its overview is missing or damaged. Contexts use a later one.",
                         "Write a new one with the built-in summariser.",
-                        mend,
+                        repair,
                     )
                 )
-            if missing := max(0, done.memories - len(archives.memories(number))):
+            missing = done.memories - len(archives.memories(number))
+            if missing > 0:
                 found.append(
                     Trouble(
                         path,
@@ -249,7 +270,7 @@ class SessionCheck:
         for message in messages:
             for id in [stored.id for stored in message.stored if stored.id not in self._named]:
                 self._named.add(id)
-                results = ToolResults(self._files.disk, self._files.folder)  # a new one remembers no equal output
+                results = Outputs(self._files.disk, self._files.folder)  # a new one remembers no equal output
                 try:
                     results.read(results.meta(id))
                 except (Damaged, NotFound):
@@ -262,7 +283,7 @@ class SessionCheck:
 
     def _orphans(self, results: list[tuple[int, str]]) -> Iterator[Trouble]:
         for seq, id in results:
-            path = f"{self._files.results.folder}/{id}"
+            path = f"{self._files.outputs.folder}/{id}"
             if id not in self._named and self._lost:
                 yield note(path, "No message names this stored result. It is kept, as it may be a lost message's.")
             elif id not in self._named:
@@ -270,5 +291,5 @@ class SessionCheck:
                     path,
                     "No message names this stored result: a crash came between the two.",
                     "Remove it.",
-                    self._mend(partial(mending.remove_orphan, seq, id)),
+                    self._repair(troubles.RemoveOrphan(seq, id)),
                 )

@@ -1,0 +1,53 @@
+"""What an actor knows of the runtime around it. The supervisor provides it, and no actor knows more of that."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pydantic import PositiveFloat
+
+from turnkeep.actors import messages as m
+from turnkeep.actors.actor import Actor
+from turnkeep.actors.scheduler import Scheduler
+from turnkeep.actors.tally import Tally
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.policies import Positive, Request
+from turnkeep.core.store.interface import AskSession, Store
+from turnkeep.core.summary.summariser import Summariser
+
+RETRY_SECONDS = 1  # after an error, until the actor is reminded of its work
+
+
+class Options(Request):
+    """How a runtime uses threads and memory. docs/python.md describes each."""
+
+    summarise: bool = True  # False: do no background work, and leave it all to another runtime
+    adopt: bool = True  # False: work only on the sessions that this runtime is asked about
+    extraction_token_budget: int | None = None
+    sweep_seconds: PositiveFloat | None = 30
+    watch: bool = True
+    max_resident: Positive = 128
+    retire_after_seconds: float = 300
+    mailbox_limit: Positive = 256
+    ask_timeout_seconds: PositiveFloat = 60
+
+
+class Services(Protocol):
+    store: Store
+    summariser: Summariser
+    options: Options
+    scheduler: Scheduler
+    tally: Tally
+    on_removed: list[Callable[[SessionKey, AskSession | None], object]]
+    on_sweep: list[Callable[[], object]]
+
+    def ask_archiver(self, key: SessionKey, message: m.ChangeArchives) -> None: ...
+    def tell_archiver(self, key: SessionKey, message: m.Work) -> None: ...
+    def tell_session(self, key: SessionKey, message: m.Reconcile, *, wake: bool = True) -> bool: ...
+    def tell_recovery(self, message: m.Reminder) -> None: ...
+    def tell(self, actor: Actor, message: object) -> None: ...
+    def wake(self, key: SessionKey) -> bool: ...
+    def emit(self, event: m.SessionEvent) -> None: ...
+    def chunk_tokens(self) -> int: ...
+    def resident(self) -> list[SessionKey]: ...
+    def retire_idle(self) -> None: ...
+    def retire_archiver(self, key: SessionKey) -> None: ...

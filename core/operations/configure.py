@@ -1,0 +1,47 @@
+"""Making a session, and changing its settings."""
+
+from msgspec.structs import replace
+
+from turnkeep.core import requests
+from turnkeep.core.commit.auto_commit import merged, trigger_of
+from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.operations.describe import info
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.policies import SessionConfig
+from turnkeep.core.results import SessionInfo
+from turnkeep.core.store.settings import to_store
+
+
+def open_session(session: OpenSession, request: requests.Open) -> SessionInfo:
+    """A missing session has been made already, with these settings, by the store's `begin`."""
+    if not session.is_new:
+        if request.create == "must":
+            id = session.key.id
+            raise AlreadyExists(f"session {id!r:.200} exists", resource=id, type="session")
+        _configure(session, merged(session.state.config, request.config))
+    return info(session.state)
+
+
+def _configure(session: OpenSession, config: SessionConfig) -> None:
+    store, state = session.store, session.state
+    fields = to_store(config, state.meta.config)
+    if fields == state.meta.config:
+        return
+    store.repair()
+    if config.auto_commit_policy and config.auto_commit_policy.idle_timeout_seconds:
+        store.leave_hint("idle")
+    meta = replace(state.meta, config=fields)
+    if _keeps_something_else(state.config, config):
+        meta = replace(meta, retention={})
+    store.save_meta(state.version, meta)
+    state.idle_hinted = False
+    session.effects.look_at(session.key)
+
+
+def _keeps_something_else(before: SessionConfig, after: SessionConfig) -> bool:
+    """Whether the next automatic commit will use a new retention, which then replaces that of the last commit."""
+    old = trigger_of(before)
+    new = trigger_of(after)
+    if new is None:
+        return False
+    return old is None or old.policy.retention() != new.policy.retention()

@@ -1,0 +1,60 @@
+"""From a request to the function that answers it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from turnkeep.core.keys import UserKey
+from turnkeep.core.operations import delete, placement, repairs, snapshots, stored_messages, tasks, timeline, unindexed
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.operations.table import OPERATIONS
+from turnkeep.core.operations.users import Sessions
+from turnkeep.core.requests import Ask, UserAsk
+from turnkeep.core.search.indexer import ReadUnindexed
+from turnkeep.core.store import troubles
+
+R = TypeVar("R")
+
+# The messages that only turnkeep's own tools send. They have no route, so they have no row in the table.
+_INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
+    ReadUnindexed: unindexed.read_unindexed,
+    delete.DeleteIfIdle: delete.delete_if_idle,
+    placement.ReadPlacement: placement.read_placement,
+    snapshots.CopyInto: snapshots.copy_into,
+    snapshots.TakeSnapshot: snapshots.take_snapshot,
+    stored_messages.FindMessage: stored_messages.find_message,
+    stored_messages.LocateMessage: stored_messages.locate_message,
+    stored_messages.ReadMessages: stored_messages.read_messages,
+    stored_messages.ReadOutline: stored_messages.read_outline,
+    stored_messages.ReadStoredArchive: stored_messages.read_stored_archive,
+    tasks.ListSessionTasks: tasks.list_session_tasks,
+    tasks.ReadSessionTask: tasks.read_session_task,
+    timeline.ReadTimeline: timeline.read_timeline,
+    troubles.DropDerived: repairs.drop_derived,
+    troubles.LeaveHint: repairs.leave_hint,
+    troubles.RemoveOrphan: repairs.remove_orphan,
+    troubles.RemoveUnfinishedArchive: repairs.remove_unfinished_archive,
+    troubles.RepairLog: repairs.repair_log,
+    troubles.RestoreCarried: repairs.restore_carried,
+    troubles.RewriteOverview: repairs.rewrite_overview,
+    troubles.TidyArchive: repairs.tidy_archive,
+}
+
+_FUNCTIONS: dict[type[Any], Callable[..., Any]] = {row.request: row.run for row in OPERATIONS} | _INTERNAL
+
+
+def run_on_session(session: OpenSession, request: Ask[R]) -> R:
+    answer: R = _function_for(request)(session, request)
+    return answer
+
+
+def run_for_user(sessions: Sessions, owner: UserKey, request: UserAsk[R]) -> R:
+    answer: R = _function_for(request)(sessions, owner, request)
+    return answer
+
+
+def _function_for(request: object) -> Callable[..., Any]:
+    """A route may parse into a subclass of a request, with fields of its own."""
+    for base in type(request).__mro__:
+        if base in _FUNCTIONS:
+            return _FUNCTIONS[base]
+    raise TypeError(f"no operation takes a {type(request).__name__}")

@@ -1,0 +1,54 @@
+"""Taking a session back to an earlier message."""
+
+from turnkeep.core import requests
+from turnkeep.core.archive.states import Removed
+from turnkeep.core.messages.message import Message
+from turnkeep.core.operations.describe import info
+from turnkeep.core.operations.history import message_named
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.results import SessionInfo
+from turnkeep.core.store.interface import SessionStore
+
+
+def rewind(session: OpenSession, request: requests.Rewind) -> SessionInfo:
+    store, state = session.store, session.state
+    seq = 0 if request.up_to_message_id is None else message_named(store, request.up_to_message_id).seq
+    store.repair()
+    if seq == state.head:  # this may be the retry of one that was cut short
+        store.remove_outputs(state.version, [id for at, id in store.outputs.ids() if at > seq])
+    else:
+        count = state.coverage.count
+        kept = archives_through(store, seq)
+        messages = live_after(store, kept, state.head) if kept < count else state.live.messages
+        with store.rewinding(state.version, kept, messages, seq):
+            if kept < count:
+                session.effects.change_archives(count, [Removed(number) for number in range(count, kept, -1)])
+    session.effects.messages_removed(all_of_them=False)
+    return info(state)
+
+
+def archives_through(store: SessionStore, seq: int) -> int:
+    """How many archives lie wholly at or before `seq`. A reset that ends there came after it."""
+    if seq == 0:
+        return 0
+    count = store.state.coverage.count
+    number = store.archives.holding(seq, count)
+    if number > count:
+        return count
+    meta = store.archives.meta(number)
+    return number if meta.last_seq == seq and not meta.reset else number - 1
+
+
+def live_after(store: SessionStore, kept: int, seq: int) -> list[Message]:
+    """The messages, through `seq`, that would be live if the session had only its first `kept` archives."""
+    archives = store.archives
+    count = store.state.coverage.count
+    last = archives.meta(kept)
+    found = {message.seq: message for message in store.state.live.messages}
+    with_carried = {archives.holding(at, kept) for at in last.carry if at not in found}
+    later = range(kept + 1, min(count, archives.holding(seq, count)) + 1)
+    for number in sorted({*with_carried, *later}):
+        for message in store.contents(number, reasoning=True).messages:
+            found.setdefault(message.seq, message)
+    carry = set(last.carry)
+    return [found[at] for at in sorted(found) if at <= seq and (at > last.last_seq or at in carry)]

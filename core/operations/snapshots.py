@@ -1,0 +1,116 @@
+"""Copying a session: into a fork, or out to another store.
+
+Only the live messages are read at once. Archives and stored outputs do not change until the incarnation does, so they
+are read as the snapshot is loaded, which need not keep the session waiting. The incarnation is checked again after
+that.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from turnkeep.core import requests
+from turnkeep.core.archive.coverage import MAX_GAPS
+from turnkeep.core.archive.states import Summary
+from turnkeep.core.errors import Stale
+from turnkeep.core.operations.history import message_named
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.operations.rewind import archives_through, live_after
+from turnkeep.core.store.interface import SessionReader, Store
+from turnkeep.core.store.records import HintKind, SessionMeta
+from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
+
+
+class TakeSnapshot(requests.Ask[Snapshot]):
+    """Of the whole session, to be loaded once its actor has moved on."""
+
+
+@dataclass(frozen=True)
+class CopyInto(requests.Ask[Snapshot]):
+    """Loads a snapshot into another store while the session waits. It is for one that is rewound too often to copy."""
+
+    destination: Store
+
+
+def fork(session: OpenSession, request: requests.Fork) -> None:
+    store, state = session.store, session.state
+    key = session.key.owner.session(request.session_id).checked()
+    seq = state.head if request.up_to_message_id is None else message_named(store, request.up_to_message_id).seq
+    kept = archives_through(store, seq) if seq < state.head else state.coverage.count
+    meta = SessionMeta(
+        session_id=key.id,
+        incarnation=session.clock.nonce(),
+        created_at=session.clock.now(),
+        config=state.meta.config,
+        archives=kept,
+        archived=store.archives.meta(kept).last_seq,
+        owner=(key.account, key.user),
+    )
+    source = _Source(session)
+    live = live_after(store, kept, seq)
+    store.fork(key.id, Snapshot(meta, live, source.archives(kept), source.outputs(seq), hints=(("work", 0),)))
+    session.effects.look_at(key)
+
+
+def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:
+    state = session.state
+    session.store.look_at_archives()
+    count = state.coverage.count
+    gaps = (*state.meta.gaps, *state.unsaved_gaps)[-MAX_GAPS:]
+    meta = replace(state.meta, archives=count, archived=state.archived, gaps=gaps)
+    hints: list[tuple[HintKind, float]] = []
+    if state.coverage.unsettled:
+        hints.append(("work", 0))
+    if state.commits_when_idle:
+        hints.append(("idle", state.last_message_at + state.idle_timeout))
+    source = _Source(session)
+    return Snapshot(
+        meta=meta,
+        live=list(state.live.messages),
+        archives=source.archives(count),
+        outputs=source.outputs(state.head),
+        set_aside=session.store.reader().set_aside(),
+        hints=tuple(hints),
+    )
+
+
+def copy_into(session: OpenSession, request: CopyInto) -> Snapshot:
+    snapshot = take_snapshot(session, TakeSnapshot())
+    request.destination.load(session.key, snapshot)
+    return snapshot
+
+
+class _Source:
+    """Reads the parts of a session that stay as they are now, from any thread."""
+
+    def __init__(self, session: OpenSession) -> None:
+        self._reader: SessionReader = session.store.reader()
+        self._incarnation = session.state.meta.incarnation
+        self._unsettled = {archive.number for archive in session.state.coverage.unsettled}
+
+    def archives(self, count: int) -> Iterator[ArchiveCopy]:
+        archives = self._reader.archives
+        for number in range(1, count + 1):
+            # Phase 2 may be writing to an unsettled archive. The copy takes none of that, and does its own.
+            is_settled = number not in self._unsettled
+            contents = archives.contents(number, reasoning=not is_settled)
+            done = archives.done(number) if is_settled else None
+            summary = None
+            if done:
+                summary = Summary(done, archives.overview(number, done) or "", tuple(archives.memories(number)))
+            messages = [*contents.carried, *contents.messages]
+            yield ArchiveCopy(archives.meta(number), messages, summary, contents.unreadable)
+        self._check_unchanged()
+
+    def outputs(self, through_seq: int) -> Iterator[Output]:
+        outputs = self._reader.outputs
+        for seq, id in outputs.ids():
+            if seq <= through_seq:
+                yield outputs.as_stored(id)
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        meta = self._reader.meta()
+        if meta is None or meta.incarnation != self._incarnation:
+            raise Stale("the session was rewound or deleted while it was being copied; try again")

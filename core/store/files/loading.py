@@ -1,0 +1,64 @@
+"""Making a session from a snapshot. It is built in the trash, and appears by one rename."""
+
+import errno
+import os
+from contextlib import ExitStack, suppress
+
+from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.keys import SessionKey, archive_id
+from turnkeep.core.store.files.archive_store import write_archive, write_summary
+from turnkeep.core.store.files.disk import Machine, write_file
+from turnkeep.core.store.files.layout import HISTORY, LOCK, LOG, META, session_dir
+from turnkeep.core.store.files.lines import documents
+from turnkeep.core.store.files.meta import write_meta
+from turnkeep.core.store.files.outputs import Outputs
+from turnkeep.core.store.files.root import Root
+from turnkeep.core.store.files.session import set_aside, without_batches
+from turnkeep.core.store.records import Hint
+from turnkeep.core.store.snapshot import Snapshot
+
+
+def load_snapshot(root: Root, key: SessionKey, snapshot: Snapshot, *, may_make_user: bool) -> None:
+    disk = root.disk
+    target = session_dir(root.path, key)
+    taken = AlreadyExists(f"session {key.id!r:.200} exists", resource=key.id, type="session")
+    if disk.stamp(target):
+        raise taken
+    with root.trash.scratch() as folder:
+        _write(root.machine, folder, snapshot)
+        if may_make_user:
+            root.make_sessions_folder(key.owner)
+        with ExitStack() as hints:
+            for kind, due in snapshot.hints:  # held, or they would be cleared as those of a session that is gone
+                hints.enter_context(root.hints.holding(Hint(key, kind, due)))
+            try:
+                disk.rename(folder, target)
+            except OSError as error:
+                if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise taken from None
+                raise
+        disk.sync_dir(os.path.dirname(target))
+        disk.sync_dir(os.path.dirname(folder))
+
+
+def _write(machine: Machine, folder: str, snapshot: Snapshot) -> None:
+    disk = machine.disk
+    history = f"{folder}/{HISTORY}"
+    disk.make_dir(history)
+    for number, archive in enumerate(snapshot.archives, 1):
+        path = f"{history}/{archive_id(number)}"
+        write_archive(machine, path, archive.meta, archive.messages)
+        if archive.summary:
+            write_summary(disk, path, archive.summary)
+        if archive.unreadable:
+            set_aside(machine, folder, [b"\n".join(archive.unreadable)])
+    disk.sync_dir(history)
+    Outputs(disk, folder).write(snapshot.outputs)
+    set_aside(machine, folder, snapshot.set_aside)
+    write_file(disk, f"{folder}/{LOG}", documents(without_batches(snapshot.live)))
+    write_file(disk, f"{folder}/{LOCK}", b"")  # or it could not be deleted from a full disk
+    write_meta(disk, folder, snapshot.meta)
+    if snapshot.changed_at is not None:
+        for name in (LOG, META):
+            with suppress(OSError):  # only a listing's time depends on it
+                os.utime(f"{folder}/{name}", (snapshot.changed_at, snapshot.changed_at))

@@ -1,0 +1,178 @@
+"""Each write to a session's folder, in the order of steps that lets a crash between any two lose nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import get_args
+
+from msgspec.structs import replace
+
+from turnkeep.core.archive.coverage import Unsettled
+from turnkeep.core.archive.states import Sealed
+from turnkeep.core.errors import Stale
+from turnkeep.core.messages.message import Message
+from turnkeep.core.store.files import ids, locks
+from turnkeep.core.store.files.archive_store import STAGING
+from turnkeep.core.store.files.errors import reports_session_errors, session_errors
+from turnkeep.core.store.files.index import IndexFile
+from turnkeep.core.store.files.layout import user_dir
+from turnkeep.core.store.files.loading import load_snapshot
+from turnkeep.core.store.files.reader import FolderReader
+from turnkeep.core.store.files.session import SessionFolder, still_live
+from turnkeep.core.store.records import Hint, HintKind, SessionMeta
+from turnkeep.core.store.snapshot import Output, Snapshot
+
+
+class FileSessionStore(SessionFolder):
+    """A SessionStore. It holds the session's lock from `begin` to `end`, so no other writer comes between."""
+
+    def reader(self) -> FolderReader:
+        return FolderReader(self.root.machine, self.key, self.folder)
+
+    def search_index(self) -> IndexFile:
+        return IndexFile(self.root.machine, user_dir(self.root.path, *self.key.owner))
+
+    @reports_session_errors
+    def append(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
+        self._check(version)
+        self._write_outputs(outputs)
+        size = len(messages)
+        if size > 1:  # so that recovery can tell whether all of them landed
+            messages = [replace(one, batch=(index, size)).with_parts(one.parts) for index, one in enumerate(messages)]
+        try:
+            self.log.append(messages)
+        except BaseException:
+            self._lock.distrust_log()
+            self.log.undo()
+            raise
+        self.state.extend(self.clock.paced(messages))
+        self.state.version += 1
+
+    @reports_session_errors
+    def confirm(self) -> None:
+        try:
+            self.log.confirm()
+        except OSError:
+            self._lock.distrust_log()
+            raise
+
+    @reports_session_errors
+    def replace_live(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
+        self._check(version)
+        self._write_outputs(outputs)
+        self._write_log(messages)
+
+    @reports_session_errors
+    def save_meta(self, version: int, meta: SessionMeta) -> None:
+        self._check(version)
+        self._write_meta(meta)
+
+    @reports_session_errors
+    def remove_outputs(self, version: int, ids: Sequence[str]) -> None:
+        self._check(version)
+        self.outputs.remove(ids)
+
+    @reports_session_errors
+    def drop_derived(self) -> None:
+        self._announce()
+        self.disk.remove(f"{self.folder}/{ids.FILE}")
+
+    @reports_session_errors
+    def fork(self, session_id: str, snapshot: Snapshot) -> None:
+        load_snapshot(self.root, self.key.owner.session(session_id), snapshot, may_make_user=False)
+
+    @reports_session_errors
+    def delete(self, version: int) -> None:
+        self._check(version)
+        with locks.hold_folder(self.root.machine, self.folder, wait=True):
+            with suppress(OSError):  # deleting must work on a full disk
+                self._announce()
+            self.root.trash.throw_away(self.folder)
+        self.forget()
+        self.clear_hints_if_gone()
+
+    @contextmanager
+    def committing(self, version: int, chunks: Sequence[Sealed], meta: SessionMeta) -> Iterator[None]:
+        """Each chunk counts from its own rename. Until the log is trimmed its messages are in both, as a load knows."""
+        state = self.state
+        with session_errors(self):
+            self._check(version)
+            index = self._lookup.index(state.coverage.count)
+            self._announce()
+            self.leave_hint("work")
+            yield
+            for chunk in chunks:
+                index.add(chunk.number, chunk.messages[len(chunk.meta.carried) :])
+            newest = chunks[-1]
+            unsettled = (*state.coverage.unsettled, *(Unsettled(chunk.number, chunk.meta) for chunk in chunks))
+            state.coverage = replace(state.coverage, count=newest.number, unsettled=unsettled)
+            state.newest_archive = newest.meta
+            state.archived = newest.meta.last_seq
+            self._write_log(still_live(state.live.messages, state.archived, newest.meta.carry))
+            self._write_meta(replace(meta, archives=newest.number, archived=state.archived))
+            state.had_query = newest.meta.had_query or bool(state.live.anchors)
+            if index.is_due:
+                with suppress(OSError):  # it is derived, and the commit stands without it
+                    index.save()
+
+    @contextmanager
+    def rewinding(self, version: int, archives: int, messages: Sequence[Message], seq: int) -> Iterator[None]:
+        """A commit in reverse. It counts from the last writing of the log: until then, every message is there."""
+        state = self.state
+        with session_errors(self):
+            self._check(version)
+            with locks.hold_folder(self.root.machine, self.folder, wait=True):
+                archived = self.archives.meta(archives).last_seq
+                incarnation = self.clock.nonce()
+                self._write_meta(replace(state.meta, incarnation=incarnation, archives=archives, archived=archived))
+                if archives < state.coverage.count:
+                    self.leave_hint("work")
+                    self.disk.remove(f"{self.folder}/{ids.FILE}")
+                    self._write_log(messages)  # all that comes back has to be in the log before any archive goes
+                yield
+                self._write_log([message for message in messages if message.seq <= seq])
+                self.outputs.remove([id for at, id in self.outputs.ids() if at > seq])
+        self.reload()
+
+    @contextmanager
+    def revising_archives(self, version: int, *, anew: bool) -> Iterator[None]:
+        with session_errors(self):
+            self._check(version)
+            with locks.hold_folder(self.root.machine, self.folder, wait=True):
+                self._announce()
+                if anew:
+                    self._write_meta(replace(self.state.meta, incarnation=self.clock.nonce()))
+                yield
+        self.reload()
+
+    @reports_session_errors
+    def has_unfinished_archive(self) -> bool:
+        return self.disk.stamp(f"{self.folder}/{STAGING}") is not None
+
+    @reports_session_errors
+    def has_hint(self, kind: HintKind) -> bool:
+        return self.root.hints.has(self.key, kind)
+
+    @reports_session_errors
+    def leave_hint(self, kind: HintKind, due: float = 0) -> None:
+        self.root.hints.leave(Hint(self.key, kind, due))
+
+    @reports_session_errors
+    def clear_hint(self, kind: HintKind) -> None:
+        if kind == "idle":
+            self._announce()  # another process may remember that it is there
+        self.root.hints.clear(self.key, kind)
+
+    @reports_session_errors
+    def clear_hints_if_gone(self) -> None:
+        for kind in get_args(HintKind):
+            self.root.clear_hint_if_gone(self.key, kind)
+
+    def _check(self, version: int) -> None:
+        if version != self.state.version:
+            raise Stale("the session has changed since this write was planned; try again")
+
+    def _write_outputs(self, outputs: Sequence[Output]) -> None:
+        """An output is durable before the line that names it."""
+        if outputs:
+            self._names_changed = True
+            self.outputs.write(outputs)

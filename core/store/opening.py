@@ -1,0 +1,20 @@
+"""The one place that picks a store, and so the one module outside the stores that may import one."""
+
+import os
+from contextlib import AbstractContextManager
+
+from turnkeep.core.clock import Clock
+from turnkeep.core.store.files.backups import new_backup
+from turnkeep.core.store.files.disk import Machine
+from turnkeep.core.store.files.store import FileStore
+from turnkeep.core.store.interface import Store
+
+
+def store_at(location: str | os.PathLike[str], clock: Clock | None = None) -> Store:
+    """The store that a host's `data` names. Nothing is touched until it is opened."""
+    return FileStore(location, Machine(clock=clock or Clock()))
+
+
+def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractContextManager[Store]:
+    """An empty store to load a backup into, which is always a folder. Nothing can open it until the block has ended."""
+    return new_backup(source, destination)

@@ -1,0 +1,72 @@
+"""The records that cross the store's interface, besides messages and those of `core.archive`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from turnkeep.core.archive.coverage import GapFields
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.message import Message
+from turnkeep.core.persistent import Persistent
+
+LOST = "lost"  # the incarnation of a session whose own meta cannot be read
+
+HintKind = Literal["work", "idle"]
+
+
+class SessionMeta(Persistent, frozen=True):
+    """What is stored about a session as a whole. An append never changes it."""
+
+    session_id: str
+    incarnation: str  # changes whenever something that was stored is taken back
+    created_at: float
+    updated_at: float = 0
+    config: dict[str, Any] = {}  # the fields of a SessionConfig  # noqa: RUF012
+    retention: dict[str, Any] = {}  # the last one used  # noqa: RUF012
+    archives: int = 0  # the live log has been trimmed for this many; there may be more
+    archived: int = 0  # their last seq
+    commit_count: int = 0
+    last_commit_at: float = 0
+    last_auto_commit_at: float = 0
+    gaps: tuple[GapFields, ...] = ()  # found in the live log
+    owner: tuple[str, str] | None = None  # the account and user, whose folders may not spell them out
+
+
+class Hint(Persistent, frozen=True, omit_defaults=False):
+    """Says that a session may need attention at `due`: Phase 2 for "work", or an idle commit.
+
+    Only the session itself says whether it does. A hint is made durable before what it points to, and cleared after
+    that is done, so no crash can leave work that nobody will look for.
+    """
+
+    key: SessionKey
+    kind: HintKind
+    due: float = 0
+
+
+class Contents(Struct, frozen=True):
+    """An archive's messages."""
+
+    messages: list[Message]  # its own range
+    carried: list[Message]  # the anchor of a Turn that began earlier
+    gaps: list[GapFields]
+    unreadable: list[bytes]
+
+
+class OutputMeta(Persistent, frozen=True):
+    """What is known of a tool output that was stored aside."""
+
+    tool_result_id: str
+    message_id: str
+    tool_id: str
+    tool_name: str
+    created_at: str
+    original_chars: int
+    sha256: str
+
+
+class Watchable(Struct, frozen=True):
+    """Something that the operating system can report changes of, and how the names that matter in it end."""
+
+    address: str
+    endings: tuple[str, ...]

@@ -1,0 +1,91 @@
+"""What is known of one session in memory. A store fills it in and keeps it current; the rules only read it."""
+
+from collections.abc import Iterable
+
+from turnkeep.core.archive.coverage import ArchiveMeta, Coverage, GapFields
+from turnkeep.core.commit.auto_commit import Trigger, trigger_of
+from turnkeep.core.commit.tool_outputs import Limits
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.turns import Timeline
+from turnkeep.core.policies import Retention, SessionConfig
+from turnkeep.core.results import Gap
+from turnkeep.core.store.records import SessionMeta
+from turnkeep.core.store.settings import parse_stored
+
+
+class SessionState:
+    """A session is one sequence of messages, numbered from 1 by their *seq*. Those through `archived` are in archives.
+
+    `live` holds the rest, and the few archived ones that are carried: pinned messages, and the anchor of a cut Turn.
+    """
+
+    meta: SessionMeta
+    coverage: Coverage
+    newest_archive: ArchiveMeta
+    live: Timeline
+    archived: int  # the last seq in an archive
+    head: int  # the last seq of all
+    had_query: bool  # since the last reset: a system message that comes before any is pinned
+    id_prefix: str  # of the ids that turnkeep gives to messages
+
+    # These follow from `meta`.
+    config: SessionConfig
+    retention: Retention
+    trigger: Trigger | None
+    limits: Limits
+
+    def __init__(self, key: SessionKey) -> None:
+        self.key = key
+        self.version = 0  # moves with every change, and is what a write names
+        self.changes = 0  # moves with every change but an append, so that what was derived can be kept across appends
+        self.needs_repair = False  # a crash has left something that the next write must put right
+        self.idle_hinted = False  # the idle hint is known to be there, or known not to be needed
+        self.unsaved_gaps: list[GapFields] = []  # found in the live log, and not yet in `meta`
+        self.seen_gaps: dict[GapFields, None] = {}  # found in archives and stored outputs, in order
+
+    def adopt(self, meta: SessionMeta) -> None:
+        self.meta = meta
+        self.config = parse_stored(SessionConfig, meta.config)
+        self.trigger = trigger_of(self.config)
+        self.limits = Limits.of(self.config)
+        if self.trigger and not meta.retention:
+            self.retention = self.trigger.policy
+        else:
+            self.retention = parse_stored(Retention, meta.retention)
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        live = self.live
+        for message in messages:
+            live.add(message)
+            self.head = message.seq
+        if live.anchors:
+            self.had_query = True
+
+    @property
+    def gaps(self) -> list[Gap]:
+        found = dict.fromkeys((*self.coverage.gaps, *self.seen_gaps, *self.meta.gaps, *self.unsaved_gaps))
+        return [Gap(where=where, cause=cause, first_seq=first, last_seq=last) for where, cause, first, last in found]
+
+    @property
+    def last_message_at(self) -> float:
+        """When the newest message was appended, or if that is archived, when it was. 0 for an empty session."""
+        if self.head > self.archived and self.live.messages:
+            return self.live.messages[-1].at
+        return self.newest_archive.at
+
+    @property
+    def updated_at(self) -> float:
+        return max(self.meta.created_at, self.meta.updated_at, self.last_message_at)
+
+    @property
+    def idle_timeout(self) -> float:
+        """The seconds of quiet after which the session commits, or 0 if it never does."""
+        return self.trigger.policy.idle_timeout_seconds if self.trigger else 0
+
+    @property
+    def commits_when_idle(self) -> bool:
+        """Whether a commit would be due if nothing more were appended."""
+        if self.trigger is None or not self.idle_timeout:
+            return False
+        return self.trigger.is_due(self.live, self.head - self.archived, self.idle_timeout)
