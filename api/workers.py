@@ -27,7 +27,8 @@ _Call = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, threads: int = MAX_THREADS) -> None:
+        self._threads = threads
         self._closed = False
         self._reset()
 
@@ -35,7 +36,7 @@ class Workers:
         """Also for a forked child, which has none of its parent's calls."""
         self._pid = os.getpid()
         # `unfinished` is the tighter bound, so the pool never refuses a call.
-        self._pool = Pool("turnkeep-worker", MAX_THREADS, backlog=MAX_WAITING, idle_seconds=_IDLE_SECONDS)
+        self._pool = Pool("turnkeep-worker", self._threads, backlog=MAX_WAITING, idle_seconds=_IDLE_SECONDS)
         self._lines: dict[Hashable, deque[_Call]] = {}  # what waits behind the running call of each
         self._lock = threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None  # the last one that asked

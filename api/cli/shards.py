@@ -33,7 +33,7 @@ def shards_keys(keys_file: Annotated[Path, typer.Argument(metavar="FILE", help="
     from turnkeep.server.identity import Keys
     from turnkeep.sharding.slots import slot_of
 
-    for digest, holder in Keys.of(None, keys_file).holders.items():
+    for digest, holder in Keys(None, keys_file).holders.items():
         if holder:
             say(f"{digest.hex().upper()} {slot_of(holder.account, holder.user)}")
 

@@ -1,6 +1,6 @@
 """The sessions over MCP: on standard input and output, and as the daemon's `/mcp`."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mcp import MCPError, types
@@ -12,7 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnkeep import __version__
 from turnkeep.aio import AsyncSessions
+from turnkeep.backend import Backend
 from turnkeep.core.errors import TurnkeepError
+from turnkeep.core.keys import UserKey
 from turnkeep.core.values import Json, clean, cleaned, to_text
 from turnkeep.mcp.tools import TOOLS, McpTool
 from turnkeep.runtime import Sessions
@@ -20,7 +22,8 @@ from turnkeep.server.limits import MAX_BODY_BYTES
 
 __all__ = ["endpoint", "serve_stdio"]
 
-Owner = tuple[str, str]  # an account and a user
+# Runs a blocking call for a user. Its second argument names the session that the call is about, or else the tool.
+Run = Callable[[UserKey, str, Callable[[], types.CallToolResult]], Awaitable[types.CallToolResult]]
 
 _INSTRUCTIONS = (
     "turnkeep stores conversations and never loses a message. `append` adds to a session, `commit` archives its old "
@@ -31,17 +34,18 @@ _INSTRUCTIONS = (
 
 async def serve_stdio(store: AsyncSessions) -> None:
     """Serves the user of `store` until standard input ends, then closes it."""
-    server = _server(store, lambda _: (store.sync.account, store.sync.user))
+    owner = UserKey(store.sync.account, store.sync.user)
+    server = _server(store.sync.backend, lambda owner, subject, call: store.workers.run(call), lambda _: owner)
     async with store, stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-def endpoint(store: AsyncSessions, identify: Callable[[Scope], Owner]) -> ASGIApp:
+def endpoint(backend: Backend, run: Run, identify: Callable[[Scope], UserKey]) -> ASGIApp:
     """Streamable HTTP. Whoever mounts it checks keys, Host and Origin first.
 
     It keeps nothing between requests, so each is served as its own caller, and a client outlives a restart.
     """
-    server = _server(store, lambda request: identify(request.scope))
+    server = _server(backend, run, lambda request: identify(request.scope))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         manager = StreamableHTTPSessionManager(
@@ -53,7 +57,7 @@ def endpoint(store: AsyncSessions, identify: Callable[[Scope], Owner]) -> ASGIAp
     return app
 
 
-def _server(store: AsyncSessions, owner_of: Callable[[Any], Owner]) -> Server[Any]:
+def _server(backend: Backend, run: Run, owner_of: Callable[[Any], UserKey]) -> Server[Any]:
     listed = {name: _described(tool) for name, tool in TOOLS.items()}
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
@@ -62,12 +66,13 @@ def _server(store: AsyncSessions, owner_of: Callable[[Any], Owner]) -> Server[An
     async def call_tool(context: ServerRequestContext[Any], call: types.CallToolRequestParams) -> types.CallToolResult:
         if call.name not in TOOLS:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name!r:.60}; there are {', '.join(TOOLS)}")
-        account, user = owner_of(context.request)
-        view = Sessions(store.sync.backend, account=account, user=user)
+        owner = owner_of(context.request)
+        view = Sessions(backend, account=owner.account, user=owner.user)
         # A model in strict mode sends null for every argument that it leaves out.
         given = {name: value for name, value in (call.arguments or {}).items() if value is not None}
         try:
-            return await store.workers.run(lambda: _answer(TOOLS[call.name].call(view, given)))
+            subject = str(given.get("session_id", call.name))
+            return await run(owner, subject, lambda: _answer(TOOLS[call.name].call(view, given)))
         except TurnkeepError as error:
             return types.CallToolResult(
                 content=[types.TextContent(text=clean(f"{error.code}: {error.message}"))], is_error=True

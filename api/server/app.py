@@ -3,7 +3,7 @@
 1. The caller is identified from the headers.
 2. Starlette's router picks a route. It is shown the path as it was sent, and parameters are decoded afterwards, since
    an id may hold slashes.
-3. The request is admitted: this shard must serve the user, and the body must be within the limits.
+3. The request is admitted: this shard must serve the user, and it must be within the limits and the user's share.
 4. An endpoint runs on a worker thread. A route that is itself an ASGI application, as MCP is, runs on the event loop
    and may stream its reply; `App._mount` makes such a route.
 5. Whatever was raised becomes a failure in the envelope, and the metrics and the log record the outcome.
@@ -22,17 +22,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError, Unauthenticated, Unavailable
 from turnkeep.core.values import encode
+from turnkeep.engine import Engine
 from turnkeep.inspector import routes as inspector
 from turnkeep.server import openapi
+from turnkeep.server.connections import Connections
 from turnkeep.server.endpoints import Call, Endpoint, Endpoints
 from turnkeep.server.envelope import Answer, WrongMethod, failure
 from turnkeep.server.identity import CALLER, Caller, Headers, Keys
-from turnkeep.server.limits import Intake, Lanes
+from turnkeep.server.limits import Intake
 from turnkeep.server.logs import log, logger
 from turnkeep.server.metrics import Metrics
 from turnkeep.server.probes import Probes
 from turnkeep.server.routes import api_endpoints
+from turnkeep.server.shares import WORKERS, Lanes
 from turnkeep.sharding.routes import ShardRoutes
+from turnkeep.workers import Workers
 
 # These hold nobody's data, and can be read without a key.
 OPEN_PATHS = ("/health", "/ready", "/openapi.json", "/inspector", "/inspector/")
@@ -83,12 +87,14 @@ class _Target:
 
 
 class App:
-    def __init__(self, runtime: AsyncRuntime, keys: Keys, shard: str | None = None) -> None:
+    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections, shard: str | None = None) -> None:
+        self._connections = connections
+        self.workers = Workers(WORKERS)
         self._engine, self._keys = runtime.sync.engine, keys
         self._shard = ShardRoutes(self._engine, shard)
-        self._intake, self._lanes = Intake(), Lanes(runtime.workers)
+        self._intake, self._lanes = Intake(), Lanes(self.workers)
         self._metrics = Metrics(self._engine.supervisor, self._intake)
-        probes, mcp = Probes(self._engine, keys, self._metrics), _LazyMcp(runtime)
+        probes, mcp = Probes(self._engine, keys, self._metrics, self._lanes), _LazyMcp(self._engine, self._lanes)
         endpoints = [*api_endpoints(), *self._shard.routes, *inspector.routes, *_own_routes]
         routes = [
             *(self._route(endpoint) for endpoint in endpoints),
@@ -134,8 +140,9 @@ class App:
         async def respond(exchange: Exchange, body: bytes) -> None:
             caller = exchange.caller or _NOBODY
             call = Call(self._engine, caller, exchange.parameters)
-            lane = (caller.account, caller.user, exchange.parameters.get("session_id", endpoint))
-            answer = await self._lanes.run(lane, partial(endpoint.answer, call, exchange.scope["query_string"], body))
+            query = exchange.scope["query_string"]
+            subject = endpoint.session_id(call, query) or endpoint
+            answer = await self._lanes.run(caller.owner, subject, partial(endpoint.answer, call, query, body))
             await answer.send(exchange.send)
 
         return Route(endpoint.path, _Target(endpoint.name, partial(self._admit, respond)), methods=[endpoint.method])
@@ -150,12 +157,18 @@ class App:
         if exchange.caller is None:
             await respond(exchange, b"")
             return
+        user = exchange.caller.owner
+        peer = exchange.scope["client"]
         with self._shard.serving(exchange.caller, exchange.scope["path"], exchange.parameters):
-            body = await self._intake.admit(exchange.headers, exchange.receive)
+            self._connections.begin_serving(peer)
             try:
-                await respond(exchange, body)
+                body = await self._intake.admit(user, exchange.headers, exchange.receive)
+                try:
+                    await respond(exchange, body)
+                finally:
+                    self._intake.release(user, body)
             finally:
-                self._intake.release(body)
+                self._connections.end_serving(peer)
 
     def _record(self, exchange: Exchange, seconds: float) -> None:
         route, status = exchange.route, exchange.status
@@ -190,8 +203,9 @@ class _Unrouted:
 class _LazyMcp:
     """The MCP endpoint. It is slow to import, so the first request for it loads it."""
 
-    def __init__(self, runtime: AsyncRuntime) -> None:
-        self._runtime = runtime
+    def __init__(self, engine: Engine, lanes: Lanes) -> None:
+        self._engine = engine
+        self._lanes = lanes
         self._app: ASGIApp | None = None
         self._loading = asyncio.Lock()
 
@@ -204,7 +218,7 @@ class _LazyMcp:
     def _load(self) -> ASGIApp:
         from turnkeep.mcp import endpoint
 
-        return endpoint(self._runtime, lambda scope: (scope[CALLER].account, scope[CALLER].user))
+        return endpoint(self._engine, self._lanes.run, lambda scope: scope[CALLER].owner)
 
 
 def _probe(name: str, probe: Callable[[Caller | None, Headers], Awaitable[Answer]]) -> Route:

@@ -8,9 +8,11 @@ import resource
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -20,6 +22,7 @@ from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.messages import tokens
 from turnkeep.server.app import App
+from turnkeep.server.connections import MAX_CONNECTIONS, Connections
 from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr
 from turnkeep.server.protocol import RequestFilter
@@ -28,7 +31,8 @@ _SWITCH_SECONDS = 0.000_25  # or a reply waits five milliseconds each time that 
 _DRAIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
 _WARM_UP_SECONDS = 0.1
-_DESCRIPTORS = 8192
+_UPKEEP_SECONDS = 1
+_DESCRIPTORS = 2 * MAX_CONNECTIONS  # half are left to the store
 
 
 def serve(
@@ -41,12 +45,12 @@ def serve(
     **settings: Any,
 ) -> None:
     """Returns after SIGTERM or SIGINT. `settings` are those of `Runtime`."""
-    keys = Keys.of(api_key, keys_file)
+    keys = Keys(api_key, keys_file)
     with listen(host, port, keys) as listener:
         log_to_stderr(log_level)
-        _raise_descriptor_limit()
+        connections = Connections(min(MAX_CONNECTIONS, _raise_descriptor_limit() // 2))
         sys.setswitchinterval(_SWITCH_SECONDS)
-        uvloop.run(_run(listener, keys, shard, AsyncRuntime(**settings)))
+        uvloop.run(_run(listener, keys, connections, shard, AsyncRuntime(**settings)))
 
 
 def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
@@ -68,11 +72,14 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
 
 
-async def _run(listener: socket.socket, keys: Keys, shard: str | None, runtime: AsyncRuntime) -> None:
+async def _run(
+    listener: socket.socket, keys: Keys, connections: Connections, shard: str | None, runtime: AsyncRuntime
+) -> None:
     async with runtime:
+        app = App(runtime, keys, connections, shard)
         config = uvicorn.Config(
-            App(runtime, keys, shard),
-            http=RequestFilter,
+            app,
+            http=cast(type[asyncio.Protocol], partial(RequestFilter, connections)),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -100,15 +107,31 @@ async def _run(listener: socket.socket, keys: Keys, shard: str | None, runtime: 
         )
         gc.freeze()  # or each full collection walks all that was imported
         # The vocabulary loads after the first health check, and mostly before the first append.
-        warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, runtime.workers.run, lambda: tokens.count(""))
+        warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, app.workers.run, lambda: tokens.count(""))
+        upkeep = asyncio.create_task(_keep_up(keys, connections))
         await server.serve([listener])
         warm_up.cancel()
+        upkeep.cancel()
+        await asyncio.to_thread(app.workers.close)
     log(logging.INFO, "stopped")
 
 
-def _raise_descriptor_limit() -> None:
-    """Each connection takes one, and the usual limit of 1,024 would be met before the limit on requests."""
+async def _keep_up(keys: Keys, connections: Connections) -> None:
+    while True:
+        await asyncio.sleep(_UPKEEP_SECONDS)
+        connections.close_overdue(time.monotonic())
+        try:
+            if keys.mode == "api_key" and await asyncio.to_thread(keys.reload):
+                log(logging.INFO, "keys reloaded", keys=len(keys.holders))
+        except InvalidArgument as error:
+            log(logging.ERROR, "the keys stay as they were", cause=error.message)
+
+
+def _raise_descriptor_limit() -> int:
+    """Returns the limit. Each connection takes one, and the usual 1,024 would be met before the limit on requests."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < soft < _DESCRIPTORS:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _DESCRIPTORS) if hard > 0 else _DESCRIPTORS, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft if soft > 0 else _DESCRIPTORS

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from pydantic import create_model
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.keys import SessionKey
 from turnkeep.core.operations.table import BY_REQUEST, Operation
 from turnkeep.core.policies import Request
 from turnkeep.core.requests import Ask, UserAsk
@@ -42,7 +42,7 @@ class Call(NamedTuple):
         return self.engine.ask(self.key, request)
 
     def ask_user(self, request: UserAsk[R]) -> R:
-        return self.engine.ask_user(UserKey(self.caller.account, self.caller.user), request)
+        return self.engine.ask_user(self.caller.owner, request)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,6 +62,12 @@ class Endpoint:
     def parameters(self) -> list[str]:
         """The names in the path."""
         return re.findall(r"\{(\w+)\}", self.path)
+
+    def session_id(self, call: Call, query: bytes) -> str | None:
+        """Of the session that a request is about, as far as its path or its query says."""
+        if "session_id" in call.path:
+            return call.path["session_id"]
+        return dict(_query(query)).get("session_id") if query else None
 
     def answer(self, call: Call, query: bytes, body: bytes) -> Answer:
         """Parses the request and runs the handler. Both block, so this runs on a worker."""

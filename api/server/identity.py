@@ -6,13 +6,13 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from pydantic import Field, ValidationError
 
 from turnkeep.core.errors import InvalidArgument, PermissionDenied, Unauthenticated
-from turnkeep.core.keys import MAX_NAME_CHARS, SessionKey
+from turnkeep.core.keys import MAX_NAME_CHARS, SessionKey, UserKey
 from turnkeep.core.policies import Request
 from turnkeep.core.values import spell
 from turnkeep.runtime import DEFAULT
@@ -24,11 +24,17 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 
 CALLER = "turnkeep.caller"  # where the ASGI scope holds it
 
+_SHAPE = 'A keys file is JSON of the form {"keys": [{"key": "...", "user": "ada"}]}'
+
 
 class Caller(NamedTuple):
     account: str
     user: str
     role: Role
+
+    @property
+    def owner(self) -> UserKey:
+        return UserKey(self.account, self.user)
 
     def key(self, session_id: str) -> SessionKey:
         return SessionKey(self.account, self.user, session_id).checked()
@@ -37,7 +43,7 @@ class Caller(NamedTuple):
         return self.role == "root" or (self.role == "admin" and self.account == account)
 
 
-class UserKey(Request):
+class KeyEntry(Request):
     key: str
     user: Name
     account: Name = DEFAULT
@@ -45,36 +51,45 @@ class UserKey(Request):
 
 
 class _KeysFile(Request):
-    keys: Annotated[list[UserKey], Field(min_length=1)]
+    keys: list[KeyEntry]
 
 
 class Keys:
     """Holds only digests, so the time that a look-up takes says nothing about a key."""
 
-    def __init__(self, root_key: str | None = None, user_keys: Sequence[UserKey] = ()) -> None:
-        self.mode: AuthMode = "api_key" if user_keys else "dev" if root_key is None else "trusted"
-        self.holders: dict[bytes, Caller | None] = {}  # None: root, who may act as anybody
-        if root_key is not None:
-            self._add("TURNKEEP_API_KEY", root_key, None)
-        for index, entry in enumerate(user_keys):
-            self._add(f"keys[{index}].key", entry.key, Caller(entry.account, entry.user, entry.role))
+    def __init__(self, root_key: str | None = None, keys_file: Path | None = None) -> None:
+        self.mode: AuthMode = "dev" if root_key is None else "trusted"
+        self._root_key = root_key
+        self._file = keys_file
+        self._last_read: bytes | None = b""  # None: it could not be read
+        entries: list[KeyEntry] = []
+        if keys_file is not None:
+            self.mode = "api_key"
+            self._last_read = _read(keys_file)
+            entries = _entries(keys_file, self._last_read)
+            if not entries:
+                raise InvalidArgument(f"{keys_file}: keys: name at least 1. {_SHAPE}")
+        self.holders = self._holders(entries)
 
-    @classmethod
-    def of(cls, root_key: str | None, keys_file: Path | None) -> Self:
-        if keys_file is None:
-            return cls(root_key)
+    def reload(self) -> bool:
+        """Takes up a change of the keys file, and returns whether there was one. It blocks.
+
+        A file that is wrong raises InvalidArgument, once, and leaves the keys as they were: it may be half written.
+        """
+        if self._file is None:
+            return False
+        before = self._last_read
+        self._last_read = None
         try:
-            return cls(root_key, _KeysFile.model_validate(json.loads(keys_file.read_bytes())).keys)
-        except OSError as error:
-            raise InvalidArgument(f"{keys_file}: cannot read the keys file: {error.strerror}") from None
-        except ValidationError as error:
-            first = error.errors()[0]  # the name of an unknown field may be a key
-            where = spell(first["loc"][:-1] if first["type"] == "extra_forbidden" else first["loc"])
-            cause = first["msg"] if where == spell(()) else f"{where}: {first['msg']}"
-        except (ValueError, RecursionError) as error:
-            cause = str(error)
-        shape = '{"keys": [{"key": "...", "user": "ada"}]}'
-        raise InvalidArgument(f"{keys_file}: {cause}. A keys file is JSON of the form {shape}")
+            self._last_read = _read(self._file)
+        except InvalidArgument:
+            if before is None:
+                return False
+            raise
+        if self._last_read == before:
+            return False
+        self.holders = self._holders(_entries(self._file, self._last_read))
+        return True
 
     def caller(self, headers: Headers) -> Caller | None:
         """None if a key is needed and none was sent."""
@@ -85,22 +100,51 @@ class Keys:
             if not key:
                 return None
             digest = hashlib.sha256(key).digest()
-            if digest not in self.holders:
+            holders = self.holders  # another thread may put new ones in their place
+            if digest not in holders:
                 raise Unauthenticated("this daemon does not know that key")
-            holder = self.holders[digest]
+            holder = holders[digest]
             if holder is not None:
                 _refuse_other_names(headers, holder)
                 return holder
         return Caller(_claimed(headers, b"account"), _claimed(headers, b"user"), "root")
 
-    def _add(self, where: str, key: str, holder: Caller | None) -> None:
-        key = key.strip()
-        if not (key and key.isascii() and key.isprintable()):
-            raise InvalidArgument(f"{where}: a key is one or more printable ASCII characters")
-        digest = hashlib.sha256(key.encode()).digest()
-        if digest in self.holders:
-            raise InvalidArgument(f"{where}: this key is given twice; each needs one holder")
-        self.holders[digest] = holder
+    def _holders(self, entries: Sequence[KeyEntry]) -> dict[bytes, Caller | None]:
+        """Who holds each key, by its digest. None is root, who may act as anybody."""
+        given: list[tuple[str, str, Caller | None]] = []
+        if self._root_key is not None:
+            given.append(("TURNKEEP_API_KEY", self._root_key, None))
+        for index, entry in enumerate(entries):
+            given.append((f"{self._file}: keys[{index}].key", entry.key, Caller(entry.account, entry.user, entry.role)))
+        holders: dict[bytes, Caller | None] = {}
+        for where, key, holder in given:
+            key = key.strip()
+            if not (key and key.isascii() and key.isprintable()):
+                raise InvalidArgument(f"{where}: a key is one or more printable ASCII characters")
+            digest = hashlib.sha256(key.encode()).digest()
+            if digest in holders:
+                raise InvalidArgument(f"{where}: this key is given twice; each needs one holder")
+            holders[digest] = holder
+        return holders
+
+
+def _read(keys_file: Path) -> bytes:
+    try:
+        return keys_file.read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"{keys_file}: cannot read the keys file: {error.strerror}") from None
+
+
+def _entries(keys_file: Path, data: bytes) -> list[KeyEntry]:
+    try:
+        return _KeysFile.model_validate(json.loads(data)).keys
+    except ValidationError as error:
+        first = error.errors()[0]  # the name of an unknown field may be a key
+        where = spell(first["loc"][:-1] if first["type"] == "extra_forbidden" else first["loc"])
+        cause = first["msg"] if where == spell(()) else f"{where}: {first['msg']}"
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise InvalidArgument(f"{keys_file}: {cause}. {_SHAPE}")
 
 
 def _refuse_other_names(headers: Headers, holder: Caller) -> None:
@@ -141,8 +185,9 @@ def _named(headers: Headers, field: bytes) -> str | None:
 
 
 def _claimed(headers: Headers, field: bytes) -> str:
+    """An empty header is refused: it is what a client sends that has failed to learn its user's name."""
     value = headers.get(b"x-openviking-" + field)
-    return _named(headers, field) or (_name(value, field) if value else DEFAULT)
+    return _named(headers, field) or (DEFAULT if value is None else _name(value, field))
 
 
 def _name(value: bytes, field: bytes) -> str:

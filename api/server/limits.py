@@ -1,27 +1,24 @@
-"""Bounds on what a request may hold, and on how many may wait."""
+"""Bounds on what a request may hold, and on how many may be in progress."""
 
 import asyncio
+import time
 from array import array
-from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import accumulate
-from typing import TypeVar
 
 from starlette.types import Message, Receive
 
 from turnkeep.core.errors import InvalidArgument, Overloaded, TooLarge
+from turnkeep.core.keys import UserKey
+from turnkeep.server.connections import TRANSFER_SECONDS
 from turnkeep.server.identity import Headers
-from turnkeep.workers import Workers
-
-R = TypeVar("R")
+from turnkeep.server.shares import Allowance
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_BODY_DEPTH = 128
 MAX_BODY_VALUES = 2_000_000  # parsed, the three bytes of `{},` take seventy
-MAX_HELD_BYTES = 2 * MAX_BODY_BYTES
-MAX_REQUESTS = 1024
-MAX_SESSION_REQUESTS = 256
-SESSION_WORKERS = 8
+MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # these two are allowances: one user may have half
+MAX_REQUESTS = 2048
 
 _SMALL_BODY_BYTES = 64 * 2**10  # always let in, so that large uploads cannot keep out ordinary appends
 _STALL_SECONDS = 30
@@ -58,87 +55,68 @@ class JsonMeter:
 
 
 class Intake:
-    """Counts the requests in progress, and the bytes of their bodies. It lives on the event loop."""
+    """Counts each user's requests in progress, and the bytes of their bodies. It lives on the event loop."""
 
     def __init__(self) -> None:
-        self.requests = self.held_bytes = 0
+        self.requests = Allowance(MAX_REQUESTS)
+        self.body_bytes = Allowance(MAX_HELD_BYTES)
 
-    async def admit(self, headers: Headers, receive: Receive) -> bytes:
+    async def admit(self, user: UserKey, headers: Headers, receive: Receive) -> bytes:
         """Reads the body. Give it to `release` once the request is answered."""
         declared = int(headers.get(b"content-length", 0))
-        self._check_room(declared, declared)
-        body = await self._read(receive) if declared or b"transfer-encoding" in headers else b""
-        self._check_room(0, 0)
-        self.requests += 1
-        self.held_bytes += len(body)
-        return body
+        self._check_room(user, declared, declared)
+        if not self.requests.has_room(user, 1):
+            raise Overloaded("too many of this user's requests are in progress; try again shortly")
+        self.requests.take(user, 1)
+        if not declared and b"transfer-encoding" not in headers:
+            return b""
+        try:
+            return await self._read(user, receive)
+        except BaseException:
+            self.requests.give_back(user, 1)
+            raise
 
-    def release(self, body: bytes) -> None:
-        self.requests -= 1
-        self.held_bytes -= len(body)
+    def release(self, user: UserKey, body: bytes) -> None:
+        self.requests.give_back(user, 1)
+        self.body_bytes.give_back(user, len(body))
 
-    async def _read(self, receive: Receive) -> bytes:
-        event = await _next_event(receive)
+    async def _read(self, user: UserKey, receive: Receive) -> bytes:
+        """What it returns is counted against the user."""
+        deadline = time.monotonic() + TRANSFER_SECONDS
+        event = await _next_event(receive, deadline)
         body: bytes = event.get("body", b"")
         if body and not event.get("more_body") and body.count(b"{") + body.count(b"[") <= MAX_BODY_DEPTH:
+            self.body_bytes.take(user, len(body))
             return body
-        chunks, size, meter = list[bytes](), 0, JsonMeter()
+        chunks: list[bytes] = []
+        size = 0
+        meter = JsonMeter()
         try:
             while True:
                 chunk = event.get("body", b"")
-                self._check_room(size + len(chunk), len(chunk))
+                self._check_room(user, size + len(chunk), len(chunk))
                 meter.feed(chunk)
                 chunks.append(chunk)
                 size += len(chunk)
-                self.held_bytes += len(chunk)
+                self.body_bytes.take(user, len(chunk))
                 if not event.get("more_body"):
                     return b"".join(chunks)
-                event = await _next_event(receive)
-        finally:
-            self.held_bytes -= size
+                event = await _next_event(receive, deadline)
+        except BaseException:
+            self.body_bytes.give_back(user, size)
+            raise
 
-    def _check_room(self, body_bytes: int, more_bytes: int) -> None:
+    def _check_room(self, user: UserKey, body_bytes: int, more_bytes: int) -> None:
         if body_bytes > MAX_BODY_BYTES:
             raise TooLarge(f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send it in smaller batches")
-        if self.requests >= MAX_REQUESTS:
-            raise Overloaded(f"{MAX_REQUESTS:,} requests are in progress; try again shortly")
-        if body_bytes > _SMALL_BODY_BYTES and self.held_bytes + more_bytes > MAX_HELD_BYTES:
+        if body_bytes > _SMALL_BODY_BYTES and not self.body_bytes.has_room(user, more_bytes):
             raise Overloaded("too many large requests are in progress; try again shortly")
 
 
-async def _next_event(receive: Receive) -> Message:
+async def _next_event(receive: Receive, deadline: float) -> Message:
     with suppress(TimeoutError):
-        async with asyncio.timeout(_STALL_SECONDS):
+        async with asyncio.timeout(min(_STALL_SECONDS, deadline - time.monotonic())):
             event = await receive()
             if event["type"] == "http.request":
                 return event
-    raise InvalidArgument("the body stopped before its end, and nothing was done; send it again")
-
-
-class Lanes:
-    """Gives each session a few of the workers, so that one that is stuck cannot hold them all."""
-
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._lanes: dict[Hashable, _Lane] = {}
-
-    async def run(self, name: Hashable, call: Callable[[], R]) -> R:
-        if name not in self._lanes:
-            self._lanes[name] = _Lane()
-        lane = self._lanes[name]
-        if lane.requests >= MAX_SESSION_REQUESTS:
-            raise Overloaded(f"{MAX_SESSION_REQUESTS} requests are waiting ahead of this one; try again shortly")
-        lane.requests += 1
-        try:
-            async with lane.free_workers:
-                return await self._workers.run(call)
-        finally:
-            lane.requests -= 1
-            if not lane.requests:
-                del self._lanes[name]
-
-
-class _Lane:
-    def __init__(self) -> None:
-        self.requests = 0
-        self.free_workers = asyncio.Semaphore(SESSION_WORKERS)
+    raise InvalidArgument("the body stopped before its end or came too slowly, and nothing was done; send it again")

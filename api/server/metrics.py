@@ -97,7 +97,9 @@ class Metrics:
         depths = [actor.mailbox.pending for actor in actors]
         sessions, states, age_seconds = self._backlog.look()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        yield gauge("turnkeep_requests_in_progress", "Requests let in and not yet answered.", self._intake.requests)
+        yield gauge(
+            "turnkeep_requests_in_progress", "Requests let in and not yet answered.", self._intake.requests.held
+        )
         yield gauge("turnkeep_mailbox_depth", "Messages in all mailboxes.", sum(depths))
         yield gauge("turnkeep_mailbox_depth_max", "Messages in the fullest mailbox.", max(depths, default=0))
         resident = {kind: kinds[kind] for kind in ("session", "archive", "recovery")}

@@ -10,12 +10,14 @@ from turnkeep.server.envelope import Answer
 from turnkeep.server.identity import Caller, Headers, Keys, key_in
 from turnkeep.server.metrics import CONTENT_TYPE, Metrics
 from turnkeep.server.models import Readiness, SummariserState
+from turnkeep.server.shares import Lanes
 
 
 class Probes:
     """None of these uses the workers, which may all be busy. The caller is None if a key is needed and none came."""
 
-    def __init__(self, engine: Engine, keys: Keys, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, keys: Keys, metrics: Metrics, lanes: Lanes) -> None:
+        self._lanes = lanes
         self._engine, self._keys, self._metrics = engine, keys, metrics
 
     async def health(self, caller: Caller | None, headers: Headers) -> Answer:
@@ -29,12 +31,18 @@ class Probes:
         supervisor = self._engine.supervisor
         usable = await asyncio.to_thread(supervisor.store.is_usable)
         error = supervisor.tally.last_error
+        stalled = self._lanes.are_stalled
+        is_ready = usable and not stalled
         readiness = Readiness(
-            status="ready" if usable else "not_ready",
-            checks={"store": "ok" if usable else "unusable", "summariser": "failing" if error else "ok"},
+            status="ready" if is_ready else "not_ready",
+            checks={
+                "store": "ok" if usable else "unusable",
+                "workers": "stalled" if stalled else "ok",
+                "summariser": "failing" if error else "ok",
+            },
             summariser=SummariserState(name=supervisor.summariser.name, last_error=error) if caller else None,
         )
-        return Answer(encode(readiness.wire()), 200 if usable else 503)
+        return Answer(encode(readiness.wire()), 200 if is_ready else 503)
 
     async def metrics(self, caller: Caller | None, headers: Headers) -> Answer:
         return Answer(await asyncio.to_thread(self._metrics.scrape), content_type=CONTENT_TYPE)

@@ -6,7 +6,8 @@ has neither fault, but takes much more CPU for a request.
 
 The filter parses what arrives, holds a request's head back until it is whole, and writes it out again with no offer to
 upgrade. Bodies pass on as they come, and replies do not pass through it. It speaks to uvicorn only as the event loop
-would, through `asyncio.Protocol`.
+would, through `asyncio.Protocol`. Since it sees where each request begins and ends, it also keeps the connection's
+deadlines.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, par
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.server.connections import Connection, Connections
 from turnkeep.server.envelope import JSON, failure
 
 MAX_HEAD_BYTES = 64 * 2**10
@@ -27,13 +29,16 @@ _REFUSAL_HEAD = b"HTTP/1.1 400 Bad Request\r\ncontent-type: %b\r\ncontent-length
 class RequestFilter(asyncio.Protocol):
     """One connection. uvicorn makes it, through its `http` option, with the arguments for its own protocol."""
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, connections: Connections, **arguments: Any) -> None:
+        self._connections = connections
         self._uvicorn = AutoHTTPProtocol(**arguments)
-        self._requests = _Rewriter()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._connection = Connection(self._transport)
+        self._requests = _Rewriter(self._connection)
         self._uvicorn.connection_made(transport)
+        self._connections.add(self._connection)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -49,19 +54,23 @@ class RequestFilter(asyncio.Protocol):
         return self._uvicorn.eof_received()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._connections.remove(self._connection)
         self._uvicorn.connection_lost(error)
 
     def pause_writing(self) -> None:
+        self._connection.stopped_reading()
         self._uvicorn.pause_writing()
 
     def resume_writing(self) -> None:
+        self._connection.resumed_reading()
         self._uvicorn.resume_writing()
 
 
 class _Rewriter:
     """Turns the bytes of one connection into the same requests with no offer to upgrade. httptools calls `on_*`."""
 
-    def __init__(self) -> None:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._parser = self._new_parser()
         self._output: list[bytes] = []
         self._held_bytes = 0  # received since anything was last passed on
@@ -89,6 +98,7 @@ class _Rewriter:
         return rewritten
 
     def on_message_begin(self) -> None:
+        self._connection.head_began()
         self._url, self._header_lines, self._is_chunked = b"", [], False
 
     def on_url(self, piece: bytes) -> None:
@@ -107,6 +117,7 @@ class _Rewriter:
         head = self._head()
         if len(head) > MAX_HEAD_BYTES or not parse_url(self._url).path.isascii():
             raise HttpParserError("the head is too long, or its path is not ASCII")
+        self._connection.head_ended()
         self._pass_on(head)
 
     def on_body(self, piece: bytes) -> None:
@@ -115,7 +126,10 @@ class _Rewriter:
         self._pass_on(piece)
 
     def on_message_complete(self) -> None:
-        if self._is_chunked and not self._parser.should_upgrade():
+        if self._parser.should_upgrade():
+            return
+        self._connection.request_ended()
+        if self._is_chunked:
             self._pass_on(b"0\r\n\r\n")
 
     def _pass_on(self, data: bytes) -> None:

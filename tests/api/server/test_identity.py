@@ -6,7 +6,7 @@ import pytest
 from support.daemon import Daemon, refusal, result, session_path
 from turnkeep import InvalidArgument
 from turnkeep.server.daemon import address_of
-from turnkeep.server.identity import Keys, UserKey
+from turnkeep.server.identity import Keys
 from turnkeep.server.routes import api_endpoints
 
 DENIED, UNKNOWN, MISSING = (403, "PERMISSION_DENIED"), (401, "UNAUTHENTICATED"), (404, "NOT_FOUND")
@@ -156,7 +156,7 @@ def test_only_root_or_the_accounts_admin_erases_a_user(keyed):
 def test_a_keys_file_is_read_however_it_was_saved(tmp_path, encoding):
     file = tmp_path / "keys.json"
     file.write_text(json.dumps({"keys": ENTRIES}, indent=2) + "\n\n", encoding, newline="\r\n")
-    assert Keys.of(None, file).caller({b"x-api-key": b"secret-cy"}) == ("other", "ada", "user")
+    assert Keys(None, file).caller({b"x-api-key": b"secret-cy"}) == ("other", "ada", "user")
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_keys_file_is_read_however_it_was_saved(tmp_path, encoding):
 def test_a_bad_keys_file_is_refused_without_quoting_a_key(tmp_path, text, cause):
     (file := tmp_path / "keys.json").write_text(text)
     with pytest.raises(InvalidArgument, match=cause) as caught:
-        Keys.of(None, file)
+        Keys(None, file)
     assert str(file) in caught.value.message
     assert "secret" not in caught.value.message.replace(str(file), "")
 
@@ -183,5 +183,5 @@ def test_a_bad_keys_file_is_refused_without_quoting_a_key(tmp_path, text, cause)
 def test_a_blank_key_or_a_missing_file_never_means_no_key(tmp_path):
     for key, file in (("", None), (" ", None), (None, tmp_path / "missing")):
         with pytest.raises(InvalidArgument):
-            Keys.of(key, file)
-    assert Keys(None, [UserKey(key="k", user="ada")]).caller({b"x-api-key": b""}) is None
+            Keys(key, file)
+    assert Keys("k").caller({b"x-api-key": b""}) is None

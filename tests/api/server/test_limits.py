@@ -18,10 +18,12 @@ from hypothesis import strategies as st
 from support.daemon import Daemon, eventually, refusal, result, session_path
 from support.probes import Probe
 from turnkeep import InvalidArgument, Overloaded, Runtime
-from turnkeep.server import limits
+from turnkeep.core.keys import UserKey
+from turnkeep.server import limits, shares
 
 MIB = 2**20
 TOO_LARGE, INVALID = (413, "RESOURCE_EXHAUSTED"), (400, "INVALID_ARGUMENT")
+ADA, BOB = UserKey("default", "ada"), UserKey("default", "bob")
 HELLO = {"role": "user", "content": "hello"}
 
 texts = st.text('"\\[]{},a', max_size=6)
@@ -92,26 +94,28 @@ def test_a_body_cut_short_stores_nothing(daemon, http, path):
     assert http.get(path).status_code == 404
 
 
-def test_large_uploads_share_a_budget_that_small_ones_are_outside_of():
-    async def admit(intake, body):
+def test_each_user_has_a_share_of_requests_and_of_large_uploads():
+    async def admit(intake, user, body):
         async def receive():
             return {"type": "http.request", "body": body}
 
-        return await intake.admit({b"content-length": b"%d" % len(body)}, receive)
+        return await intake.admit(user, {b"content-length": b"%d" % len(body)}, receive)
 
     async def run():
         intake, large = limits.Intake(), bytes(limits.MAX_BODY_BYTES)
         for _ in range(2):
-            await admit(intake, large)
+            await admit(intake, ADA, large)
         with pytest.raises(Overloaded):
-            await admit(intake, bytes(MIB))
-        await admit(intake, b"{}")
-        intake.release(large)
-        await admit(intake, bytes(MIB))
-        while intake.requests < limits.MAX_REQUESTS:
-            await admit(intake, b"")
+            await admit(intake, ADA, bytes(MIB))
+        intake.release(BOB, await admit(intake, BOB, large))
+        await admit(intake, ADA, b"{}")
+        intake.release(ADA, large)
+        await admit(intake, ADA, bytes(MIB))
+        while intake.requests.held < 1024:
+            await admit(intake, ADA, b"")
         with pytest.raises(Overloaded):
-            await admit(intake, b"")
+            await admit(intake, ADA, b"")
+        await admit(intake, BOB, b"")
 
     asyncio.run(run())
 
@@ -130,7 +134,7 @@ def stuck(data, session_id):
 
 
 def test_a_stuck_session_sheds_load_and_holds_up_no_other(daemon, http, path, session_id):
-    body, room = json.dumps(HELLO).encode(), limits.MAX_SESSION_REQUESTS
+    body, room = json.dumps(HELLO).encode(), shares.MAX_SESSION_REQUESTS
     result(http.post(f"{path}/messages", json=HELLO))
     with ExitStack() as stack:
         with stuck(daemon.data, session_id):
@@ -153,5 +157,17 @@ def test_a_body_that_stalls_is_refused(monkeypatch, chunks):
     monkeypatch.setattr(limits, "_STALL_SECONDS", 0.01)
     intake, unsent = limits.Intake(), [{"type": "http.request", "body": chunk, "more_body": True} for chunk in chunks]
     with pytest.raises(InvalidArgument, match="stopped before its end"):
-        asyncio.run(asyncio.wait_for(intake.admit({b"content-length": b"50"}, receive), 10))
-    assert (intake.requests, intake.held_bytes) == (0, 0)
+        asyncio.run(asyncio.wait_for(intake.admit(ADA, {b"content-length": b"50"}, receive), 10))
+    assert (intake.requests.held, intake.body_bytes.held) == (0, 0)
+
+
+def test_a_body_that_trickles_in_is_refused_in_the_end(monkeypatch):
+    async def receive():
+        await asyncio.sleep(0.001)
+        return {"type": "http.request", "body": b" ", "more_body": True}
+
+    monkeypatch.setattr(limits, "TRANSFER_SECONDS", 0.05)
+    intake = limits.Intake()
+    with pytest.raises(InvalidArgument, match="too slowly"):
+        asyncio.run(asyncio.wait_for(intake.admit(ADA, {b"content-length": b"1000000"}, receive), 10))
+    assert (intake.requests.held, intake.body_bytes.held) == (0, 0)
