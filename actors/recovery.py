@@ -18,6 +18,7 @@ from turnkeep.actors import messages as m
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.services import RETRY_SECONDS, Services
+from turnkeep.core import forks
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.records import Hint
 
@@ -32,6 +33,8 @@ _BURST = 8
 _BURST_PAUSE_SECONDS = 0.02
 _RETIRE_EVERY_SECONDS = 5
 _SAME_TIME_SECONDS = 0.001
+
+_importing = forks.guard()
 
 
 class RecoveryActor(Actor):
@@ -112,7 +115,8 @@ class RecoveryActor(Actor):
     def _start_watching(self) -> None:
         hints = self._store.watch_of_hints()
         if hints and self._options.watch and not self._watcher:
-            from turnkeep.actors.watcher import Watcher  # watchdog is slow to import, so that is done on this thread
+            with _importing:  # watchdog is slow to import, so that is done on this thread
+                from turnkeep.actors.watcher import Watcher
 
             self._watcher = Watcher(hints, self._services.tell_recovery)
 

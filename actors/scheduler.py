@@ -4,8 +4,6 @@ The chaos kit puts a scheduler in its place that has no threads, and runs one st
 picks.
 """
 
-import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -15,20 +13,16 @@ import pykka
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.threads import Pool
+from turnkeep.core import forks
 
 A = TypeVar("A", bound=Actor)
 
 # pykka's registry has a lock. A fork waits for a start in progress, or the child would inherit that lock held.
-_starting = threading.Lock()
-os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
+_starting = forks.guard()
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        """Also for a forked child, which has none of its parent's threads."""
         self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=32)
         self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 

@@ -7,10 +7,8 @@ Waking an actor's thread and being woken by it costs half as much as an fsync. S
 that finds the SessionActor idle does its work itself, holding the same `busy` lock that the actor's thread takes.
 """
 
-import os
 import resource
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,7 +28,7 @@ from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.services import Options
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
-from turnkeep.core import requests
+from turnkeep.core import forks, requests
 from turnkeep.core.errors import Closed, Overloaded, Timeout, TurnkeepError
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.interface import AskSession, Store
@@ -61,7 +59,7 @@ class Supervisor:
         self._urgent = store.clock.urgent if isinstance(store.clock, PacingClock) else set()
         self._closed = False
         self.forget_actors()
-        _supervisors.add(self)
+        forks.in_child(self, Supervisor.forget_actors)
 
     def start(self) -> None:
         with self.lock:
@@ -256,15 +254,3 @@ def _resident_limit(options: Options) -> int:
     if descriptors <= 0:  # there is no limit
         return options.max_resident
     return max(1, min(options.max_resident, descriptors // _DESCRIPTORS_PER_SESSION))
-
-
-_supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
-
-
-def _start_afresh() -> None:
-    for supervisor in _supervisors:
-        supervisor.forget_actors()
-        supervisor.scheduler.reset()
-
-
-os.register_at_fork(after_in_child=_start_afresh)

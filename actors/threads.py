@@ -3,7 +3,6 @@
 The standard library's executor would queue without bound, keep the process from exiting, and hang after a fork.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from turnkeep.actors.failures import public_error
+from turnkeep.core import forks
 
 
 class Pool:
@@ -22,18 +22,16 @@ class Pool:
     def __init__(self, name: str, workers: int, backlog: int, *, idle_seconds: float = 0) -> None:
         self._name, self._workers, self._backlog, self._idle_seconds = name, workers, backlog, idle_seconds
         self._reset()
+        forks.in_child(self, Pool._reset)
 
     def _reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None ends the thread that takes it
         self._threads: set[threading.Thread] = set()
         self._unfinished = 0  # jobs that wait or run
         self._lock = threading.Lock()
-        self._pid = os.getpid()
 
     def submit(self, job: Callable[[], object]) -> bool:
         """False if the pool is full, and then the job never runs. What a job raises is logged."""
-        if self._pid != os.getpid():
-            self._reset()
         with self._lock:
             if self._unfinished >= self._workers + self._backlog:
                 return False

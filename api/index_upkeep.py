@@ -1,6 +1,5 @@
 """What is done to a search index between searches. A user who has never searched has none, and costs nothing here."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import suppress
 
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.actors.threads import Pool
+from turnkeep.core import forks
 from turnkeep.core.errors import StorageError, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.indexer import Indexer
@@ -29,6 +29,7 @@ class IndexUpkeep:
         self._deleter: UserKey | None = None  # the user whose sessions were last deleted
         self._deletions = 0  # of theirs, with no search between
         self._start()
+        forks.in_child(self, IndexUpkeep._start)
         supervisor.on_removed.append(self._removed)
         if supervisor.options.summarise:
             supervisor.on_sweep.append(self._sweep)
@@ -38,13 +39,11 @@ class IndexUpkeep:
             self._deletions = 0
 
     def close(self) -> None:
-        if self._pid == os.getpid():
-            self._closed.set()
-            if self._working.acquire(timeout=_CLOSE_SECONDS):
-                self._working.release()
+        self._closed.set()
+        if self._working.acquire(timeout=_CLOSE_SECONDS):
+            self._working.release()
 
     def _start(self) -> None:
-        self._pid = os.getpid()
         self._pool = Pool("turnkeep-index", 1, backlog=1)
         self._closed = threading.Event()
         self._working = threading.Lock()
@@ -70,8 +69,6 @@ class IndexUpkeep:
             indexer.index.remove()
 
     def _sweep(self) -> None:
-        if self._pid != os.getpid():
-            self._start()
         ask = self._supervisor.ask
         indexers = [Indexer(self._store, ask, owner, in_background=True) for owner in self._store.users()]
         indexed = [indexer for indexer in indexers if indexer.index.exists()]

@@ -5,7 +5,6 @@ to the pool. The thread that takes it goes on to the rest, so a long line holds 
 """
 
 import asyncio
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -14,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnkeep.actors.threads import Pool
+from turnkeep.core import forks
 from turnkeep.core.errors import Closed, Overloaded
 
 R = TypeVar("R")
@@ -31,10 +31,10 @@ class Workers:
         self._threads = threads
         self._closed = False
         self._reset()
+        forks.in_child(self, Workers._reset)
 
     def _reset(self) -> None:
         """Also for a forked child, which has none of its parent's calls."""
-        self._pid = os.getpid()
         # `unfinished` is the tighter bound, so the pool never refuses a call.
         self._pool = Pool("turnkeep-worker", self._threads, backlog=MAX_WAITING, idle_seconds=_IDLE_SECONDS)
         self._lines: dict[Hashable, deque[_Call]] = {}  # what waits behind the running call of each
@@ -43,8 +43,6 @@ class Workers:
         self.unfinished = 0
 
     def run(self, function: Callable[[], R], line: Hashable = None) -> asyncio.Future[R]:
-        if self._pid != os.getpid():
-            self._reset()
         self.loop = loop = asyncio.get_running_loop()
         future: asyncio.Future[R] = loop.create_future()
         with self._lock:

@@ -22,9 +22,6 @@ class SteppedScheduler(Scheduler):
 
     def __init__(self, now: Callable[[], float], latency: Callable[[], float], meanwhile: Step) -> None:
         self._now, self._latency, self._meanwhile = now, latency, meanwhile
-        self.reset()
-
-    def reset(self) -> None:
         self._actors: list[Actor] = []
         self._jobs: list[tuple[float, Step]] = []
 

@@ -4,7 +4,6 @@ urllib3's pool for one host reads no proxy from the environment, and it is told 
 conversation go only to the address that was given.
 """
 
-import os
 import queue
 import ssl
 import time
@@ -13,6 +12,7 @@ from urllib.parse import quote, urlsplit
 
 import urllib3
 
+from turnkeep.core import forks
 from turnkeep.core.errors import Closed, InvalidArgument
 
 _NO_RETRIES = urllib3.Retry(False, redirect=False, respect_retry_after_header=False)  # the Caller decides
@@ -59,8 +59,9 @@ class Transport:
         # urllib3 applies the limit for connecting to sending as well, and a large body may need longer.
         self._timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, timeout_seconds), read=timeout_seconds)
         self._upload_timeout = urllib3.Timeout(connect=timeout_seconds, read=timeout_seconds)
-        self._pool, self._pid, self._used_at = self._new_pool(), os.getpid(), time.monotonic()
+        self._pool, self._used_at = self._new_pool(), time.monotonic()
         self._closed = False
+        forks.in_child(self, Transport._leave_parents_pool)
 
     def send(self, method: str, target: str, headers: dict[str, str], body: bytes | None, *, fresh: bool) -> Response:
         """`fresh` takes a new connection: on an old one, a daemon that has gone looks like one that did not answer."""
@@ -88,17 +89,20 @@ class Transport:
 
     def _shared_pool(self) -> urllib3.HTTPConnectionPool:
         now = time.monotonic()
-        if self._pid != os.getpid() or now - self._used_at > _IDLE_SECONDS:
+        if now - self._used_at > _IDLE_SECONDS:
             self._renew_pool()
         self._used_at = now
         return self._pool
 
     def _renew_pool(self) -> None:
         """The old pool closes its connections once the last request that uses it lets go of it."""
-        if self._pid != os.getpid() and self._pool.pool is not None:
-            # After a fork, the queue's lock may be held by a thread that this process does not have.
+        self._pool = self._new_pool()
+
+    def _leave_parents_pool(self) -> None:
+        if self._pool.pool is not None:
+            # The queue's lock may be held by a thread that this process does not have.
             queue.LifoQueue.__init__(self._pool.pool)
-        self._pool, self._pid = self._new_pool(), os.getpid()
+        self._renew_pool()
 
     def _new_pool(self) -> urllib3.HTTPConnectionPool:
         if self._tls is None:

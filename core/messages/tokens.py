@@ -4,12 +4,12 @@ tiktoken would download the vocabulary, so a copy ships beside this file (see o2
 first count, which spares a process that counts nothing.
 """
 
-import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
+
+from turnkeep.core import forks
 
 # tiktoken panics on very long runs of one character, so it only ever sees slices.
 _SLICE_CHARS = 8192
@@ -24,9 +24,7 @@ _PATTERN = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-_loading = threading.Lock()
-# A fork waits for a load in progress, or the child would inherit a lock that nobody releases.
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+_loading = forks.guard()
 
 
 def vocabulary() -> list[bytes]:

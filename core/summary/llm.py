@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from turnkeep.core import forks
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.prompt import Prompter, SummaryRequest
 from turnkeep.core.summary.summariser import PromptedSummariser, Reply
@@ -42,7 +43,7 @@ _SET_UP = re.compile(
     re.IGNORECASE,
 )
 
-_loading = threading.Lock()
+_loading = forks.guard()
 _running_calls: set[int] = set()  # by thread
 _calling = ContextVar("turnkeep_is_calling_litellm", default=False)
 

@@ -5,12 +5,12 @@ import fcntl
 import os
 import shutil
 import sys
-import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from turnkeep.core import forks
 from turnkeep.core.clock import Clock
 
 
@@ -45,17 +45,6 @@ class Disk(Protocol):
         """Something that changes when a directory's names or a file's bytes do, and when; None if it is missing."""
 
 
-_open_files: weakref.WeakSet["LocalFile"] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A child's copy of a descriptor would keep the lock of a parent that has died.
-    for file in list(_open_files):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
-
 if sys.platform == "darwin":
 
     def _sync_data(fd: int) -> None:
@@ -71,7 +60,7 @@ class LocalFile:
 
     def __init__(self, path: str, flags: int) -> None:
         self._fd = os.open(path, flags, 0o600)
-        _open_files.add(self)
+        forks.in_child(self, LocalFile.close)  # a child's copy would keep the lock of a parent that has died
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, size, offset)

@@ -7,7 +7,6 @@ So no connection outlives its file or crosses a fork, and what has been removed 
 import errno
 import os
 import sqlite3
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
@@ -15,6 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from turnkeep.core import forks
 from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Damaged
 from turnkeep.core.search.index import MAX_SESSIONS, Cursor, NoSuchUser, Passage, Source, Span, passage_id, unpack
@@ -171,7 +171,10 @@ class IndexFile:
     def open(self) -> Iterator[SqliteIndex]:
         with disk_errors():
             try:
-                with locks.hold_folder(self._machine, self.sessions_folder, wait=True) as present, _connections.slots:
+                with (
+                    locks.hold_folder(self._machine, self.sessions_folder, wait=True) as present,
+                    _connections.free_one(),
+                ):
                     if not present:
                         raise FileNotFoundError(errno.ENOENT, "the user has been erased")
                     yield from self._transaction()
@@ -288,24 +291,5 @@ class IndexFile:
         return db
 
 
-class _Connections:
-    """Bounds the open connections. A fork waits until there are none: a child would inherit SQLite's mutexes held."""
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self.slots, self._forking = threading.Semaphore(_MAX_OPEN), threading.Lock()
-
-    def _shut(self) -> None:
-        self._forking.acquire()
-        for _ in range(_MAX_OPEN):
-            self.slots.acquire()
-
-    def _reopen(self) -> None:
-        self.slots.release(_MAX_OPEN)
-        self._forking.release()
-
-
-_connections = _Connections()
+# A fork waits until no connection is open, or the child would inherit SQLite's mutexes held.
+_connections = forks.Slots(_MAX_OPEN)
