@@ -28,6 +28,7 @@ class Options(Request):
     max_resident: Positive = 128
     retire_after_seconds: float = 300
     mailbox_limit: Positive = 256
+    user_quota_bytes: Positive | None = None
     ask_timeout_seconds: PositiveFloat = 60
 
 

@@ -20,6 +20,7 @@ from turnkeep.core.store.interface import Store
 from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
 from turnkeep.index_upkeep import IndexUpkeep
+from turnkeep.quotas import Quotas
 from turnkeep.sharding.state import check_held
 
 R = TypeVar("R")
@@ -42,10 +43,13 @@ class Engine:
         self.supervisor.listeners.extend(listeners)
         self._upkeep = IndexUpkeep(self.supervisor)
         self.searcher = Searcher(self.store, self.supervisor.ask, self._before_search)
+        self._quotas = Quotas(self.store, options.user_quota_bytes) if options.user_quota_bytes else None
         self._closed = False
         self.supervisor.start()
 
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        if self._quotas:
+            self._quotas.check(key.owner, request)
         return self.supervisor.ask(key, request)
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:

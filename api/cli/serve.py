@@ -23,6 +23,10 @@ Shard = Annotated[
     str | None,
     typer.Option(envvar="TURNKEEP_SHARD", metavar="NAME", help="Serve only the users of this shard's slots."),
 ]
+UserQuotaBytes = Annotated[
+    int | None,
+    typer.Option(envvar="TURNKEEP_USER_QUOTA_BYTES", min=1, metavar="N", help="The most that one user may store."),
+]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     typer.Option(envvar="TURNKEEP_LOG_LEVEL", case_sensitive=False, help="debug logs every request."),
@@ -40,13 +44,24 @@ def serve(
     model_key: common.ModelKey = None,
     model_window: common.ModelWindow = None,
     extraction_token_budget: common.ExtractionTokenBudget = None,
+    user_quota_bytes: UserQuotaBytes = None,
     shard: Shard = None,
     log_level: LogLevel = "info",
 ) -> None:
     """Run the daemon: the HTTP API, MCP and the inspector."""
     from turnkeep.server import daemon
 
-    daemon.serve(host, port, api_key, keys_file, shard, log_level, data=data, **common.model_settings(locals()))
+    daemon.serve(
+        host,
+        port,
+        api_key,
+        keys_file,
+        shard,
+        log_level,
+        data=data,
+        user_quota_bytes=user_quota_bytes,
+        **common.model_settings(locals()),
+    )
 
 
 commands = [serve]

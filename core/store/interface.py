@@ -252,6 +252,9 @@ class Store(Protocol):
     def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
         """Their ids in order, each with the time of its last change."""
 
+    def stored_bytes(self, owner: UserKey) -> int:
+        """About how much room one user takes."""
+
     def keys(self) -> Iterator[SessionKey]:
         """Of every session, whoever owns it."""
 

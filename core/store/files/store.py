@@ -81,6 +81,14 @@ class FileStore:
                 found.append((id, max(meta[1], log[1])))
         return found
 
+    def stored_bytes(self, owner: UserKey) -> int:
+        total = 0
+        for folder, _, names in os.walk(user_dir(self.location, *owner)):
+            for name in names:
+                with suppress(OSError):  # it was removed meanwhile
+                    total += os.path.getsize(f"{folder}/{name}")
+        return total
+
     def keys(self) -> Iterator[SessionKey]:
         with disk_errors():
             for user_folder in self.root.user_folders():

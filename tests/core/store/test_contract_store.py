@@ -190,3 +190,12 @@ def test_the_checks_of_a_sound_store_count_all_of_it_and_change_nothing(store):
         counts.append((check.sessions, check.messages, check.archives))
     assert [sum(column) for column in zip(*counts, strict=True)] == [1, 6, 2]
     assert everything(store) == before
+
+
+def test_stored_bytes_follow_what_one_user_has(store):
+    assert store.stored_bytes(KEY.owner) == 0
+    store.load(COPY, snapshot())
+    assert store.stored_bytes(KEY.owner) > len(OUTPUT.data)
+    assert store.stored_bytes(UserKey(KEY.account, "somebody else")) == 0
+    store.erase_user(KEY.owner)
+    assert store.stored_bytes(KEY.owner) == 0

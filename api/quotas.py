@@ -1,0 +1,66 @@
+"""A limit on the bytes that each user may have in the store.
+
+Measuring a user costs as much as they have sessions, so it is done seldom. In between, what this runtime has let them
+store is added to the last measure. Other processes' writes, and summaries, are seen at the next one. A user is measured
+again before they are refused, so what they delete counts at once.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from turnkeep.core import requests
+from turnkeep.core.errors import TooLarge
+from turnkeep.core.keys import UserKey
+from turnkeep.core.store.interface import Store
+from turnkeep.core.values import encode
+
+_MEASURE_EVERY_SECONDS = 60
+_LEAST_SECONDS_BETWEEN_REFUSALS = 1  # or a user who keeps trying would keep the disk busy
+_MAX_USERS = 10_000  # that are remembered
+
+
+@dataclass
+class _Use:
+    bytes: int
+    measured_at: float
+    is_exact: bool = True  # nothing has been added since it was measured
+
+
+class Quotas:
+    def __init__(self, store: Store, limit_bytes: int) -> None:
+        self._store = store
+        self._limit = limit_bytes
+        self._uses: dict[UserKey, _Use] = {}
+        self._lock = threading.Lock()
+
+    def check(self, owner: UserKey, request: requests.Ask[Any]) -> None:
+        """Raises TooLarge for a request that would store more than its user has room for. Any other passes."""
+        if isinstance(request, requests.Append):
+            self._admit(owner, sum(len(encode(draft.body)) for draft in request.drafts))
+        elif isinstance(request, requests.Fork):
+            self._admit(owner, 0)
+            self._uses.pop(owner, None)  # its size is not known, so they are measured again
+
+    def _admit(self, owner: UserKey, size: int) -> None:
+        """Counts about `size` more bytes against the user, or raises TooLarge."""
+        use = self._uses.get(owner)
+        if use is None or self._should_measure(use, size):
+            use = _Use(self._store.stored_bytes(owner), self._store.clock.monotonic())
+        with self._lock:
+            if len(self._uses) >= _MAX_USERS:
+                self._uses.clear()
+            self._uses[owner] = use
+            if use.bytes + size > self._limit:
+                raise TooLarge(
+                    f"user {owner.user!r:.200} has {use.bytes:,} bytes stored, and this would pass the quota of "
+                    f"{self._limit:,}; delete some sessions"
+                )
+            use.bytes += size
+            use.is_exact = False
+
+    def _should_measure(self, use: _Use, size: int) -> bool:
+        age = self._store.clock.monotonic() - use.measured_at
+        if use.bytes + size > self._limit:
+            return not use.is_exact or age > _LEAST_SECONDS_BETWEEN_REFUSALS
+        return age > _MEASURE_EVERY_SECONDS

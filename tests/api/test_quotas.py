@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+from support.chat import user
+from support.daemon import eventually
+from turnkeep import Runtime, TooLarge
+
+
+def ten_kilobytes():
+    return user(os.urandom(5000).hex())
+
+
+def accepted(session):
+    try:
+        return session.append(ten_kilobytes()).added
+    except TooLarge:
+        return 0
+
+
+def test_a_user_past_the_quota_can_read_and_delete_but_not_store(data):
+    with Runtime(data, user_quota_bytes=100_000) as runtime:
+        session = runtime.session("s", user="ada")
+        stored = sum(accepted(session) for _ in range(20))
+        assert 5 <= stored <= 10
+        with pytest.raises(TooLarge, match="quota of 100,000"):
+            runtime.session("other", user="ada").append(ten_kilobytes())
+        assert len(list(session.history())) == stored
+        assert accepted(runtime.session("s", user="bob"))
+        session.delete()
+        eventually(lambda: accepted(session))
+
+
+def test_forks_count(data):
+    with Runtime(data, user_quota_bytes=100_000) as runtime:
+        session = runtime.session("s")
+        session.append([ten_kilobytes() for _ in range(4)])
+        with pytest.raises(TooLarge):
+            for _ in range(4):
+                session.fork()
