@@ -56,7 +56,7 @@ def _still_right_through(store: SessionStore, search_index: SearchIndex, cursor:
         last = index.last(Span.of(False, cursor.number, last=min(cursor.seq, state.head)))
         if last is None:
             return 0
-        source, _ = index.passage(last)
+        source, _ = index.texts([last])[last]
     _, _, seq, _ = unpack(last)
     message = message_at(store, seq)
     return seq if message and (message.id, message.at) == (source.message_id, source.at) else 0

@@ -1,6 +1,8 @@
 """What search needs of a store: one index for each user, of passages and of how far each session has been read.
 
-The index is derived. It may be removed at any time, and the next search makes it again.
+The index is derived. It may be removed at any time, and the next search makes it again. A store only keeps and finds:
+it makes no terms and no vectors, and the order that it gives need only be roughly right, since `ranking` scores again.
+tests/core/store/test_contract_search.py holds every store to this.
 """
 
 from collections.abc import Iterable, Sequence
@@ -31,6 +33,8 @@ class Source(Struct, frozen=True, omit_defaults=True, array_like=True):
     tool_result_id: str | None = None
     memory_type: str | None = None
     source_message_ids: tuple[str, ...] = ()
+    pinned: bool = False
+    speaker: str | None = None
 
 
 class Passage(Struct, frozen=True):
@@ -41,6 +45,24 @@ class Passage(Struct, frozen=True):
     terms: str
     source: Source
     text: str
+
+
+class Embedded(Struct, frozen=True):
+    """What an embedding model has made of a passage. With an empty `sketch`, the passage is passed over for good."""
+
+    id: int
+    text: str  # that it was made from
+    sketch: bytes  # similar texts differ in few of its bits; one model gives one length, a multiple of 8
+    vector: bytes
+
+
+class Hidden(NamedTuple):
+    """A run of archives that a reset, or working memory being off, has taken out of the context."""
+
+    first_archive: int
+    last_archive: int
+    first_seq: int
+    last_seq: int
 
 
 class Cursor(Struct, frozen=True, array_like=True, gc=False):
@@ -59,6 +81,8 @@ class Cursor(Struct, frozen=True, array_like=True, gc=False):
     messages: int = 0
     memories: int = 0
     recalls: tuple[str, ...] = ()  # ids of calls to the recall tools, whose results are yet to come
+    archives: int = 0  # how many `hidden` speaks for
+    hidden: tuple[Hidden, ...] = ()
 
 
 class Span(NamedTuple):
@@ -102,19 +126,22 @@ class Index(Protocol):
 
     def save(self, cursor: Cursor) -> None: ...
 
-    def drop(self, session_id: str) -> None: ...
+    def drop(self, session_id: str) -> None:
+        """Removes its cursor, its passages and every trace of them. It may cost as much as the whole index."""
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
         """They come in order, after all that the session has."""
 
     def remove(self, span: Span) -> int:
-        """Returns how many passages went. No byte of them outlasts the transaction."""
+        """Returns how many passages went. No byte of them or of their vectors stays, and it costs what it removes."""
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
         """How many passages have the term."""
 
-    def best(self, groups: Iterable[Iterable[str]], span: Span, left_out: Span, among: int, limit: int) -> list[int]:
-        """By BM25, the best passage of each of `limit` messages, or the memories, with a term of every group.
+    def best(
+        self, groups: Iterable[Iterable[str]], span: Span, left_out: Sequence[Span], among: int, limit: int
+    ) -> list[int]:
+        """By BM25 or its like, the best passage of each of `limit` messages, or memories, with a term of every group.
 
         Only the newest `among` passages that match are ranked.
         """
@@ -122,11 +149,24 @@ class Index(Protocol):
     def terms(self, ids: Iterable[int]) -> dict[int, str]:
         """Of those passages that exist."""
 
-    def passage(self, id: int) -> tuple[Source, str]: ...
+    def texts(self, ids: Iterable[int]) -> dict[int, tuple[Source, str]]:
+        """Of those passages that exist."""
 
     def passages(self, span: Span) -> list[tuple[int, Source, str]]: ...
 
     def last(self, span: Span) -> int | None: ...
+
+    def unembedded(self, model: str, limit: int) -> dict[int, str]:
+        """The texts of some passages that `model` has not embedded, by id."""
+
+    def embed(self, model: str, embedded: Sequence[Embedded]) -> None:
+        """Takes the answer to `unembedded`, but not for a passage that is gone, or has another text by now.
+
+        A passage has one vector, so another model's may be dropped.
+        """
+
+    def nearest(self, model: str, sketch: bytes, span: Span, left_out: Sequence[Span], limit: int) -> dict[int, bytes]:
+        """The vectors of the `limit` passages whose sketches differ from this one in the fewest bits, by id."""
 
 
 class SearchIndex(Protocol):

@@ -104,13 +104,13 @@ def _candidates(index: Index, counts: dict[str, int], scope: Scope, limit: int) 
     while rare < len(terms) and (total := total + counts[terms[rare]]) <= _RANKED_PASSAGES:
         rare += 1
     if rare == len(terms):
-        return index.best([terms], scope.span, scope.left_out, _RANKED_PASSAGES, limit)
+        return index.best([terms], scope.span, [scope.left_out], _RANKED_PASSAGES, limit)
     common = terms[rare : rare + 3]
     rarest = terms[: max(1, rare)]
-    found = index.best([rarest, rarest + common], scope.span, scope.left_out, _RANKED_PASSAGES, limit)
+    found = index.best([rarest, rarest + common], scope.span, [scope.left_out], _RANKED_PASSAGES, limit)
     if len(common) > 1 or (rare and len(found) < limit):
         groups = [common[:1], common[1:]] if len(common) > 1 else [common]
-        found += index.best(groups, scope.span, scope.left_out, _RANKED_PASSAGES // 4, limit // 2)
+        found += index.best(groups, scope.span, [scope.left_out], _RANKED_PASSAGES // 4, limit // 2)
     return found
 
 

@@ -35,7 +35,7 @@ class Searcher:
             found = [one for scope in scopes if scope for one in ranking.rank(index, asked, scope, request.limit)]
             hits = []
             for score, id, weights in sorted(found, key=lambda one: -one.score)[: request.limit]:
-                source, text = index.passage(id)
+                source, text = index.texts([id])[id]
                 shown = text if source.memory_type else snippet(text, weights)
                 hits.append(_hit(owner.session(index.session_id(id)), id, source, shown, score))
             return hits

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from support.store_steps import KEY, Interrupted, make, message, messages, visit
 from turnkeep.core.clock import Clock
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.search.index import NoSuchUser, Passage, Source, Span, passage_id, unpack
+from turnkeep.core.search.index import Embedded, NoSuchUser, Passage, Source, Span, passage_id, unpack
 
 MESSAGES, MEMORIES = Span.of(False), Span.of(True)
-NOTHING = Span(0, -1)
+NOTHING = ()
 TERMS = ["red fox", "red red red hen", "blue hen", "green owl", "grey owl", "pink eel", "tan eel", "dun yak"]
 
 
@@ -73,7 +73,7 @@ def test_what_was_added_is_read_back_by_its_user_alone(cursor, other):
     with other.search_index(KEY.owner).open() as index:
         assert (index.cursor(KEY.id), index.cursor("missing")) == (cursor, None)
         assert (index.session_id(first), index.last(MESSAGES)) == (KEY.id, last)
-        assert index.passage(first) == (expected.source, expected.text)
+        assert index.texts([first, last + 1]) == {first: (expected.source, expected.text)}
         assert index.passages(Span.of(False, cursor.number, 1, 1)) == [(first, expected.source, expected.text)]
         assert places(id for id, _, _ in index.passages(MESSAGES)) == list(range(1, 9))
         assert index.terms([first, last, last + 1]) == {first: TERMS[0], last: TERMS[7]}
@@ -103,7 +103,7 @@ def test_the_best_passages_have_a_term_of_every_group(search, cursor):
 
         assert best([["red"]]) == [2, 1]
         assert best([["red"]], limit=1) == [2]
-        assert best([["red"]], left_out=Span.of(False, cursor.number, 2, 2)) == [1]
+        assert best([["red"]], left_out=[Span.of(False, cursor.number, 2, 2)]) == [1]
         assert best([["red"], ["hen"]]) == [2]
         assert sorted(best([["red", "blue"], ["hen"]])) == [2, 3]
         assert best([["red", "yak"]], among=1) == [8]
@@ -153,3 +153,51 @@ def test_a_quiet_session_is_not_stale_until_it_changes(other, search, cursor, ch
         else:
             session.delete(session.state.version)
     assert search.stale(cursors) == [KEY.id]
+
+
+def sketch(ones):
+    return ((1 << ones) - 1).to_bytes(16, "little")
+
+
+def embedded(waiting):
+    """The passage at place n gets a sketch with n bits set."""
+    return [Embedded(id, text, sketch(unpack(id)[2]), b"vector %d" % unpack(id)[2]) for id, text in waiting.items()]
+
+
+def test_each_passage_is_embedded_once_and_found_by_its_sketch(search, cursor):
+    for size in (5, 3, 0):
+        with search.open() as index:
+            waiting = index.unembedded("model", 5)
+            assert len(waiting) == size
+            index.embed("model", embedded(waiting))
+    with search.open() as index:
+        assert sorted(index.nearest("model", sketch(4), MESSAGES, NOTHING, 3).values()) == [
+            b"vector %d" % place for place in (3, 4, 5)
+        ]
+        left_out = [Span.of(False, cursor.number, 1, 1), Span.of(False, cursor.number, 3, 7)]
+        assert sorted(places(index.nearest("model", sketch(4), MESSAGES, left_out, 9))) == [2, 8]
+        assert index.nearest("model", sketch(4), MEMORIES, NOTHING, 9) == {}
+        assert index.nearest("another", sketch(4), MESSAGES, NOTHING, 9) == {}
+        assert len(index.unembedded("another", 100)) == 8
+
+
+def test_a_passage_without_a_sketch_is_passed_over(search, cursor):
+    with search.open() as index:
+        index.embed("model", [Embedded(id, text, b"", b"") for id, text in index.unembedded("model", 100).items()])
+        assert index.unembedded("model", 100) == {}
+        assert index.nearest("model", sketch(1), MESSAGES, NOTHING, 9) == {}
+
+
+def test_a_vector_goes_with_its_passage_and_never_joins_the_next_in_that_place(search, cursor):
+    with search.open() as index:
+        late = embedded(index.unembedded("model", 100))
+        index.embed("model", late)
+        index.remove(Span.of(False, cursor.number, first=3))
+        index.add(False, cursor.number, [replace(passage(3, "new"), text="Another text")])
+        index.embed("model", [one for one in late if unpack(one.id)[2] == 3])
+    with search.open() as index:
+        assert sorted(places(index.nearest("model", sketch(3), MESSAGES, NOTHING, 9))) == [1, 2]
+        assert list(index.unembedded("model", 100).values()) == ["Another text"]
+        index.drop(KEY.id)
+    with search.open() as index:
+        assert index.nearest("model", sketch(3), MESSAGES, NOTHING, 9) == index.unembedded("model", 100) == {}
