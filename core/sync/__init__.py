@@ -1,0 +1,1 @@
+"""Lining a host's list of messages up with a session. Read `normal_form`, `align`, `opening`, then `branches`."""
