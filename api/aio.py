@@ -34,7 +34,7 @@ def _wrapping(
     @functools.wraps(method)
     async def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         line = None if method in (Session.search, Session.run_tool) else self.line  # these two can be slow
-        return wrap(self, await self.workers.run(functools.partial(method, self.sync, *args, **kwargs), line))
+        return wrap(self, await self.workers.run(functools.partial(method, self.blocking, *args, **kwargs), line))
 
     return twin
 
@@ -65,15 +65,19 @@ class AsyncCommit(results.Committed):
 class AsyncSession:
     """Calls on one session take effect in the order in which they were started, but for `search` and `run_tool`."""
 
-    def __init__(self, sync: Session, workers: Workers) -> None:
-        self.sync, self.workers, self.line = sync, workers, sync.key
-        self.id, self.key, self.format, self.tools = sync.id, sync.key, sync.format, sync.tools
+    def __init__(self, blocking: Session, workers: Workers) -> None:
+        self.blocking, self.workers, self.line = blocking, workers, blocking.key
+        self.id, self.key, self.format, self.tools = blocking.id, blocking.key, blocking.format, blocking.tools
 
     @property
     def token_budget(self) -> int | None:
-        return self.sync.token_budget
+        return self.blocking.token_budget
 
     append = _twin(Session.append)
+    sync = _twin(Session.sync)
+    compare = _twin(Session.compare)
+    branches = _twin(Session.branches)
+    switch = _twin(Session.switch)
     context = _twin(Session.context)
     commit = _wrapping(Session.commit, AsyncCommit.of)
     page = _twin(Session.page)
@@ -91,7 +95,9 @@ class AsyncSession:
     delete = _twin(Session.delete)
 
     async def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "AsyncSession":
-        copy = await self.workers.run(lambda: self.sync.fork(session_id, up_to_message_id=up_to_message_id), self.line)
+        copy = await self.workers.run(
+            lambda: self.blocking.fork(session_id, up_to_message_id=up_to_message_id), self.line
+        )
         return AsyncSession(copy, self.workers)
 
     async def history(
@@ -114,7 +120,7 @@ class AsyncSession:
         format: FormatName | None = None,
         reasoning: bool = True,
     ) -> AsyncIterator[results.Page]:
-        pages = self.sync.pages(last, after=after, format=format, reasoning=reasoning)
+        pages = self.blocking.pages(last, after=after, format=format, reasoning=reasoning)
         while True:
             page = await self.workers.run(lambda: next(pages), self.line)
             yield page
@@ -143,6 +149,11 @@ class AsyncSessions:
 
     def __init__(self, sync: Sessions) -> None:
         self.sync, self.workers = sync, Workers()
+
+    @property
+    def blocking(self) -> Sessions:
+        """What the twins run their namesakes on."""
+        return self.sync
 
     async def __aenter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from itertools import chain
 from typing import Any, Literal, TypeVar
@@ -13,7 +14,7 @@ from turnkeep import recall_tools
 from turnkeep.backend import Backend
 from turnkeep.core import policies, requests, results
 from turnkeep.core.commit.auto_commit import merged
-from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.errors import InvalidArgument, SessionNotFound, unexpected_last
 from turnkeep.core.formats import FormatName, format_named
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.drafts import drafts_of
@@ -78,17 +79,79 @@ class Session:
         pinned: bool = False,
         created_at: Sequence[str | date | None] | str | date | None = None,
         format: FormatName | None = None,
+        expect_last: str | None = None,
     ) -> results.Appended:
         """Stores a message, or a list of them, whole or not at all. They are on the disk when this returns.
 
-        A message with one of `ids` is stored once, however often it is sent.
+        A message with one of `ids` is stored once, however often it is sent. With `expect_last`, it raises Conflict
+        unless that is the id of the newest message, or is "" and there is none.
         """
         batch = messages if isinstance(messages, list | tuple) else (messages,)
         times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
         drafts = drafts_of(batch, format or self.format, ids, pinned, times)
+        if expect_string("expect_last", expect_last, optional=True):
+            with conflict_if_missing(expect_last):
+                return self._ask(requests.Append(drafts, False, expect_last), may_create=False)
         # With settings to save, `_ask` must be the one to create the session.
         may_create = self._create and not self._config.model_fields_set
-        return self._ask(requests.Append(drafts, may_create))
+        return self._ask(requests.Append(drafts, may_create, expect_last))
+
+    def sync(
+        self,
+        messages: Sequence[Any],
+        after: str | None = None,
+        *,
+        mode: requests.SyncMode = "whole",
+        keep_steps: bool = True,
+        ids: Sequence[str | None] | None = None,
+        created_at: Sequence[str | date | None] | None = None,
+        expect_last: str | None = None,
+        format: FormatName | None = None,
+    ) -> results.Synced:
+        """Makes the conversation, or all of it after the message `after`, this list. What leaves is kept on a branch.
+
+        `mode="auto"` works out whether the list is the whole conversation, its later Turns, or new messages. A Turn
+        that comes back without its tool Steps keeps them, unless `keep_steps` is false. `ids` and `created_at` apply
+        to the messages that turn out to be new.
+        """
+        fields = self._list_fields(messages, after, mode, keep_steps, format)
+        if isinstance(created_at, list | tuple):
+            created_at = [time.isoformat() if isinstance(time, date) else time for time in created_at]
+        request = requests.Sync.of(fields | {"ids": ids, "created_at": created_at, "expect_last": expect_last})
+        try:
+            with conflict_if_missing(expect_last):
+                return self._ask(request, may_create=False)
+        except SessionNotFound:
+            if after is not None or not self._create:
+                raise
+        request.drafts()  # a bad list must make no session
+        return self._ask(request)
+
+    def compare(
+        self,
+        messages: Sequence[Any],
+        after: str | None = None,
+        *,
+        mode: requests.SyncMode = "whole",
+        keep_steps: bool = True,
+        format: FormatName | None = None,
+    ) -> results.Compared:
+        """How far `sync` would find the list to agree with the session. It stores nothing, and makes no session."""
+        request = requests.Compare.of(self._list_fields(messages, after, mode, keep_steps, format))
+        try:
+            return self.backend.ask(self.key, request)
+        except SessionNotFound:
+            if after is not None or not self._create:
+                raise
+        return results.Compared(matched=0, message_ids=[], leaving=0, last_message_id=None)
+
+    def branches(self) -> list[results.BranchInfo]:
+        """What `sync` and `switch` have set aside, oldest first."""
+        return self._ask(requests.ListBranches())
+
+    def switch(self, branch_id: str) -> results.Synced:
+        """Makes the conversation what it was when this branch was set aside. What that replaces becomes a branch."""
+        return self._ask(requests.Switch(branch_id=expect_string("branch_id", branch_id)), may_create=False)
 
     def context(
         self,
@@ -266,17 +329,42 @@ class Session:
             if not self._create:
                 raise
 
-    def _ask(self, message: requests.Ask[R]) -> R:
+    def _list_fields(
+        self, messages: Sequence[Any], after: str | None, mode: str, keep_steps: bool, format: FormatName | None
+    ) -> Json:
+        if isinstance(messages, tuple):
+            messages = list(messages)
+        return {
+            "messages": messages,
+            "after": after,
+            "mode": mode,
+            "keep_steps": keep_steps,
+            "format": format or self.format,
+        }
+
+    def _ask(self, message: requests.Ask[R], *, may_create: bool = True) -> R:
         """Sends a request. The session is opened first if this handle's settings are unsaved, or if it is missing."""
+        create = self._create and may_create
         if self._configured:
             try:
                 return self.backend.ask(self.key, message)
             except SessionNotFound:
-                if not self._create:
+                if not create:
                     raise
-        self.backend.ask(self.key, requests.Open(config=self._config, create="may" if self._create else "never"))
+        self.backend.ask(self.key, requests.Open(config=self._config, create="may" if create else "never"))
         self._configured = True
         return self.backend.ask(self.key, message)
+
+
+@contextmanager
+def conflict_if_missing(expect_last: str | None) -> Iterator[None]:
+    """To a write that expects a message, a session that is gone is a conflict like any other."""
+    try:
+        yield
+    except SessionNotFound:
+        if expect_last:
+            raise unexpected_last(expect_last, None) from None
+        raise
 
 
 def expect_string(name: str, value: R, *, optional: bool = False) -> R:

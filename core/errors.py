@@ -135,3 +135,8 @@ class UnsupportedFormat(TurnkeepError):
     """The store was written by a newer turnkeep."""
 
     code = "FAILED_PRECONDITION"
+
+
+def unexpected_last(expected: str, last_id: str | None) -> Conflict:
+    found = "the session has no messages" if last_id is None else f"the newest message is {last_id!r}"
+    return Conflict(f"expect_last: expected {expected!r:.100}, but {found}", last_message_id=last_id)

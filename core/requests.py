@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, SkipValidation, model_validator
 
 from turnkeep.core import results
 from turnkeep.core.formats import FormatName
-from turnkeep.core.messages.drafts import Draft
+from turnkeep.core.messages.drafts import Draft, drafts_of
 from turnkeep.core.policies import Count, Positive, Request, Retention, SessionConfig
 
 R = TypeVar("R")
@@ -46,6 +46,61 @@ class Append(Ask[results.Appended]):
 
     drafts: Sequence[Draft]
     create: bool = False
+    expect_last: str | None = None
+
+
+EXPECT_LAST = 'Refuse with a conflict unless this is the id of the newest message. "" expects no messages.'
+
+SyncMode = Literal["whole", "auto"]
+
+
+class _HostList(Request):
+    """A host's list of messages, and what it stands for. The session checks the messages, as it knows most already."""
+
+    messages: SkipValidation[list[Any]]
+    format: FormatName = "native"
+    after: str | None = Field(default=None, description="The list is the conversation after this message id.")
+    mode: SyncMode = Field(
+        default="whole", description="auto works out whether it is all of that, its later Turns, or new messages."
+    )
+    keep_steps: bool = Field(default=True, description="A Turn that comes back without its tool Steps keeps them.")
+
+    @model_validator(mode="after")
+    def _is_a_list(self) -> Self:
+        if not isinstance(self.messages, list):
+            raise ValueError(f"messages: expected a list, got {type(self.messages).__name__}")
+        return self
+
+
+class Compare(_HostList, Ask[results.Compared]):
+    pass
+
+
+class Sync(_HostList, Ask[results.Synced]):
+    ids: list[Any] | None = Field(default=None, description="One for each message, used for those that are new.")
+    created_at: list[Any] | None = Field(default=None, description="One for each message, likewise.")
+    expect_last: str | None = Field(default=None, description=EXPECT_LAST)
+
+    @model_validator(mode="after")
+    def _one_for_each(self) -> Self:
+        for name, column in (("ids", self.ids), ("created_at", self.created_at)):
+            if column is not None and len(column) != len(self.messages):
+                raise ValueError(f"{name}: expected a list with one for each of the {len(self.messages)} messages")
+        return self
+
+    def drafts(self, start: int = 0) -> list[Draft]:
+        """Of the messages from this index on."""
+        ids = self.ids and self.ids[start:]
+        times = self.created_at and self.created_at[start:]
+        return drafts_of(self.messages[start:], self.format, ids, created_at=times, first_index=start)
+
+
+class ListBranches(Request, Ask[list[results.BranchInfo]]):
+    pass
+
+
+class Switch(Request, Ask[results.Synced]):
+    branch_id: str
 
 
 class Describe(Request, Ask[results.SessionInfo]):

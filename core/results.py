@@ -37,6 +37,33 @@ class Appended(Reply):
     pending_tokens: int
 
 
+class Synced(Reply):
+    """What a sync or a switch did."""
+
+    session_id: str
+    message_ids: SkipValidation[list[str]]  # one for each message of the list, or of the branch
+    last_message_id: str | None  # of the session's newest message, for `expect_last`
+    added: int  # how many of them were not stored before
+    branch_id: str | None  # of the branch that has what was set aside, if anything was
+
+
+class Compared(Reply):
+    """How far a list agrees with a session."""
+
+    matched: int  # how many messages at the start of the list the session has
+    message_ids: SkipValidation[list[str]]  # one for each of those
+    leaving: int  # how many stored messages come after them. A sync would make a branch of these.
+    last_message_id: str | None
+
+
+class BranchInfo(Reply):
+    branch_id: str
+    after: str | None  # the id of the last message that it shares with the conversation; None: it shares none
+    message_count: int  # after that one
+    created_at: str
+    preview: str  # the first words that only branches have
+
+
 class Stats(Reply):
     model_config = ConfigDict(alias_generator=to_camel)
 

@@ -29,7 +29,7 @@ class SessionAccess:
     def __init__(self, session: Session | AsyncSession, token_budget: int | None) -> None:
         if not isinstance(session, Session | AsyncSession):
             raise InvalidArgument(f"session: expected what runtime.session() returns, got {type(session).__name__}")
-        self.session = session.sync if isinstance(session, AsyncSession) else session
+        self.session = session.blocking if isinstance(session, AsyncSession) else session
         self._workers = session.workers if isinstance(session, AsyncSession) else _workers
         self._token_budget = token_budget
         self._has_budget = False

@@ -28,7 +28,10 @@ class HttpBackend:
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if isinstance(request, requests.Append):
             return cast(R, self._append(key, request))
-        return cast(R, self._send(request, _fields_of(request), key.owner, {"session_id": key.id}))
+        fields = _fields_of(request)
+        if isinstance(request, requests.Sync):
+            fields["create"] = False  # the session's handle does that, with its settings
+        return cast(R, self._send(request, fields, key.owner, {"session_id": key.id}))
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
         asker = owner
@@ -63,6 +66,8 @@ class HttpBackend:
         format = drafts[0].format if drafts else "native"
         ids = [draft.id or f"msg_{os.urandom(10).hex()}" for draft in drafts]
         fields: Json = {"format": format, "ids": ids, "create": request.create}
+        if request.expect_last is not None:
+            fields["expect_last"] = request.expect_last
         if format == "native":
             fields["messages"] = [draft.body | draft.fields for draft in drafts]
         else:

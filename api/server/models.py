@@ -22,6 +22,11 @@ class NewMessages(FromOpenViking):
     created_at: list[SkipValidation[str | None]] | None = None
     pinned: bool = False
     create: bool = Field(default=True, description="False makes a missing session a 404.")
+    expect_last: str | None = Field(default=None, description=requests.EXPECT_LAST)
+
+
+class SyncMessages(requests.Sync):
+    create: bool = Field(default=True, description="False makes a missing session a 404.")
 
 
 class ReadContext(Request):

@@ -10,7 +10,7 @@ from turnkeep.openviking import routes as recall_routes
 from turnkeep.openviking import session_routes
 from turnkeep.server import models
 from turnkeep.server.endpoints import Call, Endpoint, Endpoints, derived
-from turnkeep.session import Session, new_session_id
+from turnkeep.session import Session, conflict_if_missing, new_session_id
 
 routes = Endpoints()
 
@@ -20,7 +20,16 @@ def append_messages(call: Call, request: models.NewMessages) -> results.Appended
     if len(request.messages) > models.MAX_BATCH_MESSAGES:
         raise TooLarge(f"messages: a request holds at most {models.MAX_BATCH_MESSAGES:,}; send smaller batches")
     drafts = drafts_of(request.messages, request.format, request.ids, request.pinned, request.created_at)
-    return call.ask(requests.Append(drafts, request.create))
+    if not request.expect_last:
+        return call.ask(requests.Append(drafts, request.create, request.expect_last))
+    with conflict_if_missing(request.expect_last):
+        return call.ask(requests.Append(drafts, False, request.expect_last))
+
+
+@routes.replace(requests.Sync, takes=models.SyncMessages, gives=results.Synced)
+def sync(call: Call, request: models.SyncMessages) -> results.Synced:
+    session = Session(call.engine, call.key, request.format, SessionConfig(), request.create)
+    return session.sync(**{name: value for name, value in request if name != "create"})
 
 
 @routes.add("GET", SESSION + "/context", takes=models.ReadContext, gives=results.Context)

@@ -39,10 +39,13 @@ def drafts_of(
     ids: Sequence[str | None] | None = None,
     pinned: bool = False,
     created_at: Sequence[Any] | None = None,
+    *,
+    first_index: int = 0,
 ) -> list[Draft]:
     """A draft for each message, or InvalidArgument with the index of the first bad one.
 
-    `ids` and `created_at` have one entry for each message. `pinned` applies to all.
+    `ids` and `created_at` have one entry for each message. `pinned` applies to all. `first_index` is that of the first
+    of them in the host's own list.
     """
     parser = format_named(format)
     if len(messages) > MAX_BATCH_MESSAGES:
@@ -61,7 +64,8 @@ def drafts_of(
         try:
             drafts.append(_draft(message, parser, given))
         except InvalidArgument as error:
-            raise type(error)(f"messages[{index}]: {error.message}", index=index) from None
+            position = first_index + index
+            raise type(error)(f"messages[{position}]: {error.message}", index=position) from None
     return drafts
 
 

@@ -71,6 +71,7 @@ class Message(Persistent, frozen=True, dict=True):
     stored: tuple[StoredOutput, ...] = ()  # its tool outputs that were stored aside; `body` has their previews
     prefix: str | None = None  # names the context that signed reasoning was made in
     batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size
+    serial: int = 0  # what branches know it by, once one has needed that
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
     @computed_once

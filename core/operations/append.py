@@ -1,19 +1,19 @@
 """Appending. Requests that arrive together are written as one batch, and share one fsync."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from turnkeep.core import requests
-from turnkeep.core.commit.tool_outputs import recounted, set_aside
-from turnkeep.core.errors import Conflict
+from turnkeep.core.commit.tool_outputs import Aside, recounted, set_aside
+from turnkeep.core.errors import Conflict, unexpected_last
 from turnkeep.core.messages.drafts import Draft, digest_of
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
 from turnkeep.core.operations.commit import auto_commit_due, commit
 from turnkeep.core.operations.describe import pending_tokens
-from turnkeep.core.operations.history import restore
+from turnkeep.core.operations.history import last_message_id, restore
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.reconcile import leave_idle_hint
 from turnkeep.core.results import Appended
@@ -34,17 +34,16 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     store, state = session.store, session.state
     if state.needs_repair:
         store.repair()
-    batch = _Batch(session)
-    receipts = [batch.take(request.drafts) for request in appends]
+    batch = Batch(session)
+    receipts = [batch.take(request.drafts, request.expect_last) for request in appends]
     if batch.messages:
-        if state.trigger and not state.idle_hinted:
-            leave_idle_hint(session)
+        before_writing(session)
         store.append(state.version, batch.messages, batch.outputs)
     else:
         store.confirm()
 
     live_count, pending = len(state.live.messages), pending_tokens(state)
-    if state.trigger and _commit_if_due(session):
+    if state.trigger and after_writing(session):
         live_count, pending = len(state.live.messages), pending_tokens(state)
     answers: list[Appended | Conflict] = []
     for receipt in receipts:
@@ -63,8 +62,17 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     return answers
 
 
-def _commit_if_due(session: OpenSession) -> bool:
-    """Returns whether it archived anything. The append is already durable, so a commit that fails must not fail it."""
+def before_writing(session: OpenSession) -> None:
+    """Comes before any write of new messages."""
+    if session.state.trigger and not session.state.idle_hinted:
+        leave_idle_hint(session)
+
+
+def after_writing(session: OpenSession) -> bool:
+    """Commits if that is due, and returns whether it archived anything. The caller must then leave the store alone.
+
+    The write is already durable, so a commit that fails must not fail it.
+    """
     state = session.state
     request = auto_commit_due(session)
     if request:
@@ -83,10 +91,8 @@ class _Receipt(NamedTuple):
     added: int  # how many of them were new
 
 
-class _Batch:
+class Batch:
     """Turns drafts into the messages of one write: it gives each its place, and stores large outputs aside."""
-
-    __slots__ = ("digests", "had_query", "messages", "now", "outputs", "prefix", "state", "store")
 
     def __init__(self, session: OpenSession) -> None:
         self.store = session.store
@@ -94,11 +100,15 @@ class _Batch:
         self.prefix = session.contexts.prefix  # the context just read, in which any signed reasoning here was made
         self.now = session.clock.now()
         self.had_query = session.state.had_query
+        self.head = session.state.head  # the seq that these messages follow
+        self.earlier = session.state.live.messages  # the live ones through that seq
+        self.id_prefix = session.state.id_prefix
+        self.taken_outputs: Collection[str] = ()  # ids of outputs that must outlast this write, should it fail
         self.messages: list[Message] = []
         self.outputs: list[Output] = []
         self.digests: dict[str, str | None] = {}  # of the ids that this write adds
 
-    def take(self, drafts: Sequence[Draft]) -> _Receipt | Conflict:
+    def take(self, drafts: Sequence[Draft], expect_last: str | None) -> _Receipt | Conflict:
         """Takes all of one request or, if an id in it belongs to other content, none."""
         new: dict[str, str | None] = {}
         for index, draft in enumerate(drafts):
@@ -110,13 +120,18 @@ class _Batch:
             elif known != draft.digest:
                 problem = f"messages[{index}]: id {draft.id!r} is taken by a message with other content"
                 return Conflict(problem, index=index, id=draft.id)
+        if expect_last is not None:
+            is_retry = bool(drafts) and not new and all(draft.id for draft in drafts)
+            last_id = self.messages[-1].id if self.messages else last_message_id(self.store)
+            if expect_last != (last_id or "") and not is_retry:
+                return unexpected_last(expect_last, last_id)
         self.digests.update(new)
 
         before = len(self.messages)
         ids = []
         for draft in self.store.clock.paced(drafts):
             if draft.id is None or new.pop(draft.id, None):
-                ids.append(self._add(draft))
+                ids.append(self.add(draft))
             else:
                 ids.append(draft.id)
         return _Receipt(ids, len(self.messages) - before)
@@ -127,10 +142,11 @@ class _Batch:
             return None
         return message.digest or digest_of(message.format, restore(self.store, message).body)
 
-    def _add(self, draft: Draft) -> str:
+    def add(self, draft: Draft) -> str:
+        """Returns the new message's id."""
         state, parts, fields = self.state, draft.parts, draft.fields
-        seq = state.head + len(self.messages) + 1
-        id = draft.id or f"{state.id_prefix}{seq:x}"
+        seq = self.head + len(self.messages) + 1
+        id = draft.id or f"{self.id_prefix}{seq:x}"
         if not self.had_query:
             if draft.role == "system":
                 fields = {"pinned": True} | fields
@@ -152,15 +168,20 @@ class _Batch:
         )
         message.with_parts(parts)
         if large:
-            message = recounted(self._with_previews(message, large))
+            message = recounted(self.with_previews(message, large))
         self.messages.append(message)
         return id
 
-    def _with_previews(self, message: Message, results: list[int]) -> Message:
+    def with_previews(self, message: Message, results: list[int]) -> Message:
         for index in results:
-            earlier = chain(reversed(self.messages), reversed(self.state.live.messages))
-            moved = set_aside(message, index, earlier, self.state.limits)
+            moved = self._set_aside(message, index)
+            if moved and moved[1].id in self.taken_outputs:
+                moved = self._set_aside(message, index, other_name=f"{self.id_prefix}.{index}")
             if moved:
                 message, aside = moved
                 self.outputs.append(Output.of(aside))
         return message
+
+    def _set_aside(self, message: Message, index: int, other_name: str | None = None) -> tuple[Message, Aside] | None:
+        earlier = chain(reversed(self.messages), reversed(self.earlier))
+        return set_aside(message, index, earlier, self.state.limits, former_id=other_name)

@@ -1,4 +1,4 @@
-"""Replacing the end of a session while keeping what it was, and going back to that. `core.sync.branches` has the theory."""
+"""Replacing the end of a session while keeping what it was, and going back to that. See `core.sync.branches`."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.rewind import archives_through, for_the_shelf, live_after, take_back
 from turnkeep.core.results import BranchInfo, Synced
 from turnkeep.core.store.interface import SessionStore
-from turnkeep.core.store.records import Branch, Branching, Departure
+from turnkeep.core.store.records import Branch, Departure
+from turnkeep.core.store.snapshot import Branching
 from turnkeep.core.sync.branches import rebased, runs_of, serials_of, with_serials
 from turnkeep.core.values import clean
 
@@ -121,7 +122,7 @@ class Replacement:
             branches.append(Branch(branch_id, seq, runs_of(message.serial for message in old), session.clock.now()))
         staying = {message.serial for message in new if message.serial}
         incarnation = session.clock.nonce()
-        departure = Departure(meta.incarnation, incarnation, seq)
+        departure = Departure(old=meta.incarnation, new=incarnation, seq=seq)
         branching = Branching(
             meta=replace(meta, incarnation=incarnation, last_serial=self._last_serial, departure=departure),
             messages=new,

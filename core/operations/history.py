@@ -53,6 +53,13 @@ def message_at(store: SessionStore, seq: int, *, reasoning: bool = False) -> Mes
     return found[0] if found and found[0].seq == seq else None
 
 
+def last_message_id(store: SessionStore) -> str | None:
+    """That of the newest message, live or archived. None if there is none."""
+    head = store.state.head
+    newest = message_at(store, head, reasoning=head > store.state.archived) if head else None
+    return newest.id if newest else None
+
+
 def messages_after(store: SessionStore, seq: int, limit: int, *, reasoning: bool = False) -> list[Message]:
     """As they are stored: with a preview for each output that was stored aside."""
     state = store.state

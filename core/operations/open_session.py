@@ -7,6 +7,7 @@ from turnkeep.core.archive.states import Event
 from turnkeep.core.context.reader import ContextReader
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.interface import SessionStore
+from turnkeep.core.sync.aligner import Aligner
 
 
 class Effects(Protocol):
@@ -41,5 +42,6 @@ class OpenSession:
         self.clock = store.clock
         self.effects = effects
         self.contexts = ContextReader(store)
+        self.aligner = Aligner()
         self.is_new = False  # the request in hand has made it
         self.warned_of_size = False  # that what must stay live is over the auto commit threshold

@@ -20,6 +20,7 @@ from turnkeep.core.operations.rewind import archives_through, live_after
 from turnkeep.core.store.interface import SessionReader, Store
 from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
+from turnkeep.core.sync.branches import named_by
 
 
 class TakeSnapshot(requests.Ask[Snapshot]):
@@ -46,6 +47,8 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
         archives=kept,
         archived=store.archives.meta(kept).last_seq,
         owner=(key.account, key.user),
+        last_serial=state.meta.last_serial,
+        forked_from=(session.key.id, seq),
     )
     source = _Source(session)
     live = live_after(store, kept, seq)
@@ -65,6 +68,7 @@ def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:
     if state.commits_when_idle:
         hints.append(("idle", state.last_message_at + state.idle_timeout))
     source = _Source(session)
+    branches = session.store.branches()
     return Snapshot(
         meta=meta,
         live=list(state.live.messages),
@@ -72,6 +76,8 @@ def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:
         outputs=source.outputs(state.head),
         set_aside=session.store.reader().set_aside(),
         hints=tuple(hints),
+        branches=branches,
+        shelf=session.store.shelved(named_by(branches)),
     )
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnkeep.core import requests
-from turnkeep.core.errors import Conflict
+from turnkeep.core.errors import Conflict, unexpected_last
 from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.messages.message import Message
-from turnkeep.core.operations.append import after_writing, append, unexpected_last
+from turnkeep.core.operations.append import after_writing, append
 from turnkeep.core.operations.branches import Replacement
 from turnkeep.core.operations.history import last_message_id, message_at, message_named, messages_after, restore
 from turnkeep.core.operations.open_session import OpenSession

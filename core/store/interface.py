@@ -17,7 +17,7 @@ Any number of processes may use a store at once, and each may die at any moment.
 tests/core/store/test_contract.py holds every store to this.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -29,8 +29,8 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.requests import Ask
 from turnkeep.core.search.index import SearchIndex
-from turnkeep.core.store.records import Contents, Hint, HintKind, OutputMeta, SessionMeta, Watchable
-from turnkeep.core.store.snapshot import Output, Snapshot
+from turnkeep.core.store.records import Branch, Contents, Hint, HintKind, OutputMeta, SessionMeta, Watchable
+from turnkeep.core.store.snapshot import Branching, Output, Snapshot
 from turnkeep.core.store.state import SessionState
 from turnkeep.core.store.troubles import Check
 from turnkeep.core.summary.contract import Memory
@@ -139,6 +139,12 @@ class SessionStore(Protocol):
     def contents(self, number: int, *, reasoning: bool = False) -> Contents:
         """An archive's messages. Its gaps are reported."""
 
+    def branches(self) -> list[Branch]:
+        """Oldest first."""
+
+    def shelved(self, serials: Iterable[int]) -> list[Message]:
+        """Those of these messages that are on the shelf, in any order. They name no stored output."""
+
     def report(self, *gaps: GapFields) -> None:
         """Adds to `state.gaps`. Raises SessionNotFound if what is missing is so because the session was erased."""
 
@@ -181,11 +187,12 @@ class SessionStore(Protocol):
         """The body seals `chunks`. Then their messages leave `live`, but for the carried, and `meta` is saved."""
 
     def rewinding(
-        self, version: int, archives: int, messages: Sequence[Message], seq: int
+        self, version: int, archives: int, messages: Sequence[Message], seq: int, branching: Branching | None = None
     ) -> AbstractContextManager[None]:
         """Starts a new incarnation, and the body removes all but the first `archives`. Then all after `seq` goes.
 
-        `messages` are those that are live once the archives are gone, through the head.
+        `messages` are those that are live once the archives are gone, through the head. The messages and branches of
+        `branching` are stored in the very step in which those after `seq` go. Stored outputs go with their messages.
         """
 
     def revising_archives(self, version: int, *, anew: bool) -> AbstractContextManager[None]:

@@ -14,6 +14,23 @@ LOST = "lost"  # the incarnation of a session whose own meta cannot be read
 HintKind = Literal["work", "idle"]
 
 
+class Departure(Struct, frozen=True):
+    """Says that two incarnations of a session agree through `seq`, so what was derived from that much still holds."""
+
+    old: str
+    new: str
+    seq: int
+
+
+class Branch(Persistent, frozen=True):
+    """Another way in which a session once went on after `seq`. See `core.sync.branches`."""
+
+    id: str
+    seq: int
+    runs: tuple[tuple[int, int], ...]  # the serials of its messages, as the first and last of each run
+    at: float  # when it was set aside
+
+
 class SessionMeta(Persistent, frozen=True):
     """What is stored about a session as a whole. An append never changes it."""
 
@@ -30,6 +47,9 @@ class SessionMeta(Persistent, frozen=True):
     last_auto_commit_at: float = 0
     gaps: tuple[GapFields, ...] = ()  # found in the live log
     owner: tuple[str, str] | None = None  # the account and user, whose folders may not spell them out
+    last_serial: int = 0  # the last that a message has been given
+    departure: Departure | None = None  # of the last sync or switch that made a branch
+    forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
 
 
 class Hint(Persistent, frozen=True, omit_defaults=False):

@@ -1,7 +1,7 @@
 """A whole session on its way from one place to another. Fork, backup and import each make one, and a store loads it."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ from turnkeep.core.archive.coverage import ArchiveMeta
 from turnkeep.core.archive.states import Summary
 from turnkeep.core.commit.tool_outputs import Aside
 from turnkeep.core.messages.message import Message
-from turnkeep.core.store.records import HintKind, OutputMeta, SessionMeta
+from turnkeep.core.store.records import Branch, HintKind, OutputMeta, SessionMeta
 
 
 class ArchiveCopy(Struct, frozen=True):
@@ -43,6 +43,17 @@ class Output(Struct, frozen=True):
         return cls(aside.id, meta, data)
 
 
+class Branching(Struct, frozen=True):
+    """What a session gets in the same step in which it loses its end."""
+
+    meta: SessionMeta  # with a new incarnation
+    branches: Sequence[Branch]  # all that it then has, oldest first
+    messages: Sequence[Message] = ()  # its new end
+    outputs: Sequence[Output] = ()  # those that `messages` name, and that are not stored yet
+    shelve: Sequence[Message] = ()  # each takes the place of any on the shelf that has its serial
+    unshelve: Collection[int] = ()  # serials
+
+
 class Snapshot(Struct, frozen=True):
     """A session can be far larger than memory, so the iterables may read as they go, and can be gone through once.
 
@@ -56,6 +67,8 @@ class Snapshot(Struct, frozen=True):
     set_aside: Iterable[bytes] = ()  # what could not be read, kept for a person to look at
     hints: tuple[tuple[HintKind, float], ...] = ()  # each with the time at which it is due
     changed_at: float | None = None  # for listings; None: when it is loaded
+    branches: Sequence[Branch] = ()
+    shelf: Sequence[Message] = ()  # the messages that only branches have
 
     @property
     def head(self) -> int:

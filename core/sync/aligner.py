@@ -94,7 +94,7 @@ class StoredLine:
 
 
 class Aligner:
-    """Lines lists up with one session. Its user brings `line` up to date, and calls `forget_matches` if that shrinks."""
+    """Lines lists up with one session. Its user keeps `line` current, and calls `forget_matches` if that shrinks."""
 
     def __init__(self) -> None:
         self.sent = SentList()

@@ -125,7 +125,7 @@ def test_bad_ids_are_refused(runtime, ids):
 
 def test_a_newer_format_version_is_refused_untouched(data):
     data.mkdir()
-    (data / "format.json").write_text('{"version": 2}')
+    (data / "format.json").write_text('{"version": 3}')
     with pytest.raises(UnsupportedFormat, match="version 2"):
         Runtime(data)
     assert os.listdir(data) == ["format.json"]

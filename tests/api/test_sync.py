@@ -296,8 +296,14 @@ def test_random_edits_and_switches_agree_with_a_plain_list(tmp_path, seed):
     line, branches = [], {}
 
     def turn():
-        steps = [step(f"c{chance.randrange(4)}", chance.choice(["ok", "long " * 300])) for _ in range(chance.randrange(3))]
-        return [q(f"q{chance.randrange(4)}"), *(message for one in steps for message in one), a(f"a{chance.randrange(3)}")]
+        steps = [
+            step(f"c{chance.randrange(4)}", chance.choice(["ok", "long " * 300])) for _ in range(chance.randrange(3))
+        ]
+        return [
+            q(f"q{chance.randrange(4)}"),
+            *(message for one in steps for message in one),
+            a(f"a{chance.randrange(3)}"),
+        ]
 
     with Runtime(tmp_path) as one, Runtime(tmp_path) as two:
         sessions = [runtime.session("s", format="openai", tool_output_limit_chars=1000) for runtime in (one, two)]

@@ -28,7 +28,7 @@ MESSAGES = [
     {"role": "assistant", "content": "Cleared."},
 ]
 SESSION = "a/b c"
-UNPREDICTABLE = {"task_id", "incarnation", "updated_at", "last_message_at", "last_commit_at", "mod_time"}
+UNPREDICTABLE = {"branch_id", "task_id", "incarnation", "updated_at", "last_message_at", "last_commit_at", "mod_time"}
 
 # A new row needs a sample here. In one that is a function, `ids` are those that the store made up.
 SAMPLES = {
@@ -47,6 +47,10 @@ SAMPLES = {
     requests.ListToolResults: {"tool_name": "shell"},
     requests.ReadToolResult: lambda ids: {"tool_result_id": ids["tool_result"], "offset": 5, "limit": 9},
     requests.SearchToolResult: lambda ids: {"tool_result_id": ids["tool_result"], "q": "E4471"},
+    requests.Sync: {"messages": MESSAGES[:4], "format": "openai", "expect_last": "f"},
+    requests.Compare: {"messages": MESSAGES[:4], "format": "openai"},
+    requests.ListBranches: {},
+    requests.Switch: lambda ids: {"branch_id": ids["branch"]},
     requests.Rewind: {"up_to_message_id": "e"},
     requests.Fork: {"session_id": "copy"},
     requests.Delete: {},
@@ -63,9 +67,14 @@ def ways(tmp_path_factory):
     with Runtime(folder / "python") as runtime:
         for request in BY_REQUEST:
             session = runtime.session(SESSION, user=request.__name__)
-            session.append(MESSAGES, ids=list("abcdef"))
+            session.append([*MESSAGES, {"role": "user", "content": "Unsaid."}], ids=list("abcdefx"))
+            branch = session.sync(MESSAGES).branch_id
             task = session.commit(keep_recent_count=2).wait()
-            ids[request] = {"task": task.task_id, "tool_result": session.tool_results()[0].tool_result_id}
+            ids[request] = {
+                "branch": branch,
+                "task": task.task_id,
+                "tool_result": session.tool_results()[0].tool_result_id,
+            }
     for name in ("http", "mcp"):
         shutil.copytree(folder / "python", folder / name)
     with Runtime(folder / "python") as runtime, Daemon(folder / "http") as http, Daemon(folder / "mcp") as mcp:

@@ -5,7 +5,7 @@ that ends in `.next`, and one rename decides for them all:
 
     1. Write `messages.jsonl.next`, the new log.   While it is there, the other `.next` files are void.
     2. Write the `.next` files of `branches/`.
-    3. Rename the new log into place.              From here on they count, in place of the files that they are named for.
+    3. Rename the new log into place.              From here on they count, in place of the old ones.
     4. Rename them into place.
 
 A reader applies that rule and writes nothing. A writer first *settles* what a crash has left, by the same rule.

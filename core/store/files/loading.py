@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from turnkeep.core.errors import AlreadyExists
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.store.files.archive_store import write_archive, write_summary
+from turnkeep.core.store.files.branches import BranchFiles
 from turnkeep.core.store.files.disk import Machine, write_file
 from turnkeep.core.store.files.layout import HISTORY, LOCK, LOG, META, session_dir
 from turnkeep.core.store.files.lines import documents
@@ -54,6 +55,8 @@ def _write(machine: Machine, folder: str, snapshot: Snapshot) -> None:
             set_aside(machine, folder, [b"\n".join(archive.unreadable)])
     disk.sync_dir(history)
     Outputs(disk, folder).write(snapshot.outputs)
+    if snapshot.branches:
+        BranchFiles(machine, folder).create(snapshot.branches, snapshot.shelf)
     set_aside(machine, folder, snapshot.set_aside)
     write_file(disk, f"{folder}/{LOG}", documents(without_batches(snapshot.live)))
     write_file(disk, f"{folder}/{LOCK}", b"")  # or it could not be deleted from a full disk

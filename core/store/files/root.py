@@ -19,7 +19,7 @@ from turnkeep.core.store.files.trash import Trash
 from turnkeep.core.store.records import HintKind
 from turnkeep.core.values import encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_MARKER = b'{"version":%d}\n' % FORMAT_VERSION
 
 ERASING = "erasing."  # how the name begins that a user's folder has while it is being erased
@@ -46,6 +46,7 @@ class Root:
         self.trash = Trash(machine, f"{path}/{TRASH}")
 
     def open(self) -> None:
+        """Makes the store if it is missing, and makes it ready for writing."""
         disk = self.disk
         marker = f"{self.path}/{FORMAT}"
         if not disk.stamp(marker):
@@ -53,18 +54,31 @@ class Root:
             with locks.hold_folder(self.machine, self.path, wait=True):
                 if not disk.stamp(marker):
                     replace_file(disk, marker, FORMAT_MARKER)
-        found = read_marker(disk.read(marker), _Format)
-        if found is None:
-            raise UnsupportedFormat(f'{marker}: expected {{"version": {FORMAT_VERSION}}}; is this a turnkeep store?')
-        if found.version != FORMAT_VERSION:
-            raise UnsupportedFormat(
-                f"{marker}: the store has format version {found.version}, and this turnkeep reads version "
-                f"{FORMAT_VERSION}; upgrade turnkeep"
-            )
+        if self.format_version() < FORMAT_VERSION:
+            self._upgrade()
         for folder in (self.hints.folder, self.trash.folder):
             with suppress(FileExistsError):
                 disk.make_dir(folder)
         disk.sync_dir(self.path)
+
+    def format_version(self) -> int:
+        """Writes nothing. Raises UnsupportedFormat unless this release can read the store as it is."""
+        marker = f"{self.path}/{FORMAT}"
+        found = read_marker(self.disk.read(marker), _Format)
+        if found is None or found.version < 1:
+            raise UnsupportedFormat(f'{marker}: expected {{"version": {FORMAT_VERSION}}}; is this a turnkeep store?')
+        if found.version > FORMAT_VERSION:
+            raise UnsupportedFormat(
+                f"{marker}: the store has format version {found.version}, and this turnkeep reads version "
+                f"{FORMAT_VERSION}; upgrade turnkeep"
+            )
+        return found.version
+
+    def _upgrade(self) -> None:
+        """Version 2 only adds to version 1, so the marker alone changes. It keeps out releases that would misread."""
+        with locks.hold_folder(self.machine, self.path, wait=True):
+            if self.format_version() < FORMAT_VERSION:
+                replace_file(self.disk, f"{self.path}/{FORMAT}", FORMAT_MARKER)
 
     def make_sessions_folder(self, owner: UserKey) -> None:
         """The caller must hold no session's lock: an erasure waits for those while it keeps this waiting."""

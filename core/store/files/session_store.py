@@ -1,6 +1,6 @@
 """Each write to a session's folder, in the order of steps that lets a crash between any two lose nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import get_args
 
@@ -12,14 +12,16 @@ from turnkeep.core.errors import Stale
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files import ids, locks
 from turnkeep.core.store.files.archive_store import STAGING
+from turnkeep.core.store.files.branches import BranchFiles
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
 from turnkeep.core.store.files.index import IndexFile
 from turnkeep.core.store.files.layout import user_dir
+from turnkeep.core.store.files.lines import documents
 from turnkeep.core.store.files.loading import load_snapshot
 from turnkeep.core.store.files.reader import FolderReader
-from turnkeep.core.store.files.session import SessionFolder, still_live
-from turnkeep.core.store.records import Hint, HintKind, SessionMeta
-from turnkeep.core.store.snapshot import Output, Snapshot
+from turnkeep.core.store.files.session import SessionFolder, set_aside, still_live, without_batches
+from turnkeep.core.store.records import Branch, Hint, HintKind, SessionMeta
+from turnkeep.core.store.snapshot import Branching, Output, Snapshot
 
 
 class FileSessionStore(SessionFolder):
@@ -30,6 +32,14 @@ class FileSessionStore(SessionFolder):
 
     def search_index(self) -> IndexFile:
         return IndexFile(self.root.machine, user_dir(self.root.path, *self.key.owner))
+
+    @reports_session_errors
+    def branches(self) -> list[Branch]:
+        return self._branch_files().branches()
+
+    @reports_session_errors
+    def shelved(self, serials: Iterable[int]) -> list[Message]:
+        return self._branch_files().shelved(serials)
 
     @reports_session_errors
     def append(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
@@ -115,22 +125,30 @@ class FileSessionStore(SessionFolder):
                     index.save()
 
     @contextmanager
-    def rewinding(self, version: int, archives: int, messages: Sequence[Message], seq: int) -> Iterator[None]:
+    def rewinding(
+        self, version: int, archives: int, messages: Sequence[Message], seq: int, branching: Branching | None = None
+    ) -> Iterator[None]:
         """A commit in reverse. It counts from the last writing of the log: until then, every message is there."""
         state = self.state
         with session_errors(self):
             self._check(version)
             with locks.hold_folder(self.root.machine, self.folder, wait=True):
-                archived = self.archives.meta(archives).last_seq
-                incarnation = self.clock.nonce()
-                self._write_meta(replace(state.meta, incarnation=incarnation, archives=archives, archived=archived))
+                meta = branching.meta if branching else replace(state.meta, incarnation=self.clock.nonce())
+                self._write_meta(replace(meta, archives=archives, archived=self.archives.meta(archives).last_seq))
                 if archives < state.coverage.count:
                     self.leave_hint("work")
                     self.disk.remove(f"{self.folder}/{ids.FILE}")
                     self._write_log(messages)  # all that comes back has to be in the log before any archive goes
                 yield
-                self._write_log([message for message in messages if message.seq <= seq])
-                self.outputs.remove([id for at, id in self.outputs.ids() if at > seq])
+                live = [message for message in messages if message.seq <= seq]
+                if branching:
+                    live += branching.messages
+                    self._write_branching(live, branching)
+                else:
+                    self._branch_files().settle()  # or a sync that a crash cut short would keep its text
+                    self._write_log(live)
+                named = {stored.id for message in live for stored in message.stored}
+                self.outputs.remove([id for at, id in self.outputs.ids() if at > seq and id not in named])
         self.reload()
 
     @contextmanager
@@ -170,6 +188,17 @@ class FileSessionStore(SessionFolder):
     def _check(self, version: int) -> None:
         if version != self.state.version:
             raise Stale("the session has changed since this write was planned; try again")
+
+    def _branch_files(self) -> BranchFiles:
+        return BranchFiles(self.root.machine, self.folder)
+
+    def _write_branching(self, live: Sequence[Message], branching: Branching) -> None:
+        files = self._branch_files()
+        files.branches()  # to find its damaged lines, which are about to be written over
+        changed = files.changed_files(branching.branches, branching.shelve, branching.unshelve)
+        set_aside(self.root.machine, self.folder, [b"\n".join(lines) for lines in files.unreadable.values()])
+        self._write_outputs(branching.outputs)
+        files.replace_with_log(changed, documents(self.clock.paced(without_batches(live))))
 
     def _write_outputs(self, outputs: Sequence[Output]) -> None:
         """An output is durable before the line that names it."""
