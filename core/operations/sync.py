@@ -140,7 +140,8 @@ def _check_ids(session: OpenSession, seq: int, tail: Sequence[Message], drafts: 
     """Refuses an id that the host gave, if the conversation would then have it twice."""
     given = {draft.id: index for index, draft in enumerate(drafts, first) if draft.id}
     seen = set()
-    for id in [message.id for message in tail] or [draft.id for draft in drafts]:
+    ids = [message.id for message in tail] or [draft.id for draft in drafts if draft.id]
+    for id in ids:
         if id in given:
             holder = session.store.find(id)
             if id in seen or (holder and holder.seq <= seq):

@@ -111,7 +111,7 @@ class Aligner:
     def match(self, sent: int, stored: int, *, keep_steps: bool) -> tuple[Match, list[str]]:
         """The match that begins at these positions, and the id of each message in it. Neither is the caller's own."""
         start = (sent, stored, keep_steps)
-        match, ids = self._matches.pop(start, None) or (Match(sent, stored), [])
+        match, ids = self._matches.pop(start, (Match(sent, stored), []))
         extend(match, self.sent.forms, self.line.forms, keep_steps=keep_steps)
         ids += [self.line.ids[position] for position in match.holders[len(ids) :]]
         self._matches[start] = (match, ids)
