@@ -89,7 +89,7 @@ class ContextReader:
 
         system, messages = format.finish(shown.bodies.copy() if shared else [copy() for copy in shown.copiers])
         if request.cache_breakpoints:
-            system, messages = format.with_cache_breakpoints(system, messages)
+            system, messages = format.with_cache_breakpoints(system, messages, own(request.tools or ()))
         base = self._visible.base
         return Context(
             messages=messages,

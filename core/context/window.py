@@ -28,12 +28,13 @@ Prefix and epoch
 ----------------
 Both are hashes of the inputs above, so they too are the same in every process.
 
-The *prefix* names the opening of a context: the Window's identity and the cut. It is stored with a reply that has
-signed reasoning, which a provider takes back only after the very messages that it was made after.
+The *prefix* is stored with a reply that has signed reasoning, which a provider takes back only after the very messages
+that it was made after: see formats/earlier.py.
 
 The *epoch* is the host's promise: while it stays the same, each context is the one before plus messages at the end.
-It changes with the prefix, and in two more cases. Rendering may *rewrite* a message that was already shown, as when a
-format joins two in a row. And a call that has no result yet is shown with a stand-in, which the real one will replace.
+It changes with the Window's identity or the cut, and in two more cases. Rendering may *rewrite* a message that was
+already shown, as when a format joins two in a row. And a call that has no result yet is shown with a stand-in, which
+the real one will replace.
 """
 
 import hashlib
@@ -48,6 +49,7 @@ from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
 from turnkeep.core.context.records import Record
 from turnkeep.core.formats.base import Format, Piece
+from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.repair import call_ids, render_unit
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message, iso_time
@@ -86,14 +88,18 @@ def _hash(*values: Any) -> str:
 
 
 class _Rendering:
-    """The messages rendered so far, and all that rendering the next unit depends on."""
+    """The messages rendered so far, and all that rendering the next unit depends on.
 
-    def __init__(self, format: Format, uri: str, prefix: str, pristine: bool) -> None:
-        self.format, self.uri, self.prefix = format, uri, prefix
-        self.pristine = pristine  # so far, this is the conversation just as the host had it
+    Some chat templates refuse two messages in a row from one side. The host's own are its affair. But at a *seam*,
+    where turnkeep has added words or left messages out, two from one side become one.
+    """
+
+    def __init__(self, format: Format, uri: str, name: str, earlier: Earlier) -> None:
+        self.format, self.uri, self.earlier = format, uri, earlier
+        self.name = name  # a hash of the Window's identity and the cut
+        self.at_seam = False
         self.bodies: list[Json] = []
         self.copiers: list[Callable[[], Json]] = []
-        self.used_ids: set[str] = set()  # of calls and items, which a provider refuses to see twice
         self.leading = 0  # how many system messages it opens with
         self.opened = False  # whether a user message has been added
         self.rewrites = 0  # how often a message that had been added was changed by a later one
@@ -103,10 +109,11 @@ class _Rendering:
         """A rendering to which the last unit can be added without changing this one."""
         twin = _Rendering.__new__(_Rendering)
         twin.__dict__.update(self.__dict__, bodies=self.bodies.copy(), copiers=self.copiers.copy())
+        twin.earlier = self.earlier.copy()
         return twin
 
-    def add_unit(self, unit: Unit) -> None:
-        """Renders a unit at the end. It leaves `used_ids` alone, because a copy shares that set."""
+    def add_unit(self, unit: Unit, is_last: bool) -> None:
+        """Renders a unit at the end. It leaves `earlier.ids` alone, because a copy shares that set."""
         self.tokens += unit.cost
         self.messages += len(unit.messages)
         self.shortened += sum(message.shortened for message in unit.messages)
@@ -114,18 +121,23 @@ class _Rendering:
             for message in unit.messages:
                 self.add(cleaned(native_view(message, self.uri)))
             return
-        signed_in = (self.prefix, None) if self.pristine else (self.prefix,)
-        for body in render_unit(unit, self.format, self.used_ids, signed_in):
+        if unit.messages[0].seq != self.earlier.last_seq + 1:
+            self.at_seam = True
+        bodies = render_unit(unit, self.format, self.earlier, is_last)
+        for body in bodies:
+            self.at_seam |= unit.has_strays
             self.add(body)
-        if unit.repair_tokens or any(message.stored for message in unit.messages):
-            self.pristine = False
+        self.at_seam |= unit.has_strays or not bodies
         if len(unit.messages) > 1 and not self.format.itemised:  # several replies became one, which had been shown
             self.rewrites += max(0, sum(message.role == "assistant" for message in unit.messages) - 1)
 
     def add_words(self, text: str) -> None:
-        """Adds text of turnkeep's own, as a user message."""
+        """Adds text of turnkeep's own, on the user's side, sharing a message with the user's words beside it."""
+        self.earlier.depart(text)
+        self.at_seam = True
         for body in self.format.render([Piece("user", (Text(text),))]):
             self.add(body)
+        self.at_seam = True
 
     def add(self, body: Json) -> None:
         """Adds one rendered message, joined to the one before or given an opening if the provider needs that."""
@@ -134,6 +146,9 @@ class _Rendering:
             self.rewrites += 1
         while self.bodies:
             joined = format.join(self.bodies[-1], body)
+            if self.at_seam and not joined:
+                joined = format.merge(self.bodies[-1], body)
+                self.at_seam = False
             if not joined:
                 break
             body = joined
@@ -145,9 +160,11 @@ class _Rendering:
                 self.rewrites += 1
         elif not self.opened:
             self.opened = body.get("role") == "user"
-            if not self.opened and not format.opens(body):
+            lost_its_query = self.earlier.has_gap and len(self.bodies) == self.leading
+            if not self.opened and (lost_its_query or not format.opens(body)):
                 self.add_words(_OPENING)
                 self.tokens += _OPENING_TOKENS
+        self.at_seam = False
         self.bodies.append(body)
         self.copiers.append(copier(body))
 
@@ -170,6 +187,7 @@ class Window:
             (self._records.overview.text, self._records.checkpoint.text),
             timeline.revisions,
         )
+        self._origin = _hash(identity, format.name, tools.decode(), timeline.revisions)
         self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.tokens)
         self._folded = 0  # how many closed units `_cut` has taken in
@@ -197,7 +215,7 @@ class Window:
             rendering = rendering.copy()
             self._add(rendering, last, timeline.units[last])
         stand_in_at = 0
-        if last >= 0 and timeline.units[last].waiting and self._format.for_provider:
+        if last >= 0 and (timeline.units[last].waiting or timeline.units[last].hosted) and self._format.for_provider:
             stand_in_at = size  # whatever comes next starts a new epoch
         shown = Shown(
             rendering.bodies,
@@ -207,8 +225,8 @@ class Window:
             self._fit.overview.tokens,
             omitted=size - rendering.messages,
             shortened=rendering.shortened,
-            prefix=rendering.prefix,
-            epoch=_hash(rendering.prefix, rendering.rewrites, stand_in_at),
+            prefix=rendering.earlier.prefix,
+            epoch=_hash(rendering.name, rendering.rewrites, stand_in_at),
         )
         self._shown, self._shown_size = shown, size
         return shown
@@ -237,8 +255,8 @@ class Window:
         only_at_size = None
         if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
             only_at_size = len(timeline.messages)
-        prefix = _hash(self._identity, cut, only_at_size)
-        self._rendering = _Rendering(self._format, self._uri, prefix, pristine=self._whole and cut.moved_at < 0)
+        name = _hash(self._identity, cut, only_at_size)
+        self._rendering = _Rendering(self._format, self._uri, name, Earlier(self._origin, pristine=self._whole))
         self._fit, self._next_unit = fitted, fitted.start
 
         # System messages that are older than the overview go before it, even when they are in the tail.
@@ -259,11 +277,11 @@ class Window:
     def _add_for_good(self, index: int, unit: Unit) -> None:
         """Adds a unit to the rendering that is kept between reads."""
         self._add(self._rendering, index, unit)
-        self._rendering.used_ids.update(call_ids(unit))
+        self._rendering.earlier.ids.update(call_ids(unit))
 
     def _add(self, rendering: _Rendering, index: int, unit: Unit) -> None:
         """Renders a unit, and after it the checkpoint if this is its anchor."""
-        rendering.add_unit(unit)
+        rendering.add_unit(unit, is_last=index == len(self._timeline.units) - 1)
         checkpoint = self._fit.checkpoint
         if index == self._records.anchor and checkpoint.text and self._base:
             rendering.tokens += checkpoint.tokens

@@ -1,21 +1,27 @@
-"""Anthropic's Messages API. System text is appended as `system` messages, and the leading ones become `system`."""
+"""Anthropic's Messages API. System text is appended as `system` messages, and the leading ones become `system`.
+
+A reply is one message, and all its results come first in the user message after it. Thinking is signed against all
+that came before it: see earlier.py.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby, takewhile
-from typing import Any
+from itertools import takewhile
+from typing import Any, ClassVar
 
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import (
     BLANK,
     NAMELESS,
     Format,
+    Link,
     Piece,
     arguments_object,
     block_type,
     content_parts,
     expect,
     field_sets,
+    joined_content,
     opaque,
     optional_text,
     output_of,
@@ -23,7 +29,9 @@ from turnkeep.core.formats.base import (
     refuse_other_formats,
     required_text,
     role_of,
+    text_at,
 )
+from turnkeep.core.formats.cache_marks import blocks_of, with_cache_breakpoints
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 
@@ -33,18 +41,14 @@ _MEDIA_TYPES = {
     "image": ("image/jpeg", "image/png", "image/gif", "image/webp"),
     "document": ("application/pdf",),
 }
-_CACHEABLE = ("text", "image", "document", "tool_use", "tool_result")
-
-# A reply has these, and a request that repeats them is refused.
-_REPLY_FIELDS = frozenset(
-    {"id", "type", "model", "usage", "container", "context_management", "stop_reason", "stop_sequence", "stop_details"}
-)
 
 # Marks a system message from another format until `finish`. Only the newest models take one in mid-conversation.
 _CONVERTED = "converted"
 
 
 class Anthropic(Format):
+    """Calls and results are blocks of the assistant's and the user's messages."""
+
     name = "anthropic"
     title = "Anthropic messages"
     own_blocks = ("tool_use", "tool_result", "server_tool_use", "mcp_tool_use", "image")
@@ -54,19 +58,31 @@ class Anthropic(Format):
     signature_field = "signature"
     known_fields = field_sets(
         "type cache_control",
-        message="role content output_config pinned created_at " + " ".join(_REPLY_FIELDS),
+        message="role content output_config",
         text="text",
         tool_use="id name input caller provider_specific_fields",
         tool_result="tool_use_id content is_error",
         image="source",
         document="source title citations",
     )
+    sent_fields: ClassVar = {
+        "message": frozenset({"role", "content", "output_config", "clear_at", _CONVERTED}),
+        **field_sets(
+            "type cache_control",
+            text="text citations",
+            thinking="thinking signature",
+            tool_use="id name input caller toolset_name provider_specific_fields",  # the last is litellm's
+            tool_result="tool_use_id content is_error status toolset_name",
+            image="source transformations",
+            document="source title context citations",
+        ),
+    }
 
     def tool_schema(self, name: str, description: str | None, parameters: Json) -> Json:
         return {"name": name, "description": description, "input_schema": parameters}
 
-    def with_cache_breakpoints(self, system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
-        return with_cache_breakpoints(system, messages)
+    def with_cache_breakpoints(self, system: Any, messages: list[Json], tools: Sequence[Any]) -> tuple[Any, list[Json]]:
+        return with_cache_breakpoints(system, messages, tools)
 
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
@@ -90,23 +106,62 @@ class Anthropic(Format):
         return messages
 
     def convert(self, pieces: Sequence[Piece]) -> list[Json]:
-        sides = groupby(pieces, key=lambda piece: "user" if piece.role == "tool" else piece.role)
-        return list(filter(None, (_build(role, list(side)) for role, side in sides)))
+        sides: list[tuple[str, list[Piece]]] = []
+        for piece in pieces:
+            role = "user" if piece.role == "tool" else piece.role
+            if not sides or sides[-1][0] != role or self._resumes(sides[-1][1][-1], piece):
+                sides.append((role, []))
+            sides[-1][1].append(piece)
+        return list(filter(None, (_build(role, side) for role, side in sides)))
+
+    def _resumes(self, earlier: Piece, later: Piece) -> bool:
+        """Whether `later` is a reply of its own, which takes up a hosted call that paused."""
+        if not later.parts or self.same_reply(earlier.body or {}, later.body or {}):
+            return False
+        return bool(self.link(later.parts[0].source or {}).ends)
+
+    def merge(self, earlier: Json, later: Json) -> Json | None:
+        if earlier["role"] != later["role"] or later["role"] == "system":
+            return None
+        content = joined_content(earlier["content"], later["content"], "text")
+        if isinstance(content, list):
+            content.sort(key=lambda block: block["type"] != "tool_result")
+        return {"role": later["role"], "content": content}
+
+    def link(self, block: Json) -> Link:
+        kind, caller = text_at(block, "type"), text_at(block.get("caller"), "tool_id")
+        if kind in ("server_tool_use", "mcp_tool_use"):
+            return Link(starts=text_at(block, "id"), caller=caller)
+        if kind.endswith("_tool_result"):
+            return Link(ends=text_at(block, "tool_use_id"), caller=caller)
+        return Link(caller=caller)
+
+    def runs_on(self, part: Call | Result) -> bool:
+        return type(part) is Result and text_at(part.source, "status") == "running"
+
+    def is_setting(self, body: Json) -> bool:
+        return _is_setting(body)
 
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
-        leading = [m["content"] for m in takewhile(lambda message: message["role"] == "system", messages)]
-        rest = messages[len(leading) :]
+        opening = list(takewhile(lambda message: message["role"] == "system", messages))
+        leading = [message["content"] for message in opening if message["content"]]
+        rest = [{**message, "content": []} for message in opening if message.get("output_config")]
+        rest += messages[len(opening) :]
         for index in [index for index, message in enumerate(rest) if message["role"] == "system"]:
-            if not _may_stay(rest, index):
+            if not _is_setting(rest[index]) and not _may_stay(rest, index):
                 content = rest[index]["content"]
                 said = content if isinstance(content, str) else [_as_text(block) for block in content]
                 rest[index] = {"role": "user", "content": said}
+        if rest and _ends_in_space(rest[-1]):
+            rest[-1] = _stripped(rest[-1])
         if len(leading) == 1 and isinstance(leading[0], str):
             return leading[0], rest
-        return [_as_text(block) for content in leading for block in _blocks(content)] or None, rest
+        return [_as_text(block) for content in leading for block in blocks_of(content)] or None, rest
 
     def revises(self, earlier: Json, later: Json) -> bool:
-        return bool(earlier["role"] == "system" and _CONVERTED not in earlier and later["role"] != "assistant")
+        if earlier["role"] != "system":
+            return _ends_in_space(earlier)
+        return _CONVERTED not in earlier and not _is_setting(earlier) and later["role"] != "assistant"
 
     def same_reply(self, earlier: Json, later: Json) -> bool:
         return bool(later.get("id")) and earlier.get("id") == later["id"]
@@ -118,35 +173,23 @@ def _may_stay(messages: list[Json], index: int) -> bool:
     return _CONVERTED not in messages[index] and around in (["user", "system"], ["user", "system", "assistant"])
 
 
-def with_cache_breakpoints(system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
-    """Marks where Anthropic should cache: after the system text, where the last request ended, and at the end.
-
-    Earlier marks are removed, since a request may have only four. The arguments are left as they are.
-    """
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    ends = {len(messages) - 1, replies[-1] - 1 if replies else -1}
-    marked = [{**message, "content": _marked(message["content"], i in ends)} for i, message in enumerate(messages)]
-    return system and _marked(system, True), marked
+def _is_setting(message: Json) -> bool:
+    return message["role"] == "system" and not message.get("content") and bool(message.get("output_config"))
 
 
-def _marked(content: Any, wanted: bool) -> list[Json]:
-    blocks = [_unmarked(block) for block in _blocks(content)]
-    if wanted:
-        places = [block for block in blocks if block["type"] in _CACHEABLE]
-        if places:
-            places[-1]["cache_control"] = {"type": "ephemeral"}
-    return blocks
+def _ends_in_space(message: Json) -> bool:
+    """Whether it is a reply that ends in white space, which is refused at the end of a request."""
+    if message["role"] != "assistant":
+        return False
+    last = blocks_of(message["content"])[-1]
+    return text_at(last, "text")[-1:].isspace()
 
 
-def _unmarked(block: Json) -> Json:
-    copy = {key: value for key, value in block.items() if key != "cache_control"}
-    if block["type"] == "tool_result" and isinstance(block.get("content"), list):
-        copy["content"] = [_unmarked(inner) for inner in block["content"]]
-    return copy
-
-
-def _blocks(content: Any) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+def _stripped(reply: Json) -> Json:
+    content = reply["content"]
+    if isinstance(content, str):
+        return {**reply, "content": content.rstrip()}
+    return {**reply, "content": [*content[:-1], {**content[-1], "text": content[-1]["text"].rstrip()}]}
 
 
 def _as_text(block: Json) -> Json:
@@ -201,15 +244,17 @@ def _media(block: Json, path: Path) -> Iterator[Media | Opaque]:
 
 
 def _build(role: str, pieces: list[Piece]) -> Json | None:
+    """One message for all that one side says, or None if that is nothing."""
+    body = pieces[0].body or {}
+    if body and _is_setting(body):
+        return {**body, "content": []}
     blocks = list(filter(None, (_build_block(part, role) for piece in pieces for part in piece.parts)))
     while blocks and blocks[-1]["type"] in _THINKING:  # a reply that was cut off
         blocks.pop()
     if not blocks:
         return None
-    body = pieces[0].body or {}
-    fields = {key: value for key, value in body.items() if key not in _REPLY_FIELDS}
     plain = len(blocks) == 1 and blocks[0].keys() == {"type", "text"} and not isinstance(body.get("content"), list)
-    return {**fields, "role": role, "content": blocks[0]["text"] if plain else blocks}
+    return {**body, "role": role, "content": blocks[0]["text"] if plain else blocks}
 
 
 def _build_block(part: Part, role: str) -> Json | None:
@@ -234,6 +279,7 @@ def _build_block(part: Part, role: str) -> Json | None:
 
 
 def _build_media(media: Media) -> Json | None:
+    """A block for another format's image or file, if Anthropic can read it."""
     kind = {"image": "image", "file": "document"}.get(media.kind)
     head, _, data = media.url.partition(";base64,")
     media_type = head.removeprefix("data:")

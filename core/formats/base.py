@@ -4,13 +4,13 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.messages.parts import Extra, Media, Opaque, Part, Result, Role, Text
+from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Result, Role, Text
 from turnkeep.core.values import MAX_DEPTH, Json, Path, own, spell, to_text, value_at
 
 T = TypeVar("T")
@@ -34,7 +34,10 @@ _OWNERS: dict[str, str] = {}
 _THOUGHT = re.compile(r"(?:\s*+<(think|thinking)>.*?(?:</\1>\s*|\Z))+", re.DOTALL)  # unclosed if it was cut off
 
 _FREE_EXTRA_CHARS = 48  # a message's own charge covers about this much
-_HOLDERS = frozenset({"content", "parts", "output", "tool_calls", "function", "custom", "provider_specific_fields"})
+# The fields that hold blocks, or objects with fields of their own.
+_HOLDERS = frozenset(
+    {"content", "parts", "output", "tool_calls", "function", "custom", "audio", "provider_specific_fields"}
+)
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -50,6 +53,14 @@ class Piece(Struct, frozen=True):
     body: Json | None = None
     intact: bool = False  # `body` says exactly what `parts` say
     repeated: bool = False  # an earlier message had the same `item_id`
+
+
+class Link(NamedTuple):
+    """How a block is tied to hosted calls, by their ids: it starts one, is the result of one, or was made by one."""
+
+    starts: str = ""
+    ends: str = ""
+    caller: str = ""
 
 
 class Format(ABC):
@@ -68,6 +79,7 @@ class Format(ABC):
     own_blocks: ClassVar[tuple[str, ...]] = ()  # block types that give it away when a host names another format
     calls_field: ClassVar[str]  # the list, in an assistant's message, that holds its calls
     usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)  # the call ids that the provider takes
+    longest_name: ClassVar[int] = 128  # of a tool, in a call
     itemised: ClassVar[bool] = False  # one reply is several messages
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
     system_apart: ClassVar[bool] = False  # the leading system messages are a field of the request
@@ -76,6 +88,9 @@ class Format(ABC):
     # The fields that the parts account for, or that no model reads, by the type of a block or the name of its holder.
     # A block of any other type is counted whole.
     known_fields: ClassVar[dict[str, frozenset[str]]]
+    # The fields that a request may hold, by the same keys. A block of any other type is sent whole, but for `unsent`.
+    sent_fields: ClassVar[dict[str, frozenset[str]]] = {}
+    unsent: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -110,7 +125,7 @@ class Format(ABC):
             return
         for key, value in holder.items():
             if key not in known:
-                if value:
+                if value and self._is_sent(kind, key):
                     found.append((*path, key))
             elif type(value) is str or key not in _HOLDERS:
                 continue
@@ -121,6 +136,35 @@ class Format(ABC):
                     if type(block) is dict:
                         inner = key if key == "tool_calls" else block.get("type") or "text"
                         self._find_unknown(block, inner, (*path, key, index), found)
+
+    def _is_sent(self, kind: str, key: str) -> bool:
+        if kind in self.sent_fields:
+            return key in self.sent_fields[kind]
+        return key not in self.unsent
+
+    def sendable(self, body: Json) -> Json:
+        """A rendered message with only the fields that a request may hold. Providers refuse any other."""
+        if len(body) == 2 and type(body.get("content")) is str:
+            return body
+        kind = body.get("type") if self.itemised else None
+        return self._with_sent_fields(body, kind or "message")
+
+    def _with_sent_fields(self, holder: Json, kind: str) -> Json:
+        sent = {key: value for key, value in holder.items() if self._is_sent(kind, key)}
+        if kind not in self.sent_fields:
+            return sent
+        for key in _HOLDERS.intersection(sent):
+            value = sent[key]
+            if type(value) is dict:
+                sent[key] = self._with_sent_fields(value, key)
+            elif type(value) is list:
+                sent[key] = [self._sent_block(block, key) for block in value]
+        return sent
+
+    def _sent_block(self, block: Any, held_in: str) -> Any:
+        if type(block) is not dict:
+            return block
+        return self._with_sent_fields(block, held_in if held_in == "tool_calls" else str(block.get("type")))
 
     def take_fields(self, body: Json, given: Json) -> tuple[Json, Json]:
         """Splits an appended message into the body to store and turnkeep's own fields, such as `pinned`.
@@ -153,11 +197,27 @@ class Format(ABC):
         """One message for two, if the provider would refuse them side by side."""
         return None
 
+    def merge(self, earlier: Json, later: Json) -> Json | None:
+        """One message for two of the same speaker that only turnkeep has put side by side, so that roles alternate."""
+        return None
+
+    def link(self, block: Json) -> Link:
+        """How the source of a part is tied to tools that the provider runs itself."""
+        return Link()
+
+    def runs_on(self, part: Call | Result) -> bool:
+        """Whether the provider lets the conversation go on after this part, and takes the call's result later."""
+        return False
+
+    def is_setting(self, body: Json) -> bool:
+        """Whether a message with no parts is still to be sent, because it changes a setting of the request."""
+        return False
+
     def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
         """Makes rendered messages a request's. Splits off the system text, for a provider that takes it apart."""
         return None, messages
 
-    def with_cache_breakpoints(self, system: Any, messages: list[Json]) -> tuple[Any, list[Json]]:
+    def with_cache_breakpoints(self, system: Any, messages: list[Json], tools: Sequence[Any]) -> tuple[Any, list[Json]]:
         """What `finish` returned, marked for a provider that caches a prompt only where it is told to."""
         raise InvalidArgument('cache_breakpoints: only format="anthropic" has them')
 
@@ -195,6 +255,22 @@ class Format(ABC):
 def field_sets(common: str, **kinds: str) -> dict[str, frozenset[str]]:
     """A value for `known_fields`, from names separated by spaces. Every kind also has the `common` ones."""
     return {kind: frozenset(f"{common} {names}".split()) for kind, names in kinds.items()}
+
+
+def joined_content(first: Any, second: Any, text_type: str) -> Any:
+    """The content of two messages as that of one. It is a string if both are: some chat templates take nothing else."""
+    if not isinstance(first, list) and not isinstance(second, list):
+        return "\n\n".join(filter(None, (first, second))) or None
+    blocks: list[Json] = []
+    for content in filter(None, (first, second)):
+        blocks += [{"type": text_type, "text": content}] if isinstance(content, str) else content
+    return blocks
+
+
+def text_at(holder: Any, key: str) -> str:
+    """The string under `key`, or an empty one for anything else."""
+    value = holder.get(key) if isinstance(holder, dict) else None
+    return value if isinstance(value, str) else ""
 
 
 def _with_thought_apart(part: Part) -> Part:

@@ -1,4 +1,8 @@
-"""OpenAI chat completions, with the fields that compatible providers and litellm add."""
+"""OpenAI chat completions, with the fields that compatible providers and litellm add.
+
+Many providers speak this format, and a context does not know which one it goes to. So it keeps to the rules of the
+strictest: Gemini's on where a call may stand, vLLM's on arguments, and Mistral's on fields and on roles that alternate.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +19,7 @@ from turnkeep.core.formats.base import (
     field_sets,
     free_text,
     is_shown,
+    joined_content,
     object_text,
     opaque,
     optional_text,
@@ -26,7 +31,7 @@ from turnkeep.core.formats.base import (
     role_of,
 )
 from turnkeep.core.messages.parts import Call, Extra, Media, Part, Reasoning, Result, Role, Text
-from turnkeep.core.values import Json, Path, removed, to_text
+from turnkeep.core.values import Json, Path, removed, replaced, to_text
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -40,11 +45,14 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "rea
 
 
 class OpenAIChat(Format):
+    """A reply is one message with all its calls, and each result is a `tool` message of its own."""
+
     name = "openai"
     title = "OpenAI chat messages"
     own_blocks = ("image_url", "file")
     calls_field = "tool_calls"
     usable_id = re.compile(r"[!-~]{1,40}")
+    longest_name = 64
     known_fields = field_sets(
         "type cache_control",
         message="role content tool_calls tool_call_id function_call refusal provider_specific_fields pinned created_at "
@@ -57,6 +65,18 @@ class OpenAIChat(Format):
         image_url="image_url",
         file="file",
         input_audio="input_audio",
+    )
+    sent_fields = field_sets(
+        "",
+        message="role content name tool_calls tool_call_id refusal audio "  # OpenAI's own
+        "cache_control provider_specific_fields extra_content "  # litellm, OpenRouter and Gemini
+        "prefix partial images tool_plan "  # Mistral and DeepSeek, Moonshot, OpenRouter, Cohere
+        "encrypted_content reasoning_text reasoning_opaque " + " ".join(_REASONING_FIELDS),
+        tool_calls="id type index function custom cache_control provider_specific_fields extra_content",
+        function="name arguments provider_specific_fields thought_signature",
+        custom="name input",
+        audio="id",
+        text="type text cache_control prompt_cache_breakpoint",
     )
 
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
@@ -89,6 +109,13 @@ class OpenAIChat(Format):
         # Gemini refuses a call that follows a separate assistant message.
         return _merge(earlier, later) if earlier["role"] == "assistant" and later.get("tool_calls") else None
 
+    def merge(self, earlier: Json, later: Json) -> Json | None:
+        if earlier["role"] != later["role"] or later["role"] not in ("user", "assistant"):
+            return None
+        if earlier.get("name") and later.get("name") and earlier["name"] != later["name"]:
+            return None  # one speaker would be given the other's words
+        return _merge(earlier, later)
+
     def opens(self, first: Json) -> bool:
         return not first.get("tool_calls")  # Gemini again
 
@@ -118,6 +145,7 @@ def _block(block: Any, path: Path) -> Iterator[Part]:
 
 
 def _thought(value: Any, path: Path, source: Json | None = None) -> Reasoning:
+    """Reasoning in any provider's shape: a string, a block or a list of blocks."""
     blocks = value if isinstance(value, list) else [value]
     signed = any(isinstance(b, dict) and (b.get("signature") or b.get("type") == "redacted_thinking") for b in blocks)
     words = (b.get("thinking") or b.get("text") or b.get("summary") or "" if isinstance(b, dict) else b for b in blocks)
@@ -164,6 +192,7 @@ def _result(body: Json) -> Result:
 
 
 def _build(piece: Piece) -> list[Json]:
+    """The messages for one piece: the stored one if nothing had to change, and none if it says nothing."""
     if piece.role == "tool":
         return [_build_result(part) for part in piece.parts if isinstance(part, Result)]
     if all(type(part) is Reasoning for part in piece.parts):
@@ -184,10 +213,13 @@ def _build(piece: Piece) -> list[Json]:
 
 
 def _other_fields(body: Json, parts: Sequence[Part]) -> Json:
-    kept = {part.path for part in parts if isinstance(part, Reasoning)}
+    """What a rebuilt message keeps of the stored one: all but its calls, and its reasoning as `parts` have it."""
+    kept = {part.path: part for part in parts if isinstance(part, Reasoning)}
     for thought in list(_reasoning(body)):
         if thought.path not in kept:
             body = removed(body, thought.path)
+        elif kept[thought.path].text != thought.text:
+            body = replaced(body, thought.path, kept[thought.path].text)
     return {key: value for key, value in body.items() if key not in ("tool_calls", "function_call", "refusal")}
 
 
@@ -210,12 +242,13 @@ def _build_block(part: Part, role: Role) -> Json | None:
 
 
 def _build_call(call: Call) -> Json:
+    """A call whose arguments are a JSON object, whatever the model wrote: vLLM parses them again on replay."""
     source = call.source or {}
     holder, key = _call_keys(source)
     function = {**source.get(holder, {}), "name": call.name}
     if holder == "custom":
         function[key] = free_text(call.arguments)
-    elif not function.get(key) or object_text(function[key]) != call.arguments:
+    else:
         function[key] = call.arguments or "{}"
     return {**source, "id": call.id, "type": holder, holder: function}
 
@@ -230,17 +263,9 @@ def _build_result(result: Result) -> Json:
     return {**message, "content": result_text(result)}
 
 
-def _blocks(content: Any) -> list[Json]:
-    return [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
-
-
 def _merge(earlier: Json, later: Json) -> Json:
-    first, second = earlier.get("content"), later.get("content")
-    merged = {**earlier, **later}
-    if isinstance(first, list) or isinstance(second, list):
-        merged["content"] = _blocks(first) + _blocks(second)
-    else:
-        merged["content"] = "\n\n".join(filter(None, (first, second))) or None
+    """One message with the content and the calls of both."""
+    merged = {**earlier, **later, "content": joined_content(earlier.get("content"), later.get("content"), "text")}
     calls = (earlier.get("tool_calls") or []) + (later.get("tool_calls") or [])
     if calls:
         merged["tool_calls"] = calls

@@ -2,19 +2,24 @@
 
 Hosts store histories that providers refuse. So a call with no result is given one that says so, and a result with no
 call becomes fenced text. A call id that is repeated or unusable is replaced by one hashed from its place. Blank text is
-dropped, and so is signed reasoning that was made after other messages than those now shown.
+dropped, and so is signed reasoning that was made after other messages than those now shown. A call that the provider
+lets run on is left without a result, and takes one in a later unit.
 
 This file does that on parts, for every format. The format then renders the repaired Pieces.
 """
 
 import hashlib
-from collections.abc import Container, Iterable, Iterator
+import re
+import string
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
 from turnkeep.core.context.fences import fenced
-from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats import FORMATS, hosted
 from turnkeep.core.formats.base import BLANK, Format, Piece, is_shown, result_text
+from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Extra, Opaque, Part, Reasoning, Result, Role, Text
@@ -24,6 +29,8 @@ from turnkeep.core.values import Json, cleaned, encode
 MISSING_RESULT = "[No result was recorded for this call. Its outcome is unknown.]"
 
 _SIGNED_ID = "__thought__"  # litellm appends Gemini's signature to a call's id, after this
+_UNUSABLE_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]+")
+_ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 def localised(message: Message, format: Format) -> Piece:
@@ -91,14 +98,10 @@ def _sides(piece: Piece, parts: list[Part]) -> list[Piece]:
     return [side for side in sides if side.parts]
 
 
-def render_unit(unit: Unit, format: Format, taken: Container[str], signed_in: Container[str | None]) -> list[Json]:
-    """The unit, repaired, as messages of `format`.
-
-    `taken` holds the call ids already used. Signed reasoning stays only if it was made in a context whose prefix is in
-    `signed_in`.
-    """
-    pieces = _Repair(format, taken, signed_in).pieces(unit)
-    return [cleaned(_without_pin(body)) for body in format.render(pieces)]
+def render_unit(unit: Unit, format: Format, earlier: Earlier, is_last: bool = False) -> list[Json]:
+    """The unit, repaired, as messages of `format`. It brings `earlier` up to date, but for its `ids`."""
+    pieces = _Repair(format, earlier).pieces(unit, is_last)
+    return [cleaned(format.sendable(body)) for body in format.render(pieces)]
 
 
 def call_ids(unit: Unit) -> list[str]:
@@ -109,11 +112,6 @@ def call_ids(unit: Unit) -> list[str]:
         if item:
             ids.append(item)
     return ids
-
-
-def _without_pin(body: Json) -> Json:
-    """`pinned` is turnkeep's word, which a provider would refuse."""
-    return {key: value for key, value in body.items() if key != "pinned"} if "pinned" in body else body
 
 
 def _without_source(part: Part) -> Part:
@@ -130,31 +128,73 @@ def _speaker(piece: Piece) -> Role:
 class _Repair:
     """The repair of one unit. It sorts the parts into replies, their results, and then the user's words."""
 
-    def __init__(self, format: Format, taken: Container[str], signed_in: Container[str | None]) -> None:
-        self.format, self.taken, self.signed_in = format, taken, signed_in
+    def __init__(self, format: Format, earlier: Earlier) -> None:
+        self.format, self.earlier = format, earlier
         self.waiting: Waiting = {}
         self.sent: dict[int, Call] = {}  # each call as it is sent, by the identity of its part
         self.ids: set[str] = set()
-        self.earlier: list[Piece] = []  # replies and results that the assistant has spoken after
+        self.last_reply: Json = {}
+        self.done: list[Piece] = []  # replies and results that the assistant has spoken after
         self.items: set[str] = set()
         self.replies: list[Piece] = []
         self.results: list[Piece] = []
         self.words: list[Piece] = []
 
-    def pieces(self, unit: Unit) -> list[Piece]:
-        for message in unit.messages:
-            self._add(message)
-        unanswered = [self.sent[id(call)] for calls in self.waiting.values() for call in calls]
-        if unanswered:
-            results = tuple(Result(call.id, MISSING_RESULT, name=call.name, is_error=True) for call in unanswered)
-            self.results.append(Piece("tool", results))
-        return self.earlier + self.replies + self.results + self.words
+    def pieces(self, unit: Unit, is_last: bool) -> list[Piece]:
+        wholes = [localised(message, self.format) for message in unit.messages]
+        if not hosted.are_whole(wholes, self.format, may_run_on=is_last and not unit.is_anchor):
+            wholes = [hosted.unhosted(whole, self.format) for whole in wholes]
+        for message, whole in zip(unit.messages, wholes, strict=True):
+            self._add(message, self._with_valid_reasoning(message, whole))
+        missing = []
+        for call in chain.from_iterable(self.waiting.values()):
+            sent = self.sent[id(call)]
+            if self.format.runs_on(call):
+                self.earlier.running[call.id] = sent
+            else:
+                missing.append(Result(sent.id, MISSING_RESULT, name=sent.name, is_error=True))
+        if missing:
+            self.results.append(Piece("tool", tuple(missing)))
+            self.earlier.pristine = False
+        return self.done + self.replies + self.results + self.words
 
-    def _add(self, message: Message) -> None:
-        whole = localised(message, self.format)
+    def _with_valid_reasoning(self, message: Message, whole: Piece) -> Piece:
+        """The piece less any signed reasoning that was made after something else than now stands before it."""
+        earlier = self.earlier
+        earlier.reach(message.seq)
+        is_changed = message.shortened or (bool(whole.body) and not whole.intact)
+        is_valid = earlier.is_as_in(message.prefix)
+        parts = []
+        for part in whole.parts:
+            if is_valid or type(part) is not Reasoning or not part.signed:
+                parts.append(part)
+            if is_changed and type(part) is not Reasoning:
+                is_valid = False
+        if len(parts) < len(whole.parts):
+            whole = replace(whole, parts=tuple(parts), intact=False)
+            is_changed = True
+        if is_changed:
+            earlier.depart(message.seq, whole.parts)
+        if message.stored:  # the host's own conversation had the whole output
+            earlier.pristine = False
+        return whole
+
+    def _starts_another_reply(self, message: Message) -> bool:
+        """Whether the assistant speaks again after its results, as it does while a hosted call runs."""
+        if message.role != "assistant" or not self.results or self.waiting:
+            return False
+        format = FORMATS[message.format]
+        return format.itemised or not format.same_reply(self.last_reply, message.body)
+
+    def _add(self, message: Message, whole: Piece) -> None:
+        if self._starts_another_reply(message):
+            self.done += self.replies + self.results
+            self.replies, self.results = [], []
+        if whole.role == "assistant":
+            self.last_reply = message.body
         item = self.format.item_id(whole.body) if whole.body else None
         if item:
-            whole = replace(whole, repeated=item in self.taken or item in self.items)
+            whole = replace(whole, repeated=item in self.earlier.ids or item in self.items)
             self.items.add(item)
         said: list[Part] = []
         results: list[Part] = []
@@ -165,14 +205,16 @@ class _Repair:
                 self.sent[id(part)] = self._call(part, message, index)
                 calls.append(self.sent[id(part)])
             elif type(part) is Result:
-                if call is None:
+                answered = self._answered(part, call)
+                if answered is None:
                     strays.append(_stray(part))
+                    self.earlier.pristine = False
                 else:
-                    results.append(_result(part, self.sent[id(call)], message))
-            elif self._keeps(part, message):
+                    results.append(_result(part, answered, message))
+            elif not _is_blank(part):
                 if results and calls is said and not self.waiting:
-                    self.earlier += [*self.replies, Piece("assistant", tuple(said)), *self.results]
-                    self.earlier.append(Piece("tool", tuple(results)))
+                    self.done += [*self.replies, Piece("assistant", tuple(said)), *self.results]
+                    self.done.append(Piece("tool", tuple(results)))
                     for done in (self.replies, self.results, said, results):
                         done.clear()
                 said.append(part)
@@ -188,22 +230,30 @@ class _Repair:
             self.words.append(_piece(whole, whole.role, said))
         elif whole.role == "user" and not results:
             self.words.append(Piece("user", (Text(BLANK),), whole.body))
+        elif whole.body and self.format.is_setting(whole.body):
+            self.words.append(whole)
 
-    def _keeps(self, part: Part, message: Message) -> bool:
-        """Whether a part that is neither a call nor a result may be sent."""
-        if type(part) is Text or type(part) is Opaque:
-            return bool(part.text) and not part.text.isspace()
-        if type(part) is Reasoning and part.signed:
-            return message.prefix in self.signed_in
-        return True
+    def _answered(self, result: Result, call: Call | None) -> Call | None:
+        """The call that a result answers, as it was sent: `call`, or else one that has been left running."""
+        running = self.earlier.running
+        sent = None
+        if call is not None:
+            sent = self.sent[id(call)]
+        elif result.source:
+            sent = running.pop(result.id, None)
+        if sent and self.format.runs_on(result):
+            running[result.id] = sent
+        return sent
 
     def _call(self, call: Call, message: Message, index: int) -> Call:
-        """The call as it is sent: with a new id, if its own is used already or the provider would refuse it."""
+        """The call as it is sent: with a new id or name, if its id is used already or the provider would refuse it."""
         id = call.id
-        if id in self.taken or id in self.ids or not self.format.usable_id.fullmatch(id):
-            unique = hashlib.blake2b(encode([message.seq, index, id]), digest_size=8).hexdigest()
-            call = replace(call, id=f"call_{unique}", source=self._with_signature(call))
+        if id in self.earlier.ids or id in self.ids or not self.format.usable_id.fullmatch(id):
+            call = replace(call, id=_new_id(message.seq, index, id), source=self._with_signature(call))
         self.ids.add(id)
+        name = _UNUSABLE_IN_NAME.sub("_", call.name)[: self.format.longest_name]
+        if name != call.name:
+            call = replace(call, name=name)
         return call
 
     def _with_signature(self, call: Call) -> Json | None:
@@ -214,6 +264,16 @@ class _Repair:
         known = call.source.get("provider_specific_fields")
         fields = {**(known if isinstance(known, dict) else {}), self.format.signature_field: signature}
         return {**call.source, "provider_specific_fields": fields}
+
+
+def _is_blank(part: Part) -> bool:
+    return isinstance(part, Text | Opaque) and (not part.text or part.text.isspace())
+
+
+def _new_id(*place: int | str) -> str:
+    """Nine letters or digits, which is all that Mistral takes, hashed from where a call stands."""
+    digest = hashlib.blake2b(encode(place), digest_size=9).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
 
 
 def _result(result: Result, call: Call, message: Message) -> Result:

@@ -1,4 +1,8 @@
-"""OpenAI's Responses API, where each message, call, output and piece of reasoning is an item of its own."""
+"""OpenAI's Responses API, where each message, call, output and piece of reasoning is an item of its own.
+
+An item that the model made is tied by its id to the reasoning before it, and is refused with that id if the reasoning
+is missing. So when reasoning is not sent, the items after it lose their ids, or are rebuilt as kinds that need none.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,12 +13,14 @@ from msgspec.structs import replace
 from turnkeep.core.formats.base import (
     NAMELESS,
     Format,
+    Link,
     Piece,
     block_type,
     content_parts,
     expect,
     field_sets,
     free_text,
+    joined_content,
     mixed_up,
     object_text,
     opaque,
@@ -25,6 +31,7 @@ from turnkeep.core.formats.base import (
     required_text,
     result_text,
     role_of,
+    text_at,
 )
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
@@ -55,6 +62,8 @@ _BOOKKEEPING = ("type", "id", "call_id", "approval_request_id", "status", "execu
 
 
 class Responses(Format):
+    """A reply is a run of items. Those that the host must answer are calls, and all others are kept as they are."""
+
     name = "responses"
     title = "OpenAI Responses items"
     own_blocks = ("input_text", "output_text", "input_image", "input_file")
@@ -73,6 +82,18 @@ class Responses(Format):
         input_image="image_url file_id detail",
         input_file="file_data file_url file_id filename detail",
     )
+    sent_fields = field_sets(
+        "type id status provider_data",  # the Agents SDK reads `provider_data`, and takes it out
+        message="role content phase",
+        function_call="call_id name namespace caller async arguments",
+        custom_tool_call="call_id name namespace caller async input",
+        function_call_output="call_id name namespace caller output",
+        custom_tool_call_output="call_id name namespace caller output",
+        reasoning="summary content encrypted_content signature format",  # the last two are OpenRouter's
+        input_text="text prompt_cache_breakpoint cache_control",
+        output_text="text annotations logprobs",
+    )
+    unsent = frozenset({"created_by", "pinned", "created_at", "timestamp", "metadata"})
 
     def tool_schema(self, name: str, description: str | None, parameters: Json) -> Json:
         return {"type": "function", "name": name, "description": description, "parameters": parameters, "strict": False}
@@ -82,8 +103,10 @@ class Responses(Format):
 
     def read(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         refuse_other_formats(body, self.name)
-        kind = optional_text(body, "type") or ("item_reference" if body.keys() == {"id"} else "message")
+        kind = optional_text(body, "type") or "message"
         optional_text(body, "id")
+        if _is_reference(body):
+            return "assistant", opaque(body)
         if kind == "message":
             return role_of(body, _ROLES), content_parts(body.get("content"), ("content",), _block)
         if kind == "reasoning":
@@ -121,13 +144,34 @@ class Responses(Format):
                 thoughts = []
         return items
 
+    def sendable(self, body: Json) -> Json:
+        if body.get("type") == "reasoning" and body.get("status", "") is None:  # as `model_dump()` leaves it
+            body = {key: value for key, value in body.items() if key != "status"}
+        return super().sendable(body)
+
+    def merge(self, earlier: Json, later: Json) -> Json | None:
+        if not all(item.get("role") == "user" and "content" in item for item in (earlier, later)):
+            return None
+        return {"role": "user", "content": joined_content(earlier["content"], later["content"], "input_text")}
+
+    def link(self, block: Json) -> Link:
+        if block.get("type") == "program":
+            return Link(starts=text_at(block, "call_id"))
+        if block.get("type") == "program_output":
+            return Link(ends=text_at(block, "call_id"))
+        return Link(caller=text_at(block.get("caller"), "caller_id"))
+
+    def runs_on(self, part: Call | Result) -> bool:
+        source = part.source or {}
+        return source.get("async") is True and source.get("type") in _TEXT_CALLS
+
     def item_id(self, body: Json) -> str | None:
         # Clients of other providers fill in one stand-in id, such as "__fake_id__", and take it out again.
         id: str | None = body.get("id")
         return id if id and not id.startswith("_") and not _is_output(body) else None
 
     def unlinked(self, body: Json) -> Json:
-        optional = (body.get("type") or "message") in ("message", *_ID_OPTIONAL) and body.keys() != {"id"}
+        optional = (body.get("type") or "message") in ("message", *_ID_OPTIONAL) and not _is_reference(body)
         return _without_id(body) if optional and self.item_id(body) else body
 
     def same_reply(self, earlier: Json, later: Json) -> bool:
@@ -135,11 +179,18 @@ class Responses(Format):
         return earlier.get("type") not in (None, "message", "item_reference") and not _is_call(earlier)
 
 
+def _is_reference(item: Json) -> bool:
+    """Whether it only names an item that the provider has stored. Such an item may leave out its type."""
+    return bool(item.get("id")) and not item.get("type") and "role" not in item and "content" not in item
+
+
 def _answer(kind: str) -> str:
+    """The kind of item that answers a call of this kind."""
     return _ANSWERS.get(kind, f"{kind}_output")
 
 
 def _id_key(item: Json) -> str:
+    """The field by which a call and its output are paired."""
     match item["type"]:
         case "mcp_approval_request":
             return "id"
@@ -235,6 +286,7 @@ def _same_item(item: Json, body: Json | None) -> bool:
 
 
 def _build_reply(piece: Piece, results: dict[str, Result], keep_id: bool) -> list[Json]:
+    """The items for one piece of a reply. Without `keep_id`, none has the id that tied it to its reasoning."""
     body = piece.body or {}
     calls = [_build_call(part, results.get(part.id), keep_id) for part in piece.parts if type(part) is Call]
     said = [part for part in piece.parts if isinstance(part, Text | Media | Opaque) and part.source != {}]
@@ -272,8 +324,10 @@ def _build_call(call: Call, result: Result | None, keep_id: bool) -> Json:
         unchanged = _call(source).arguments == call.arguments
         if kind in _TEXT_CALLS:
             item["name"] = call.name
-            if not unchanged:
-                item[_TEXT_CALLS[kind]] = call.arguments if kind == "function_call" else free_text(call.arguments)
+            if kind == "function_call":
+                item["arguments"] = call.arguments
+            elif not unchanged:
+                item["input"] = free_text(call.arguments)
         if unchanged or kind in _TEXT_CALLS:
             if keep_id or "id" not in item or _id_key(item) == "id":
                 return item
@@ -283,6 +337,7 @@ def _build_call(call: Call, result: Result | None, keep_id: bool) -> Json:
 
 
 def _can_pair(call: Json, result: Result | None) -> bool:
+    """Whether `result` can be sent as the kind of output that this kind of call needs."""
     if call["type"] in _TEXT_CALLS:
         return True
     if not result or not result.source or result.source["type"] != _answer(call["type"]):
@@ -295,14 +350,22 @@ def _is_whole(result: Result) -> bool:
 
 
 def _build_input(piece: Piece, kinds: dict[str, str]) -> list[Json]:
+    """The items for a piece that is not the model's. `kinds` has the output that each call of this unit needs."""
     if piece.role == "tool":
         results = (part for part in piece.parts if type(part) is Result)
-        return [_build_result(result, kinds.get(result.id, "function_call_output")) for result in results]
+        return [_build_result(result, kinds.get(result.id) or _late_kind(result)) for result in results]
     body = piece.body or {"role": piece.role}
     if not piece.intact:
         fields = body if body.get("type") in (None, "message") else {"role": piece.role}
         body = {**fields, "content": _build_content(piece.parts, piece.role)}
     return [_without_id(body) if piece.repeated else body]
+
+
+def _late_kind(result: Result) -> str:
+    """The kind of an output whose asynchronous call stands in an earlier unit."""
+    if text_at(result.source, "type") == "custom_tool_call_output":
+        return "custom_tool_call_output"
+    return "function_call_output"
 
 
 def _build_result(result: Result, kind: str) -> Json:

@@ -11,15 +11,16 @@ Providers refuse a call without its result, and a result without its call. So co
 they count, keep and drop whole ones, and name them by their index in a Timeline.
 
 A user message that both answers calls and says something stays with its Step, and that whole unit is the anchor.
+A Step also holds the later replies of a tool that the provider runs itself: see formats/hosted.py.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats import FORMATS, hosted
 from turnkeep.core.formats.pairing import Waiting, answers, paired
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.parts import MESSAGE_TOKENS, Call, Extra, Reasoning, Result
+from turnkeep.core.messages.parts import MESSAGE_TOKENS, Call, Extra, Opaque, Reasoning, Result
 
 # The most that rendering adds for a call with no result, and for a result with no call.
 MISSING_RESULT_TOKENS = 24
@@ -29,15 +30,28 @@ STRAY_RESULT_TOKENS = 72
 class Unit:
     """Messages that stay together in every commit and context: a Step, or one message that is not in a Step."""
 
-    __slots__ = ("answered", "is_anchor", "is_step", "messages", "pinned", "repair_tokens", "tokens", "waiting")
+    __slots__ = (
+        "answered",
+        "has_strays",
+        "hosted",
+        "is_anchor",
+        "is_step",
+        "messages",
+        "pinned",
+        "repair_tokens",
+        "tokens",
+        "waiting",
+    )
 
     def __init__(self, is_step: bool) -> None:
         self.messages: list[Message] = []
         self.waiting: Waiting = {}  # its calls that have no result yet
+        self.hosted: set[str] = set()  # and the ids of such calls that the provider runs itself
         self.is_step = is_step
         self.is_anchor = False  # it holds a query, and so starts a Turn
         self.pinned = False  # any of its messages is
         self.answered = False  # it holds a result
+        self.has_strays = False  # and one that answers none of its calls
         self.tokens = 0  # of its messages as they are stored
         self.repair_tokens = 0  # the most that rendering adds to make a provider accept it
 
@@ -46,10 +60,11 @@ class Unit:
         self.tokens += message.tokens
         self.pinned |= message.pinned
         self.is_anchor |= is_query
-        for part in message.parts:
-            if type(part) is Call or type(part) is Result:
-                self._pair(message)
-                break
+        kinds = set(map(type, message.parts))
+        if Call in kinds or Result in kinds:
+            self._pair(message)
+        if Opaque in kinds:
+            hosted.follow(self.hosted, message.parts, FORMATS[message.format])
 
     def _pair(self, message: Message) -> None:
         """Matches the message's results to waiting calls, and prices the repair of whatever is left unmatched."""
@@ -60,6 +75,7 @@ class Unit:
             elif type(part) is Result:
                 self.answered, after_result = True, message.role == "assistant"
                 if call is None:
+                    self.has_strays = True
                     self.repair_tokens += STRAY_RESULT_TOKENS
                 else:
                     self.repair_tokens -= MISSING_RESULT_TOKENS
@@ -73,6 +89,11 @@ class Unit:
         return self.tokens + self.repair_tokens
 
     @property
+    def signed(self) -> bool:
+        """Whether it holds reasoning that is lost if anything before it changes."""
+        return any(type(part) is Reasoning and part.signed for message in self.messages for part in message.parts)
+
+    @property
     def unfinished(self) -> bool:
         """Whether more of it is expected: a result, or the reply that follows reasoning.
 
@@ -82,7 +103,7 @@ class Unit:
             return False
         last = self.messages[-1]
         thinking = FORMATS[last.format].itemised and all(type(part) is Reasoning for part in last.parts)
-        return bool(self.waiting) or thinking
+        return bool(self.waiting or self.hosted) or thinking
 
 
 class Timeline:
@@ -156,10 +177,13 @@ class Timeline:
         if message.role == "assistant":
             if step.waiting and answers(step.waiting, message.parts):
                 return True
-            reply = next(earlier for earlier in reversed(step.messages) if earlier.role == "assistant")
-            if reply.format == message.format and FORMATS[message.format].same_reply(reply.body, message.body):
+            format = FORMATS[message.format]
+            if step.hosted and (format.itemised or hosted.continues(step.hosted, message.parts, format)):
                 return True
-            if not FORMATS[message.format].itemised or step.answered:
+            reply = next(earlier for earlier in reversed(step.messages) if earlier.role == "assistant")
+            if reply.format == message.format and format.same_reply(reply.body, message.body):
+                return True
+            if not format.itemised or step.answered:
                 return False
             return step.unfinished or any(type(part) is Call for part in message.parts)
         results = [part.id for part in message.parts if type(part) is Result]

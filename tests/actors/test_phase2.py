@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from support.chat import archive_folder, call, python, result, states, steps, text_of, turns, user, words
+from support.chat import apart, archive_folder, call, python, result, states, steps, text_of, turns, user, words
 from support.daemon import eventually
 from support.fake_model import ERROR_TEXT, FakeModel
 from turnkeep import Runtime, Timeout
@@ -89,7 +89,7 @@ def test_done_then_failed_then_pending_reads_as_overview_raw_raw_live_and_rolls_
     session.commit()
     session.append(turns(1, start=3))
     eventually(lambda: states(session) == ["completed", "failed", "pending"])
-    overview, *raw = session.context().messages
+    overview, *raw = apart(session.context().messages)
     assert "FACT-q0" in overview["content"] and raw == turns(3, start=1)
     model.release()
     session.wait()

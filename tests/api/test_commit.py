@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from support.chat import call, reply, result, states, steps, system, text_of, turns, user, words
+from support.chat import apart, call, reply, result, states, steps, system, text_of, turns, user, words
 from support.daemon import eventually
 from support.provider_rules import check, count_tokens
 from turnkeep import BudgetTooSmall, InvalidArgument, Runtime
@@ -15,7 +15,7 @@ def test_a_commit_moves_messages_from_the_context_to_the_overview(runtime):
     ids = session.append(chat).message_ids
     assert session.commit(keep_recent_count=2).wait().status == "completed"
     context = session.context()
-    assert [context.messages[0], *context.messages[2:]] == [system(), *chat[-2:]]
+    assert [context.messages[0], *apart(context.messages)[2:]] == [system(), *chat[-2:]]
     assert "FACT-q0" in context.messages[1]["content"] and "built-in" in context.latest_archive_overview
     assert context.covered_through == ids[-3]
     assert list(session.history()) == chat
@@ -44,7 +44,7 @@ def test_pinned_messages_stay_through_every_commit_and_are_in_the_history_once(d
         session = runtime.session("s")
         session.append(system("Not pinned: it follows a query."))
         session.commit().wait()
-        assert session.context().messages[::2] == [system(), user("Keep this.")]
+        assert apart(session.context().messages)[::2] == [system(), user("Keep this.")]
         assert list(session.history())[:-1] == chat
 
 
@@ -87,7 +87,8 @@ def test_the_cut_query_stays_the_last_user_query_word_for_word(runtime):
     native = session.context(format="native").messages
     assert [m["message_kind"] for m in native[:3]] == ["user_query", "checkpoint", "assistant_step"]
     assert native[1]["source_message_ids"][0] == native[0]["id"]
-    said = [m for m in session.context().messages if m["role"] == "user" and "<generated-record>" not in m["content"]]
+    shown = apart(session.context().messages)
+    said = [m for m in shown if m["role"] == "user" and "<generated-record>" not in m["content"]]
     assert said == [query]
 
 
@@ -215,7 +216,7 @@ class TestAutoCommit:
             for message in [query := user(f"Query {n}."), *steps(n * 2)]:
                 session.append(message)
                 session.wait()
-                messages = session.context().messages
+                messages = apart(session.context().messages)
                 assert query in messages and message in messages
             session.append(reply())
         assert len(session.archives()) > 4

@@ -89,7 +89,8 @@ def test_messages_come_back_as_they_went_in(store):
     session = store.session("s")
     first, rest = session.append(turns(2)[0]), session.append(turns(2)[1:])
     assert (session.id, first.added, rest.added, rest.message_count) == ("s", 1, 7, 8)
-    assert list(session.history()) == session.context().messages == turns(2)
+    assert list(session.history()) == turns(2)
+    assert session.context().messages == [{key: m[key] for key in m if key != "vendor"} for m in turns(2)]
     assert session.page().message_ids == first.message_ids + rest.message_ids
     assert session.append([]).added == 0
 

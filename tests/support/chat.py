@@ -1,6 +1,7 @@
 """Short ways to write OpenAI chat messages, and to look into a store."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -32,6 +33,19 @@ def result(id, text="ok"):
 def words(count, seed="word"):
     """About `count` tokens."""
     return " ".join([seed] * count)
+
+
+def apart(messages):
+    """A context with each generated record as a message of its own, where it shares one with the user's words."""
+    split = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, str) and "<generated-record>" in content:
+            texts = re.split(r"(?<=</generated-record>)\n\n|\n\n(?=<generated-record>)", content)
+            split += [message | {"content": text} for text in texts]
+        else:
+            split.append(message)
+    return split
 
 
 def turns(count, size=5, start=0):

@@ -1,6 +1,7 @@
 """Renders whole conversations with the formats alone, without a store or a budget."""
 
 from turnkeep.core.formats import FORMATS, repair
+from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import message_tokens
 from turnkeep.core.messages.turns import Timeline
@@ -14,17 +15,17 @@ def parsed(format, bodies):
     ]
 
 
-def by_unit(messages, format, signed_in=(None,)):
-    taken = set()
-    for unit in Timeline(messages).units:
-        yield unit, repair.render_unit(unit, FORMATS[format], taken, signed_in)
-        taken.update(repair.call_ids(unit))
+def by_unit(messages, format, pristine=True):
+    earlier, units = Earlier(pristine=pristine), Timeline(messages).units
+    for unit in units:
+        yield unit, repair.render_unit(unit, FORMATS[format], earlier, unit is units[-1])
+        earlier.ids.update(repair.call_ids(unit))
 
 
-def request(messages, format, signed_in=(None,)):
+def request(messages, format, pristine=True):
     """The system text and the messages."""
     target, joined = FORMATS[format], []
-    for _, rendered in by_unit(messages, format, signed_in):
+    for _, rendered in by_unit(messages, format, pristine):
         for message in rendered:
             while joined and (both := target.join(joined[-1], message)):
                 joined.pop()

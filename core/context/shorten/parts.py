@@ -162,6 +162,8 @@ def _shorten_part(part: Part, budget: int, notice: str) -> Part | None:
         return shorten_text(text, room, notice) if room > tokens.count(notice) else notice
 
     match part:
+        case Reasoning(path=("reasoning_content",), signed=False):  # DeepSeek and Kimi refuse a call without it
+            return replace(part, text=within(part.text, budget - 1))
         case Reasoning() | Extra():
             return None  # a provider takes it whole or not at all
         case Media():

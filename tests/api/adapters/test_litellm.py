@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import provider_rules
+from support.chat import apart
 from turnkeep import InvalidArgument
 from turnkeep.adapters.litellm import Recorder
 
@@ -54,7 +55,7 @@ def test_three_turns_are_kept_without_a_budget(session):
         6000,
         1,
     )
-    assert session.context().messages[1:3] == [user("q2"), reply("a2")]
+    assert apart(session.context().messages)[1:3] == [user("q2"), reply("a2")]
 
 
 @pytest.mark.parametrize("options", [{}, {"token_budget": 8000}])

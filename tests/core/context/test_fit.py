@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.chat import call, conversations, result, steps, system, text_of, turns, user, words
+from support.chat import apart, call, conversations, result, steps, system, text_of, turns, user, words
 from support.provider_rules import check, count_tokens
 from support.timelines import stored, timeline
 from turnkeep import BudgetTooSmall
@@ -69,7 +69,7 @@ def test_neither_a_huge_anchor_nor_a_huge_final_step_pushes_out_the_other(anchor
     check("openai", shown.bodies)
     assert count_tokens("openai", shown.bodies) <= budget
     assert all(word in text_of(shown.bodies) for word in ("RULES", "QUERY", "FINAL", "shortened"))
-    assert (query in shown.bodies, final in shown.bodies) == (anchor == 10, output == 10)
+    assert (query in apart(shown.bodies), final in shown.bodies) == (anchor == 10, output == 10)
 
 
 @settings(max_examples=150)

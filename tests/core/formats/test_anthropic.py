@@ -4,7 +4,7 @@ from anthropic.types import Message
 
 from support import provider_rules
 from support.rendering import parsed, rendered, request
-from turnkeep.core.formats.anthropic import with_cache_breakpoints
+from turnkeep.core.formats.cache_marks import with_cache_breakpoints
 from turnkeep.core.messages.parts import MEDIA_TOKENS
 from turnkeep.core.values import own
 
@@ -35,7 +35,7 @@ def test_results_beside_words_come_back_equal_and_first():
 
 def test_signed_thinking_is_dropped_unless_its_prefix_stands():
     messages = parsed("anthropic", [ASK, assistant(THINKING, CALL), user(RESULT)])
-    assert request(messages, "anthropic", signed_in=())[1] == [ASK, assistant(CALL), user(RESULT)]
+    assert request(messages, "anthropic", pristine=False)[1] == [ASK, assistant(CALL), user(RESULT)]
 
 
 def test_a_reply_cut_off_while_thinking_is_left_out():

@@ -17,7 +17,7 @@ def step(id, **fields):
     ]
 
 
-@pytest.mark.parametrize("fields", [{"content": ""}, {"reasoning_content": "Hmm."}, {"vendor": {"a": 1}}])
+@pytest.mark.parametrize("fields", [{"content": ""}, {"reasoning_content": "Hmm."}, {"extra_content": {"a": 1}}])
 def test_a_valid_step_is_sent_as_it_came(fields):
     assert rendered("openai", [ASK, *step("a", **fields)]) == [ASK, *step("a", **fields)]
 
@@ -60,8 +60,9 @@ def test_a_legacy_function_call_becomes_a_tool_call():
     assert (result["role"], result["content"]) == ("tool", "a.txt")
 
 
-def test_broken_arguments_stay_as_written_and_are_wrapped_for_anthropic():
+def test_broken_arguments_are_wrapped_in_an_object():
     messages = [ASK, {"role": "assistant", "content": None, "tool_calls": [call("a", '{"path": "a.t')]}]
     missing = {"role": "tool", "tool_call_id": "a", "content": MISSING_RESULT}
-    assert rendered("openai", messages) == [*messages, missing]
+    wrapped = messages[1] | {"tool_calls": [call("a", '{"input":"{\\"path\\": \\"a.t"}')]}
+    assert rendered("openai", messages) == [ASK, wrapped, missing]
     assert rendered("openai", messages, "anthropic")[1]["content"][0]["input"] == {"input": '{"path": "a.t'}

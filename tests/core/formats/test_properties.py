@@ -52,10 +52,10 @@ def test_any_conversation_renders_valid_and_within_its_stored_cost(source, targe
         bodies = conversation(source, rng)
         before = copy.deepcopy(bodies)
         messages = disturbed(parsed(source, bodies), rng)
-        signed_in = rng.choice([(), (None,)])
-        for unit, rendered in by_unit(messages, target, signed_in):
+        pristine = rng.choice([False, True])
+        for unit, rendered in by_unit(messages, target, pristine):
             assert provider_rules.count_tokens(target, rendered) <= unit.cost, (seed, rendered)
-        system, sent = request(messages, target, signed_in)
+        system, sent = request(messages, target, pristine)
         provider_rules.check(target, sent, system)
         assert source == target or SECRET not in json.dumps(sent), seed
         assert bodies == before

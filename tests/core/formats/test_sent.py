@@ -14,7 +14,7 @@ BULK = [{"title": "lorem ipsum " * 3000}]
 @pytest.mark.parametrize(
     ("format", "fields"),
     [
-        ("openai", {"content": "Yes.", "annotations": BULK}),
+        ("openai", {"content": "Yes.", "extra_content": {"google": BULK}}),
         ("openai", {"content": "Yes.", "provider_specific_fields": {"citations": BULK}}),
         ("anthropic", {"content": [{"type": "text", "text": "Yes.", "citations": BULK}]}),
         ("responses", {"content": [{"type": "output_text", "text": "Yes.", "annotations": BULK}]}),
