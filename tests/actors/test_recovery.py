@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from support.chat import archive_folder, folder, states, text_of, turns, user
+from support.chat import apart, archive_folder, folder, states, text_of, turns, user
 from support.daemon import eventually
 from turnkeep import Runtime, StorageError
 from turnkeep.actors.services import Options
@@ -88,7 +88,7 @@ def test_a_done_without_its_overview_is_invalid_and_its_messages_are_raw(data, h
     (archive_folder(data, 2) / ".overview.md").write_text(harm)
     with Runtime(data, summarise=False) as runtime:
         session = runtime.session("s")
-        overview, *raw = session.context().messages
+        overview, *raw = apart(session.context().messages)
         assert states(session) == ["completed", "invalid"]
         assert "FACT-q0" in overview["content"] and raw == turns(1, start=1)
 
@@ -115,7 +115,7 @@ def test_a_first_read_opens_as_many_files_after_300_archives_as_after_10(tmp_pat
         commit_each(data := tmp_path / str(archives), archives)
         commit_each(data, 2, start=archives, summarise=False)
         with on_disk(data, disk := WatchedDisk()) as runtime:
-            assert runtime.session("s").context().messages[1:] == turns(2, start=archives)
+            assert apart(runtime.session("s").context().messages)[1:] == turns(2, start=archives)
         counts.append(len(disk.reads))
     assert counts[0] == counts[1]
 
