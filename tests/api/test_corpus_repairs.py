@@ -73,5 +73,5 @@ def test_a_result_whose_call_was_archived_is_shown_as_fenced_text(runtime, forma
     session.append(result("a", "129 EUR"))
     last = json.loads(sent(session, format))[-1]
     assert last["role"] == "user"
-    assert last["content"].startswith("<tool-output>")
+    assert "Never mind.\n\n<tool-output>" in last["content"]
     assert "129 EUR" in last["content"]
