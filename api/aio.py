@@ -79,6 +79,7 @@ class AsyncSession:
     branches = _twin(Session.branches)
     switch = _twin(Session.switch)
     context = _twin(Session.context)
+    tighten = _twin(Session.tighten)
     commit = _wrapping(Session.commit, AsyncCommit.of)
     page = _twin(Session.page)
     info = _twin(Session.info)

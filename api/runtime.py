@@ -47,6 +47,7 @@ class Sessions:
         account: str | None = None,
         format: FormatName = "openai",
         token_budget: int | None = None,
+        model: str | None = None,
         auto_commit_policy: policies.AutoCommitPolicy | dict[str, Any] | None = _UNSET,
         memory_policy: policies.MemoryPolicy | dict[str, Any] | None = None,
         tool_output_limit_chars: int | None = None,
@@ -56,10 +57,12 @@ class Sessions:
         """A handle on a session, which is created on first use. The settings given are then saved with it.
 
         `token_budget` is the default for reads, and sets an auto commit policy and the size of a large tool output.
-        `auto_commit_policy` replaces that policy, and None turns it off.
+        `auto_commit_policy` replaces that policy, and None turns it off. `model` is the one that contexts are for: it
+        gives the margin for its tokenizer, and the budget if there is no `token_budget`.
         """
         given = {
             "token_budget": token_budget,
+            "model": model,
             "memory_policy": memory_policy,
             "tool_output_limit_chars": tool_output_limit_chars,
             "turn_output_limit_chars": turn_output_limit_chars,

@@ -14,6 +14,7 @@ from turnkeep import recall_tools
 from turnkeep.backend import Backend
 from turnkeep.core import policies, requests, results
 from turnkeep.core.commit.auto_commit import merged
+from turnkeep.core.counting.overflow import overflow_of
 from turnkeep.core.errors import InvalidArgument, SessionNotFound, unexpected_last
 from turnkeep.core.formats import FormatName, format_named
 from turnkeep.core.keys import SessionKey
@@ -59,6 +60,7 @@ class Session:
         self._config, self._create = config, create
         self._configured = not config.model_fields_set
         self._plain_read: requests.ReadContext | None = None
+        self._receipt: str | None = None  # of the last context that was read through this handle
 
     @property
     def id(self) -> str:
@@ -80,21 +82,28 @@ class Session:
         created_at: Sequence[str | date | None] | str | date | None = None,
         format: FormatName | None = None,
         expect_last: str | None = None,
+        usage: Any = None,
+        receipt: str | None = None,
     ) -> results.Appended:
         """Stores a message, or a list of them, whole or not at all. They are on the disk when this returns.
 
         A message with one of `ids` is stored once, however often it is sent. With `expect_last`, it raises Conflict
         unless that is the id of the newest message, or is "" and there is none.
+
+        `usage` is the provider's own, for the reply among them, and a whole reply object brings its own. From then on
+        the budget holds in the provider's tokens. `receipt` is that of the context which the reply answers, if another
+        handle read it.
         """
         batch = messages if isinstance(messages, list | tuple) else (messages,)
         times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
-        drafts = drafts_of(batch, format or self.format, ids, pinned, times)
+        drafts = drafts_of(batch, format or self.format, ids, pinned, times, usage=usage, whole_replies=True)
+        receipt = receipt or self._receipt
         if expect_string("expect_last", expect_last, optional=True):
             with conflict_if_missing(expect_last):
-                return self._ask(requests.Append(drafts, False, expect_last), may_create=False)
+                return self._ask(requests.Append(drafts, False, expect_last, receipt), may_create=False)
         # With settings to save, `_ask` must be the one to create the session.
         may_create = self._create and not self._config.model_fields_set
-        return self._ask(requests.Append(drafts, may_create, expect_last))
+        return self._ask(requests.Append(drafts, may_create, expect_last, receipt))
 
     def sync(
         self,
@@ -160,17 +169,30 @@ class Session:
         tools: Sequence[Any] | None = None,
         format: FormatName | None = None,
         cache_breakpoints: bool = False,
+        model: str | None = None,
     ) -> results.Context:
         """What to send to the model. With `tools`, it takes at most `token_budget` tokens."""
-        plain = token_budget is None and tools is None and format is None and not cache_breakpoints
+        plain = token_budget is None and tools is None and format is None and model is None and not cache_breakpoints
         if plain and self._plain_read:
-            return self._ask(self._plain_read)
+            return self._read(self._plain_read)
         budget = self.token_budget if token_budget is None else token_budget
-        fields = {"token_budget": budget, "tools": tools, "cache_breakpoints": cache_breakpoints}
-        read = requests.ReadContext.of(fields | {"format": format or self.format})
+        fields: Json = {"token_budget": budget, "tools": tools, "cache_breakpoints": cache_breakpoints}
+        if token_budget is None:
+            fields["budget_margin"] = self._config.budget_margin
+        read = requests.ReadContext.of(fields | {"format": format or self.format, "model": model})
         if plain:
             self._plain_read = read
-        return self._ask(read)
+        return self._read(read)
+
+    def tighten(self, error: Any, *, status: int | None = None, receipt: str | None = None) -> bool:
+        """Makes later contexts shorter, if `error` says that the last was too long. Returns whether to try again.
+
+        `error` is what the provider's SDK raised, or the body of its reply with the `status`.
+        """
+        overflow = overflow_of(error, status)
+        if overflow is None:
+            return False
+        return self._ask(requests.Tighten.of(overflow._asdict() | {"receipt": receipt or self._receipt})).tightened
 
     def commit(
         self,
@@ -341,6 +363,11 @@ class Session:
             "keep_steps": keep_steps,
             "format": format or self.format,
         }
+
+    def _read(self, read: requests.ReadContext) -> results.Context:
+        context = self._ask(read)
+        self._receipt = context.receipt or self._receipt
+        return context
 
     def _ask(self, message: requests.Ask[R], *, may_create: bool = True) -> R:
         """Sends a request. The session is opened first if this handle's settings are unsaved, or if it is missing."""

@@ -13,6 +13,9 @@ MEMORY_TYPES = ("fact", "preference", "event")
 Count = Annotated[int, Field(ge=0, le=2**40)]
 Positive = Annotated[int, Field(ge=1, le=2**40)]
 
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+Margin = Annotated[float, Field(ge=1, le=3)]
+
 TURN_FIELDS = ("keep_recent_turn_count", "retained_message_token_budget", "min_raw_tail_steps")
 _CEILINGS = {
     "pending_token_threshold": 1_000_000,
@@ -40,6 +43,25 @@ class Request(BaseModel):
             problems = [(spell(e["loc"]) + ": " if e["loc"] else "", e["msg"]) for e in error.errors()[:5]]
             message = "; ".join(where + what.removeprefix("Value error, ") for where, what in problems)
             raise InvalidArgument(message) from None
+
+
+class BudgetWithMargin(int):
+    """A budget that has been divided by `margin` already. Any sum made with it is a plain number again."""
+
+    margin: float
+
+
+class Budgeted(Request):
+    """A request with a `token_budget`, which keeps the margin of a BudgetWithMargin."""
+
+    budget_margin: Margin | None = Field(default=None, description="What token_budget has been divided by already.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_margin(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(fields.get("token_budget"), BudgetWithMargin):
+            return fields | {"budget_margin": fields["token_budget"].margin}
+        return fields
 
 
 class Retention(Request):
@@ -106,10 +128,14 @@ class MemoryPolicy(Request):
         return tuple(dict.fromkeys(_MEMORY_TYPE_NAMES.get(name, name) for name in names))
 
 
-class SessionConfig(Request):
+class SessionConfig(Budgeted):
     """A field left out stays as it is; None turns it off. A policy is merged into the one in force."""
 
     token_budget: Positive | None = None
+    model: ModelName | None = Field(default=None, description="Whom contexts are for. It gives a margin and a budget.")
+    model_budget: Positive | None = Field(
+        default=None, description="The budget for this model, unless token_budget is set. It goes with the model."
+    )
     auto_commit_policy: AutoCommitPolicy | None = None
     memory_policy: MemoryPolicy | None = None
     tool_output_limit_chars: Positive | None = Field(default=None, description="Store a longer output aside.")

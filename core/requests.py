@@ -13,7 +13,7 @@ from pydantic import Field, SkipValidation, model_validator
 from turnkeep.core import results
 from turnkeep.core.formats import FormatName
 from turnkeep.core.messages.drafts import Draft, drafts_of
-from turnkeep.core.policies import Count, Positive, Request, Retention, SessionConfig
+from turnkeep.core.policies import Budgeted, Count, ModelName, Positive, Request, Retention, SessionConfig
 
 R = TypeVar("R")
 
@@ -47,6 +47,7 @@ class Append(Ask[results.Appended]):
     drafts: Sequence[Draft]
     create: bool = False
     expect_last: str | None = None
+    receipt: str | None = None  # of the context that a reply with usage answers
 
 
 EXPECT_LAST = 'Refuse with a conflict unless this is the id of the newest message. "" expects no messages.'
@@ -133,17 +134,25 @@ class Commit(Retention, Ask[results.Committed]):
         return self
 
 
-class ReadContext(Request, Ask[results.Context]):
+class ReadContext(Budgeted, Ask[results.Context]):
     token_budget: Count | None = Field(
         default=None, description="Default: the session's, else 128,000. 0: stats alone."
     )
     format: FormatName = "native"
     tools: list[Any] | None = Field(default=None, description="Tool schemas, whose tokens come out of the budget.")
     cache_breakpoints: bool = Field(default=False, description="Mark the prefix for Anthropic's prompt cache.")
+    model: ModelName | None = Field(default=None, description="Whom it is for. Default: the session's model.")
 
 
 class ReadSharedContext(ReadContext):
     """The same without the copies, for a caller that only serialises the messages and never changes them."""
+
+
+class Tighten(Request, Ask[results.Tightened]):
+    input_tokens: Positive | None = Field(default=None, description="What the provider counted, if it said.")
+    window: Positive | None = Field(default=None, description="What it takes, if it said.")
+    reply_tokens: Count | None = Field(default=None, description="The reply that must fit in that too.")
+    receipt: str | None = Field(default=None, description="That of the context which it refused.")
 
 
 class ReadHistory(Request, Ask[results.Page]):

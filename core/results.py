@@ -87,6 +87,22 @@ class Context(Reply):
     epoch: str
     covered_through: str | None
     gaps: list[Gap]
+    receipt: str = ""  # names this context to `append` and `tighten`
+
+
+class Tightened(Reply):
+    tightened: bool  # the next context is shorter than the one refused
+
+
+class Usage(Reply):
+    """The sum of what providers reported. The input includes the cached tokens, and the output the reasoning."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Page(Reply):
@@ -155,6 +171,9 @@ class SessionInfo(Reply):
     uncovered_archives: int
     incarnation: str
     token_budget: int | None
+    model: str | None = None
+    effective_token_budget: int | None = None  # the host's, or else the model's
+    usage: Usage = Field(default_factory=Usage)
     auto_commit_policy: AutoCommitPolicy | None
     auto_commit_off: bool = False  # turned off, as against never set
     memory_policy: MemoryPolicy | None

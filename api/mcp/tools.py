@@ -23,6 +23,7 @@ class AppendArguments(Request):
     ids: list[str | None] | None = Field(default=None, description="One for each. They make it safe to repeat.")
     created_at: list[str | None] | None = Field(default=None, description="One for each, in ISO 8601.")
     pinned: bool = Field(default=False, description="Keep these in context across commits.")
+    usage: Json | None = Field(default=None, description="The provider's own, for the last reply among these.")
     token_budget: policies.Positive | None = Field(
         default=None, description="Save this budget with the session, which then commits on its own."
     )
@@ -47,7 +48,11 @@ class McpTool:
         if isinstance(arguments, AppendArguments):
             session = store.session(arguments.session_id, format=arguments.format, token_budget=arguments.token_budget)
             return session.append(
-                arguments.messages, ids=arguments.ids, pinned=arguments.pinned, created_at=arguments.created_at
+                arguments.messages,
+                ids=arguments.ids,
+                pinned=arguments.pinned,
+                created_at=arguments.created_at,
+                usage=arguments.usage,
             )
         model = self._operation.request
         request = model.of({name: getattr(arguments, name) for name in model.model_fields})

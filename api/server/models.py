@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation
 
 from turnkeep.core import requests, results
 from turnkeep.core.formats import FormatName
-from turnkeep.core.policies import Count, Request
+from turnkeep.core.policies import Count, ModelName, Request
 from turnkeep.core.results import Reply
 from turnkeep.core.values import Json
 from turnkeep.openviking.session_models import FromOpenViking
@@ -21,6 +21,10 @@ class NewMessages(FromOpenViking):
     ids: list[SkipValidation[str | None]] | None = Field(default=None, description="Make the append safe to repeat.")
     created_at: list[SkipValidation[str | None]] | None = None
     pinned: bool = False
+    usage: Json | list[Json | None] | None = Field(
+        default=None, description="The provider's own, for the last reply. Or a list, with one for each message."
+    )
+    receipt: str | None = Field(default=None, description="That of the context which the reply answers.")
     create: bool = Field(default=True, description="False makes a missing session a 404.")
     expect_last: str | None = Field(default=None, description=requests.EXPECT_LAST)
 
@@ -33,6 +37,7 @@ class ReadContext(Request):
     token_budget: Count | None = requests.ReadContext.model_fields["token_budget"]  # type: ignore[assignment]
     format: FormatName = "native"
     cache_breakpoints: bool = False
+    model: ModelName | None = None
 
 
 class SearchSession(Request):

@@ -19,11 +19,19 @@ routes = Endpoints()
 def append_messages(call: Call, request: models.NewMessages) -> results.Appended:
     if len(request.messages) > models.MAX_BATCH_MESSAGES:
         raise TooLarge(f"messages: a request holds at most {models.MAX_BATCH_MESSAGES:,}; send smaller batches")
-    drafts = drafts_of(request.messages, request.format, request.ids, request.pinned, request.created_at)
+    drafts = drafts_of(
+        request.messages,
+        request.format,
+        request.ids,
+        request.pinned,
+        request.created_at,
+        usage=request.usage,
+        whole_replies=True,
+    )
     if not request.expect_last:
-        return call.ask(requests.Append(drafts, request.create, request.expect_last))
+        return call.ask(requests.Append(drafts, request.create, request.expect_last, request.receipt))
     with conflict_if_missing(request.expect_last):
-        return call.ask(requests.Append(drafts, False, request.expect_last))
+        return call.ask(requests.Append(drafts, False, request.expect_last, request.receipt))
 
 
 @routes.replace(requests.Sync, takes=models.SyncMessages, gives=results.Synced)

@@ -39,6 +39,7 @@ class ArchiveMeta(Persistent, frozen=True):
     has_reasoning: bool = False
     working_memory: bool = True
     reset: bool = False
+    usage: dict[str, int] | None = None  # the session's totals, through its last message
     rebuilt: bool = False  # never stored: the record is damaged, and this was worked out from the messages
 
     @property

@@ -79,6 +79,10 @@ def trigger_of(config: SessionConfig) -> Trigger | None:
 def merged(config: SessionConfig, change: SessionConfig) -> SessionConfig:
     """`config` with the fields that `change` sets. An auto-commit policy is merged field by field."""
     fields = config.model_dump(exclude_unset=True) | change.model_dump(exclude_unset=True)
+    if "token_budget" in change.model_fields_set and not change.budget_margin:
+        fields.pop("budget_margin", None)
+    if fields.get("model") != config.model and not change.model_budget:
+        fields.pop("model_budget", None)
     if config.auto_commit_policy and change.auto_commit_policy:
         policy = config.auto_commit_policy.model_dump(exclude_unset=True) | fields["auto_commit_policy"]
         if not policy.get("retention_mode"):

@@ -9,21 +9,24 @@ A read takes three steps, and the reader keeps what each has worked out for the 
 """
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from turnkeep.core.archive.coverage import Unsettled, Visible
 from turnkeep.core.context.fit import Fit
-from turnkeep.core.context.window import Shown, Window, tools_tokens
+from turnkeep.core.context.window import Shown, Window
+from turnkeep.core.counting.budget import Budget, budget_for
+from turnkeep.core.counting.receipt import Receipt
+from turnkeep.core.counting.tools import schemas_of, tools_tokens
+from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.formats import format_named
 from turnkeep.core.formats.base import Format
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
-from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET
 from turnkeep.core.requests import ReadContext
 from turnkeep.core.results import Context, Stats
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.records import Contents
-from turnkeep.core.values import encode, own
+from turnkeep.core.values import own
 
 _MAX_WINDOWS = 4
 
@@ -44,6 +47,10 @@ class ContextReader:
         self._state = store.state
         self._windows: dict[Hashable, Window] = {}  # least recently used first
         self._last_read: _LastRead | None = None
+        self.receipt: Receipt | None = None  # of the last context that this process served
+        self._budget: tuple[object, Hashable, Budget] | None = (
+            None  # the last one, under the meta and read that gave it
+        )
 
         self._timeline = Timeline()
         self._raw: dict[Hashable, Contents] = {}  # of the uncovered archives
@@ -71,17 +78,19 @@ class ContextReader:
         state = self._state
         format = format_named(request.format)
         self._refresh()
-        budget = request.token_budget
-        if budget is None:
-            budget = state.config.token_budget or DEFAULT_TOKEN_BUDGET
-        tools = _schemas(request.tools) if request.tools else b""
+        tools = schemas_of(request.tools, self._timeline.messages) if request.tools else b""
 
-        if budget:
-            shown = self._window(format, budget, tools).read()
-            estimated_tokens = shown.message_tokens + shown.overview_tokens + tools_tokens(tools)
+        receipt = None
+        if request.token_budget != 0:
+            budget = self.budget(request)
+            shown = self._fitting_window(format, budget, tools).read()
+            ours = shown.message_tokens + shown.overview_tokens + tools_tokens(tools)
+            estimated_tokens = budget.estimate(ours)
+            receipt = Receipt(state.head, ours, budget.tokens, budget.scale.model)
             active_tokens = shown.message_tokens
             if format.for_provider:
                 self._last_read = _LastRead(state.meta.incarnation, state.head, shown.prefix)
+                self.receipt = receipt
         else:  # only the figures are wanted
             shown = Shown([], [], "", 0, 0, len(self._timeline.messages), 0, "", "")
             estimated_tokens = 0
@@ -100,12 +109,21 @@ class ContextReader:
             epoch=shown.epoch,
             covered_through=base.meta.last_id if base else None,
             gaps=state.gaps,
+            receipt=str(receipt) if receipt else "",
         )
 
-    def selection(self, format: str, budget: int) -> tuple[list[Message], Fit]:
+    def budget(self, request: ReadContext) -> Budget:
+        """The budget that applies to a read."""
+        meta = self._state.meta
+        asked = (request.token_budget, request.budget_margin, request.model)
+        if self._budget is None or self._budget[0] is not meta or self._budget[1] != asked:
+            self._budget = (meta, asked, budget_for(self._state.config, meta.scales, *asked))
+        return self._budget[2]
+
+    def selection(self, request: ReadContext) -> tuple[list[Message], Fit]:
         """The stored messages that a read shows, and what it shows beside them."""
         self._refresh()
-        return self._window(format_named(format), budget, b"").selection()
+        return self._fitting_window(format_named(request.format), self.budget(request), b"").selection()
 
     def _stats(self, shown: Shown, active_tokens: int) -> Stats:
         total = self._state.coverage.count
@@ -123,13 +141,24 @@ class ContextReader:
             shortened_messages=shown.shortened,
         )
 
-    def _window(self, format: Format, budget: int, tools: bytes) -> Window:
-        key = (format.name, budget, tools)
+    def _fitting_window(self, format: Format, budget: Budget, tools: bytes) -> Window:
+        """A window that can be read. What was only estimated never refuses a context: the shortest one is given."""
+        window = self._window(format, budget.given, tools, budget.limit)
+        try:
+            window.read()
+        except BudgetTooSmall as error:
+            if budget.limit == budget.given:
+                raise
+            return self._window(format, budget.given, tools, min(error.minimum, budget.given))
+        return window
+
+    def _window(self, format: Format, budget: int, tools: bytes, limit: int) -> Window:
+        key = (format.name, budget, tools, limit)
         window = self._windows.pop(key, None)
         if window is None or window.revisions != self._timeline.revisions:
             # Damage changes how a context opens too, and shows as more absent messages.
             identity = f"{self._state.meta.incarnation} {self._absent}"
-            window = Window(self._timeline, self._visible, identity, self._state.key.uri, format, budget, tools)
+            window = Window(self._timeline, self._visible, identity, self._state.key.uri, format, budget, tools, limit)
         self._windows[key] = window
         if len(self._windows) > _MAX_WINDOWS:
             del self._windows[next(iter(self._windows))]
@@ -212,10 +241,3 @@ class ContextReader:
 def _forms(messages: list[Message]) -> list[object]:
     """A message changes only by having an output stored aside."""
     return [(message.seq, message.stored) for message in messages]
-
-
-def _schemas(tools: list[Any]) -> bytes:
-    try:
-        return encode(tools)
-    except (TypeError, RecursionError):  # an SDK's objects, or something that `own` will name
-        return encode(own(tools, ("tools",)))

@@ -39,7 +39,6 @@ the real one will replace.
 
 import hashlib
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -48,10 +47,10 @@ from turnkeep.core.archive.coverage import Base, Visible
 from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
 from turnkeep.core.context.records import Record
+from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
 from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.repair import call_ids, render_unit
-from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.messages.parts import Text
 from turnkeep.core.messages.turns import Timeline, Unit
@@ -75,12 +74,6 @@ class Shown(Struct, frozen=True):
     shortened: int  # and how many were shortened
     prefix: str
     epoch: str
-
-
-@lru_cache(maxsize=16)
-def tools_tokens(schemas: bytes) -> int:
-    """What the host's tool schemas, encoded as JSON, take of the budget."""
-    return tokens.count(schemas.decode()) if schemas else 0
 
 
 def _hash(*values: Any) -> str:
@@ -173,13 +166,23 @@ class Window:
     """The contexts of one timeline, for one format, budget and set of tools."""
 
     def __init__(
-        self, timeline: Timeline, visible: Visible, identity: str, uri: str, format: Format, budget: int, tools: bytes
+        self,
+        timeline: Timeline,
+        visible: Visible,
+        identity: str,
+        uri: str,
+        format: Format,
+        budget: int,
+        tools: bytes,
+        limit: int | None = None,
     ) -> None:
+        """`budget` is the host's figure, and `limit` what that comes to in turnkeep's tokens."""
+        self._limit = None if limit == budget else limit
         self._timeline, self._base, self._uri, self._format = timeline, visible.base, uri, format
         self._reserved = tools_tokens(tools)
         if format.for_provider:
             self._reserved += _OPENING_TOKENS
-        self._budget = budget - self._reserved
+        self._budget = (limit or budget) - self._reserved
         self._records = Records.of(visible.base, timeline)
         self._whole = not visible.base and not visible.hidden and not timeline.revisions
         self._identity = _hash(
@@ -256,6 +259,9 @@ class Window:
         if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
             only_at_size = len(timeline.messages)
         name = _hash(self._identity, cut, only_at_size)
+        shows_all = cut.moved_at < 0 and not fitted.head and fitted.overview == self._records.overview
+        if self._limit is not None and not shows_all:  # a new limit starts an epoch only if it may change what is shown
+            name = _hash(name, self._limit)
         self._rendering = _Rendering(self._format, self._uri, name, Earlier(self._origin, pristine=self._whole))
         self._fit, self._next_unit = fitted, fitted.start
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from turnkeep.core.counting.replies import messages_in
+from turnkeep.core.counting.usage import Figures, is_usage, usage_of
 from turnkeep.core.errors import InvalidArgument, TooLarge
 from turnkeep.core.formats import format_named
 from turnkeep.core.formats.base import Format, expect
@@ -31,6 +33,7 @@ class Draft(Struct, frozen=True):
     id: str | None
     digest: str | None
     fields: Json
+    usage: Figures | None = None  # of the reply that it ends
 
 
 def drafts_of(
@@ -41,19 +44,23 @@ def drafts_of(
     created_at: Sequence[Any] | None = None,
     *,
     first_index: int = 0,
+    usage: Any = None,
+    whole_replies: bool = False,
 ) -> list[Draft]:
     """A draft for each message, or InvalidArgument with the index of the first bad one.
 
     `ids` and `created_at` have one entry for each message. `pinned` applies to all. `first_index` is that of the first
-    of them in the host's own list.
+    of them in the host's own list. `usage` is that of the last reply, or a list with an entry for each message. With
+    `whole_replies`, an entry may be a provider's whole reply, which gives its usage and a draft for each message in it.
     """
     parser = format_named(format)
     if len(messages) > MAX_BATCH_MESSAGES:
         raise TooLarge(f"messages: a batch holds at most {MAX_BATCH_MESSAGES:,}, got {len(messages):,}")
-    for name, column in (("ids", ids), ("created_at", created_at)):
+    usages = usage if isinstance(usage, list | tuple) else None
+    for name, column in (("ids", ids), ("created_at", created_at), ("usage", usages)):
         if column is not None and (not isinstance(column, list | tuple) or len(column) != len(messages)):
             raise InvalidArgument(f"{name}: expected a list with one for each of the {len(messages)} messages")
-    drafts = []
+    drafts: list[Draft] = []
     for index, message in enumerate(messages):
         given: Json = {"pinned": pinned} if pinned else {}
         if ids and ids[index] is not None:
@@ -62,10 +69,16 @@ def drafts_of(
             time = created_at[index]
             given["created_at"] = time.isoformat() if isinstance(time, date) else time
         try:
-            drafts.append(_draft(message, parser, given))
+            body = expect(own(message), dict, ())
+            made = _drafts(body, parser, given) if whole_replies else [_draft(body, parser, given)]
+            if usages and usages[index] is not None:
+                _give_usage(made, usages[index])
+            drafts += made
         except InvalidArgument as error:
             position = first_index + index
             raise type(error)(f"messages[{position}]: {error.message}", index=position) from None
+    if usage is not None and usages is None:
+        _give_usage(drafts, usage)
     return drafts
 
 
@@ -74,8 +87,35 @@ def digest_of(format: str, body: Json) -> str:
     return hashlib.blake2b(encode([format, body], sort_keys=True), digest_size=8).hexdigest()
 
 
-def _draft(message: Any, format: Format, given: Json) -> Draft:
-    body = expect(own(message), dict, ())
+def _drafts(body: Json, format: Format, given: Json) -> list[Draft]:
+    """Those of one message or one whole reply, with any usage that it brings."""
+    inner = messages_in(body, format.name)
+    if inner is None:
+        drafts = [_draft(body, format, given)]
+    else:
+        drafts = []
+        for number, message in enumerate(inner):
+            fields = dict(given)
+            if number and isinstance(given.get("id"), str):
+                fields["id"] = f"{given['id']}.{number}"
+            drafts.append(_draft(expect(message, dict, ()), format, fields))
+    if body.get("usage") and is_usage(body["usage"]) and any(draft.role == "assistant" for draft in drafts):
+        _give_usage(drafts, body["usage"])
+    return drafts
+
+
+def _give_usage(drafts: list[Draft], usage: Any) -> None:
+    """Puts it on the assistant's last message."""
+    figures = usage_of(usage)
+    for index in reversed(range(len(drafts))):
+        if drafts[index].role == "assistant":
+            drafts[index] = structs.replace(drafts[index], usage=figures)
+            return
+    if drafts:
+        raise InvalidArgument("usage: it goes with a reply, and none of these messages is the assistant's")
+
+
+def _draft(body: Json, format: Format, given: Json) -> Draft:
     if len(encode(body)) > MAX_MESSAGE_BYTES:
         raise TooLarge(f"the message is over the limit of {MAX_MESSAGE_BYTES // 2**20} MiB")
     body, fields = format.take_fields(body, own(given) if given else given)

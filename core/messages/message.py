@@ -7,7 +7,17 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import structs
 
 from turnkeep.core.formats import FORMATS, FormatName
-from turnkeep.core.messages.parts import Call, Extra, Part, Reasoning, Result, Role, Text, message_tokens
+from turnkeep.core.messages.parts import (
+    Call,
+    Extra,
+    Part,
+    Reasoning,
+    Result,
+    Role,
+    Text,
+    message_tokens,
+    with_hidden_tokens,
+)
 from turnkeep.core.persistent import Persistent
 from turnkeep.core.values import Json, copier, removed
 
@@ -72,12 +82,15 @@ class Message(Persistent, frozen=True, dict=True):
     prefix: str | None = None  # names the context that signed reasoning was made in
     batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size
     serial: int = 0  # what branches know it by, once one has needed that
+    usage: dict[str, int] | None = None  # of the reply that it ends: see `core.operations.counting`
+    hidden_tokens: int = 0  # of `tokens`, those of reasoning that the provider counts and does not show
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
     @computed_once
     def parts(self) -> tuple[Part, ...]:
         """What the body holds, in terms that are the same for every format."""
-        return FORMATS[self.format].parse(self.body)[1] if self.body else ()
+        parts = FORMATS[self.format].parse(self.body)[1] if self.body else ()
+        return with_hidden_tokens(parts, self.hidden_tokens) if self.hidden_tokens else parts
 
     @computed_once
     def copy_body(self) -> Callable[[], Json]:

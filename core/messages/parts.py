@@ -6,7 +6,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from turnkeep.core.messages import tokens
 from turnkeep.core.values import Json, Path
@@ -65,6 +65,7 @@ class Reasoning(Struct, frozen=True):
     path: Path
     signed: bool = False  # valid only while all before it stays as it was
     source: Json | None = None
+    hidden_tokens: int = 0  # what the provider counts for it beyond `text`
 
 
 class Opaque(Struct, frozen=True):
@@ -91,8 +92,10 @@ def part_tokens(part: Part) -> int:
     match part:
         case Text():
             return tokens.count(part.thought + part.text) + 1
-        case Opaque() | Reasoning():
+        case Opaque():
             return tokens.count(part.text) + 1
+        case Reasoning():
+            return tokens.count(part.text) + 1 + part.hidden_tokens
         case Call():
             return tokens.count(f"{part.name} {part.arguments}") + TOOL_TOKENS
         case Result():
@@ -101,6 +104,14 @@ def part_tokens(part: Part) -> int:
             return MEDIA_TOKENS
         case Extra():
             return tokens.count(part.text) + part.media * MEDIA_TOKENS
+
+
+def with_hidden_tokens(parts: tuple[Part, ...], hidden_tokens: int) -> tuple[Part, ...]:
+    """`parts` with that charge on the first Reasoning, so that it goes if that is left out."""
+    for index, part in enumerate(parts):
+        if type(part) is Reasoning:
+            return (*parts[:index], structs.replace(part, hidden_tokens=hidden_tokens), *parts[index + 1 :])
+    return parts
 
 
 def message_tokens(parts: Iterable[Part]) -> int:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from turnkeep.core import requests
 from turnkeep.core.commit.tool_outputs import Aside, recounted, set_aside
+from turnkeep.core.counting.scale import Scale
 from turnkeep.core.errors import Conflict, unexpected_last
 from turnkeep.core.messages.drafts import Draft, digest_of
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
 from turnkeep.core.operations.commit import auto_commit_due, commit
+from turnkeep.core.operations.counting import save_scale, take_usage
 from turnkeep.core.operations.describe import pending_tokens
 from turnkeep.core.operations.history import last_message_id, restore
 from turnkeep.core.operations.open_session import OpenSession
@@ -35,7 +37,7 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     if state.needs_repair:
         store.repair()
     batch = Batch(session)
-    receipts = [batch.take(request.drafts, request.expect_last) for request in appends]
+    receipts = [batch.take(request.drafts, request.expect_last, request.receipt) for request in appends]
     if batch.messages:
         before_writing(session)
         store.append(state.version, batch.messages, batch.outputs)
@@ -43,7 +45,8 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
         store.confirm()
 
     live_count, pending = len(state.live.messages), pending_tokens(state)
-    if state.trigger and after_writing(session):
+    is_sound = batch.scale is None or _keep_scale(session, batch.scale)
+    if is_sound and state.trigger and after_writing(session):
         live_count, pending = len(state.live.messages), pending_tokens(state)
     answers: list[Appended | Conflict] = []
     for receipt in receipts:
@@ -60,6 +63,16 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
                 )
             )
     return answers
+
+
+def _keep_scale(session: OpenSession, scale: Scale) -> bool:
+    """Returns whether it could. A failure must not fail the append, and the next usage teaches the same again."""
+    try:
+        save_scale(session, scale)
+    except Exception as error:
+        session.effects.recover_from(error)
+        return False
+    return True
 
 
 def before_writing(session: OpenSession) -> None:
@@ -95,6 +108,8 @@ class Batch:
     """Turns drafts into the messages of one write: it gives each its place, and stores large outputs aside."""
 
     def __init__(self, session: OpenSession) -> None:
+        self.session = session
+        self.scale: Scale | None = None  # a new one, if usage has called for that
         self.store = session.store
         self.state = session.state
         self.prefix = session.contexts.prefix  # the context just read, in which any signed reasoning here was made
@@ -108,8 +123,11 @@ class Batch:
         self.outputs: list[Output] = []
         self.digests: dict[str, str | None] = {}  # of the ids that this write adds
 
-    def take(self, drafts: Sequence[Draft], expect_last: str | None) -> _Receipt | Conflict:
-        """Takes all of one request or, if an id in it belongs to other content, none."""
+    def take(self, drafts: Sequence[Draft], expect_last: str | None, context: str | None = None) -> _Receipt | Conflict:
+        """Takes all of one request or, if an id in it belongs to other content, none.
+
+        `context` is the receipt of the one that a reply among them answers.
+        """
         new: dict[str, str | None] = {}
         for index, draft in enumerate(drafts):
             if draft.id is None:
@@ -132,6 +150,8 @@ class Batch:
         for draft in self.store.clock.paced(drafts):
             if draft.id is None or new.pop(draft.id, None):
                 ids.append(self.add(draft))
+                if draft.usage:
+                    self.scale = take_usage(self.session, self.messages, draft.usage, context) or self.scale
             else:
                 ids.append(draft.id)
         return _Receipt(ids, len(self.messages) - before)

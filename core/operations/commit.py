@@ -13,6 +13,7 @@ from turnkeep.core.archive.states import Sealed
 from turnkeep.core.commit.chunking import Chunk, chunks_of
 from turnkeep.core.commit.retention import Plan, plan_prefix, plan_retention, sparing_the_turn
 from turnkeep.core.commit.tool_outputs import thin_turns
+from turnkeep.core.counting.usage import total
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
@@ -167,6 +168,7 @@ def _events(session: OpenSession, chunks: list[Chunk], working_memory: bool, res
     now = session.clock.now()
     had_query = state.newest_archive.had_query
     archived = state.archived
+    usage = state.newest_archive.usage
     events = []
     for number, chunk in enumerate(chunks, state.coverage.count + 1):
         is_last = chunk is chunks[-1]
@@ -174,6 +176,7 @@ def _events(session: OpenSession, chunks: list[Chunk], working_memory: bool, res
         had_query = not resets and (had_query or any(message.kind == "user_query" for message in chunk.messages))
         messages = (*chunk.carried, *chunk.messages)
         last = chunk.messages[-1] if chunk.messages else None
+        usage = total([usage, *(message.usage for message in chunk.messages)]) or None
         meta = ArchiveMeta(
             first_seq=archived + 1,
             last_seq=last.seq if last else archived,
@@ -189,6 +192,7 @@ def _events(session: OpenSession, chunks: list[Chunk], working_memory: bool, res
             has_reasoning=working_memory and not resets and _has_reasoning(messages),
             working_memory=working_memory,
             reset=resets,
+            usage=usage,
         )
         events.append(Sealed(number, meta, messages))
         archived = meta.last_seq

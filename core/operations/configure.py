@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from turnkeep.core import requests
 from turnkeep.core.commit.auto_commit import merged, trigger_of
+from turnkeep.core.counting.budget import for_commits
 from turnkeep.core.errors import AlreadyExists
 from turnkeep.core.operations.describe import info
 from turnkeep.core.operations.open_session import OpenSession
@@ -31,7 +32,9 @@ def _configure(session: OpenSession, config: SessionConfig) -> None:
     if config.auto_commit_policy and config.auto_commit_policy.idle_timeout_seconds:
         store.leave_hint("idle")
     meta = replace(state.meta, config=fields)
-    if _keeps_something_else(state.config, config):
+    if config.token_budget != state.config.token_budget:  # the host's new word wins over what refusals have taught
+        meta = replace(meta, scales=tuple(replace(scale, window=None, ceiling=None) for scale in meta.scales))
+    if _keeps_something_else(for_commits(state.config, ()), for_commits(config, ())):
         meta = replace(meta, retention={})
     store.save_meta(state.version, meta)
     state.idle_hinted = False

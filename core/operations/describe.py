@@ -2,9 +2,10 @@
 
 from turnkeep.core import requests
 from turnkeep.core.commit.retention import plan_retention
+from turnkeep.core.counting.budget import budget_for
 from turnkeep.core.messages.message import iso_time
 from turnkeep.core.operations.open_session import OpenSession
-from turnkeep.core.results import Owner, SessionInfo
+from turnkeep.core.results import Owner, SessionInfo, Usage
 from turnkeep.core.store.state import SessionState
 
 
@@ -25,6 +26,7 @@ def info(state: SessionState) -> SessionInfo:
     meta, key, config = state.meta, state.key, state.config
     unsettled = state.coverage.unsettled
     failure = unsettled[0].failure if unsettled else None
+    budget = budget_for(config, meta.scales)
     return SessionInfo(
         session_id=key.id,
         uri=key.uri,
@@ -36,6 +38,9 @@ def info(state: SessionState) -> SessionInfo:
         uncovered_archives=len(unsettled),
         incarnation=meta.incarnation,
         token_budget=config.token_budget,
+        model=config.model,
+        effective_token_budget=None if budget.is_default else budget.scale.room(budget.given),
+        usage=Usage.model_validate(state.usage),
         auto_commit_policy=state.trigger.policy if state.trigger else None,
         auto_commit_off=not state.trigger and "auto_commit_policy" in config.model_fields_set,
         memory_policy=config.memory_policy and config.memory_policy.model_copy(deep=True),

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from turnkeep.core.context.reader import ContextReader
 from turnkeep.core.operations.open_session import OpenSession
-from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET
 from turnkeep.core.requests import Ask, ReadContext
 from turnkeep.core.store.interface import SessionStore
 
@@ -26,10 +25,11 @@ class Placement:
     """It has a reader of its own, so the session does not take it for the host's read."""
 
     def __init__(self, store: SessionStore, request: ReadContext) -> None:
-        self.token_budget = request.token_budget or store.state.config.token_budget or DEFAULT_TOKEN_BUDGET
+        request = request.model_copy(update={"token_budget": request.token_budget or None})
         reader = ContextReader(store)
-        self.context = reader.read(request.model_copy(update={"token_budget": self.token_budget}), shared=True)
-        shown, fit = reader.selection(request.format, self.token_budget)
+        self.token_budget = reader.budget(request).given
+        self.context = reader.read(request, shared=True)
+        shown, fit = reader.selection(request)
         self.shown = {message.seq: message for message in shown}
         self.overview, self.checkpoint = fit.overview.text, fit.checkpoint.text
         self.base = store.state.coverage.visible().base

@@ -44,6 +44,7 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
         incarnation=session.clock.nonce(),
         created_at=session.clock.now(),
         config=state.meta.config,
+        scales=state.meta.scales,
         archives=kept,
         archived=store.archives.meta(kept).last_seq,
         owner=(key.account, key.user),

@@ -25,6 +25,7 @@ from turnkeep.core.operations import (
     commit,
     configure,
     context,
+    counting,
     delete,
     describe,
     history,
@@ -140,6 +141,16 @@ OPERATIONS: tuple[Operation, ...] = (
     ),
     _READ_CONTEXT,
     replace(_READ_CONTEXT, request=requests.ReadSharedContext, tool=None),  # the two differ only within one process
+    Operation(
+        name="tighten",
+        request=requests.Tighten,
+        run=counting.tighten,
+        result=results.Tightened,
+        description="Make later contexts shorter than one that the provider refused as too long.",
+        method="POST",
+        path=SESSION + "/tighten",
+        repeatable=lambda request: request.receipt is not None,
+    ),
     Operation(
         name="read_history",
         request=requests.ReadHistory,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from turnkeep.core.archive.coverage import GapFields
+from turnkeep.core.counting.scale import Scale
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.persistent import Persistent
@@ -50,6 +51,7 @@ class SessionMeta(Persistent, frozen=True):
     last_serial: int = 0  # the last that a message has been given
     departure: Departure | None = None  # of the last sync or switch that made a branch
     forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
+    scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
 
 
 class Hint(Persistent, frozen=True, omit_defaults=False):

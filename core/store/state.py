@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from turnkeep.core.archive.coverage import ArchiveMeta, Coverage, GapFields
 from turnkeep.core.commit.auto_commit import Trigger, trigger_of
 from turnkeep.core.commit.tool_outputs import Limits
+from turnkeep.core.counting.budget import for_commits
+from turnkeep.core.counting.usage import Figures, total
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
@@ -47,8 +49,9 @@ class SessionState:
     def adopt(self, meta: SessionMeta) -> None:
         self.meta = meta
         self.config = parse_stored(SessionConfig, meta.config)
-        self.trigger = trigger_of(self.config)
-        self.limits = Limits.of(self.config)
+        scaled = for_commits(self.config, meta.scales)
+        self.trigger = trigger_of(scaled)
+        self.limits = Limits.of(scaled)
         if self.trigger and not meta.retention:
             self.retention = self.trigger.policy
         else:
@@ -66,6 +69,12 @@ class SessionState:
     def gaps(self) -> list[Gap]:
         found = dict.fromkeys((*self.coverage.gaps, *self.seen_gaps, *self.meta.gaps, *self.unsaved_gaps))
         return [Gap(where=where, cause=cause, first_seq=first, last_seq=last) for where, cause, first, last in found]
+
+    @property
+    def usage(self) -> Figures:
+        """The sum of what providers reported for the session's messages."""
+        unarchived = self.live.messages[self.live.position_after(self.archived) :]
+        return total([self.newest_archive.usage, *(message.usage for message in unarchived)])
 
     @property
     def last_message_at(self) -> float:

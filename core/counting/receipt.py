@@ -1,0 +1,26 @@
+"""What turnkeep must know of a context to learn from the reply to it. It travels with the context, and back."""
+
+from typing import NamedTuple
+
+from turnkeep.core.errors import InvalidArgument
+
+
+class Receipt(NamedTuple):
+    head: int  # the seq of the session's newest message then
+    ours: int  # the context's tokens by turnkeep's count, tools included
+    budget: int  # in the provider's tokens
+    model: str
+
+    def __str__(self) -> str:
+        return f"{self.head}:{self.ours}:{self.budget}:{self.model}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Receipt":
+        try:
+            head, ours, budget, model = text.split(":", 3)
+            receipt = cls(int(head), int(ours), int(budget), model)
+            if receipt.head >= 0 and 0 <= receipt.ours < 2**44 and 0 < receipt.budget < 2**44 and len(model) <= 256:
+                return receipt
+        except (ValueError, AttributeError):
+            pass
+        raise InvalidArgument(f"receipt: expected the receipt of a context, got {text!r:.60}")
