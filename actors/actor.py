@@ -1,6 +1,18 @@
-"""What the three actors share: handling one message at a time, and failing without harm."""
+"""What the three actors share: handling one message at a time, and failing without harm.
+
+A host's thread does some of the actors' work, and Ctrl-C, or any signal handler that raises, can end it there: as a
+function starts, as a loop turns, or just after a call into C has returned. Code on that thread keeps four rules.
+
+- It takes a lock by `with`, and only a lock that is written in C. Condition, Semaphore, Event and Queue take theirs
+  inside a Python function, and an interrupt there leaves it held.
+- Where `with` will not do, the taking and the note of it are one call into C, inside the `try`: see `try_occupy`.
+- It trusts nothing that an interrupted operation has left in memory: see `run`.
+- It clears the frames that were cut short. They may hold a file's lock, and a prompt keeps its last traceback.
+"""
 
 import threading
+import traceback
+from queue import SimpleQueue
 from typing import Any
 
 import pykka
@@ -27,6 +39,8 @@ class Actor(pykka.ThreadingActor):
         super().__init__()
         self.mailbox = Mailbox(mailbox_limit)
         self.busy = threading.Lock()
+        self.actor_inbox = self.actor_ref.actor_inbox = SimpleQueue()
+        self._is_sound = True  # no message has been left half handled
 
     def handle(self, message: Any) -> Any:
         """The actor's own work. What it returns is the answer."""
@@ -41,21 +55,35 @@ class Actor(pykka.ThreadingActor):
     def after_letter(self, letter: Letter) -> None:
         """Runs once the letter is answered, with `busy` released."""
 
-    def try_occupy(self) -> bool:
-        """Takes `busy` if the actor has nothing in hand or waiting. The caller releases it."""
-        return not self.mailbox.pending and self.busy.acquire(blocking=False)
+    def try_occupy(self, held: list[bool]) -> None:
+        """Takes `busy` if the actor has nothing in hand or waiting, and in the same step adds to the empty `held`.
+
+        Call it inside a `try` whose `finally` releases `busy` if `held` is not empty.
+        """
+        if not self.mailbox.pending:
+            held.extend(filter(None, map(self.busy.acquire, (False,))))
 
     def run(self, message: Any) -> Any:
         """Needs `busy`. Raises only turnkeep's errors, and what is no error at all, such as KeyboardInterrupt."""
         try:
-            return self.handle(message)
+            if not self._is_sound:  # a second interrupt cut the recovery short
+                self.recover()
+            self._is_sound = False
+            answer = self.handle(message)
         except _REFUSALS:
+            self._is_sound = True
             raise
         except BaseException as error:
+            is_interrupt = not isinstance(error, Exception)
+            if is_interrupt:
+                traceback.clear_frames(error.__traceback__)
             self.recover()
-            if isinstance(error, TurnkeepError) or not isinstance(error, Exception):
+            self._is_sound = True
+            if is_interrupt or isinstance(error, TurnkeepError):
                 raise
             raise public_error(error) from error
+        self._is_sound = True
+        return answer
 
     def serve(self, letter: Letter) -> None:
         """Handles a letter, unless it has left the mailbox in another way, and answers it."""
@@ -83,6 +111,6 @@ class Actor(pykka.ThreadingActor):
         self.serve(message)
 
     def _stop_serving(self) -> None:
+        self.mailbox.close()  # first, so that nothing is delivered to an actor that has stopped
         self.actor_stopped.set()
-        self.mailbox.close()
         self.close()

@@ -16,19 +16,48 @@ removed it decides its fate. pykka still delivers every letter, but `begin` then
 
 `pending` counts those that are waiting or in hand. While it is 0, a caller may do the actor's work on its own thread
 without overtaking anybody.
+
+`put` and `withdraw` run on the host's thread, where an interrupt can come between any two steps (see `actor`). So a
+letter starts waiting by one last assignment, after it has been delivered. If `put` is cut short, `begin` refuses it.
 """
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from pykka import ThreadingFuture
+import pykka
 
 from turnkeep.actors.messages import Reminder
 from turnkeep.core.errors import Closed, Overloaded
 from turnkeep.core.requests import Ask
+
+
+class Reply:
+    """The answer to one letter. A pykka future would do, but an interrupt can leave its lock held."""
+
+    def __init__(self) -> None:
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._bell: SimpleQueue[None] = SimpleQueue()
+
+    def set(self, value: Any, error: BaseException | None) -> None:
+        self._outcome = (value, error)
+        self._bell.put(None)
+
+    def get(self, timeout: float) -> Any:
+        """Raises the actor's error, or pykka.Timeout."""
+        if self._outcome is None:
+            try:
+                self._bell.get(timeout=timeout)
+            except Empty:
+                raise pykka.Timeout(f"{timeout} seconds") from None
+        assert self._outcome
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return value
 
 
 @dataclass(eq=False, slots=True)
@@ -36,90 +65,101 @@ class Letter:
     """A message on its way, and where its answer goes if anybody waits for one."""
 
     message: Any
-    reply: ThreadingFuture[Any] | None = None
+    reply: Reply | None = None
 
     def answer(self, value: Any) -> None:
         if self.reply:
-            self.reply.set(value)
+            self.reply.set(value, None)
 
     def fail(self, error: BaseException) -> None:
         if self.reply:
-            self.reply.set_exception((type(error), error, error.__traceback__))
+            self.reply.set(None, error)
 
 
 class Mailbox:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.pending = 0
         self.closed = False
+        self.in_hand: Letter | None = None  # from `begin` to `done`
         self._waiting: dict[Letter, None] = {}  # in order
-        self._reminders: set[Reminder] = set()  # those of them that are reminders
-        self._arrival = threading.Condition(threading.Lock())
+        self._reminders: dict[Reminder, Letter] = {}  # those of them that are reminders
+        self._lock = threading.Lock()
+        self._bell = threading.Lock()  # `wait_for_letter` waits for it, and `put` releases it
 
-    def put(self, letter: Letter) -> bool:
-        """Returns whether it is to be delivered. A request that is refused raises instead."""
+    @property
+    def pending(self) -> int:
+        waiting = len(self._waiting)
+        if self.in_hand is None:
+            return waiting
+        return waiting + 1
+
+    def put(self, letter: Letter, deliver: Callable[[Letter], object] = lambda letter: None) -> None:
+        """Has it delivered, unless it is merged or dropped. A request that is refused raises instead."""
         message = letter.message
-        with self._arrival:
+        with self._lock:
             if self.closed:
                 letter.fail(Closed("this runtime is closed"))
-                return False
+                return
             if isinstance(message, Reminder):
-                if message in self._reminders or len(self._reminders) >= self.limit:
-                    return False
-                self._reminders.add(message)
+                if self._reminders.get(message) in self._waiting or len(self._reminders) >= self.limit:
+                    return
+                self._reminders[message] = letter
             elif isinstance(message, Ask) and self.pending - len(self._reminders) >= self.limit:
                 raise Overloaded(f"{self.limit} requests are waiting for this session; try again shortly")
+            deliver(letter)
+            if self._bell.locked():
+                self._bell.release()
             self._waiting[letter] = None
-            self.pending += 1
-            self._arrival.notify()
-            return True
 
     def begin(self, letter: Letter) -> bool:
         """Whether it was still waiting. If so it is in hand, and `done` must follow."""
-        with self._arrival:
-            return self._remove(letter)
+        with self._lock:
+            if letter not in self._waiting:
+                return False
+            self.in_hand = letter  # first, since `pending` is read without the lock
+            self._remove(letter)
+            return True
 
     def done(self) -> None:
-        with self._arrival:
-            self.pending -= 1
+        self.in_hand = None
 
     def withdraw(self, letter: Letter) -> bool:
         """Whether it was still waiting. If so, it will now never be handled."""
-        with self._arrival:
-            if not self._remove(letter):
+        with self._lock:
+            if letter not in self._waiting:
                 return False
-            self.pending -= 1
+            self._remove(letter)
         letter.message = None  # pykka keeps the letter until the actor gets to it, which may be long
         return True
 
     def take_while(self, wanted: Callable[[Any], bool]) -> list[Letter]:
         """The oldest letters, as far as their messages are wanted. The caller answers them."""
-        with self._arrival:
+        with self._lock:
             taken = list(takewhile(lambda letter: wanted(letter.message), self._waiting))
             for letter in taken:
                 self._remove(letter)
-            self.pending -= len(taken)
         return taken
 
     def oldest(self) -> Letter | None:
-        with self._arrival:
+        with self._lock:
             return next(iter(self._waiting), None)
 
     def wait_for_letter(self, seconds: float) -> bool:
-        with self._arrival:
-            return self._arrival.wait_for(lambda: bool(self._waiting), seconds)
+        """Returns whether one has been delivered."""
+        with self._lock:
+            if self._waiting:
+                return True
+            self._bell.acquire(blocking=False)
+        return self._bell.acquire(timeout=seconds)
 
     def close(self) -> None:
         """Refuses all that is waiting, and all that comes later."""
-        with self._arrival:
+        with self._lock:
             self.closed = True
         for letter in self.take_while(lambda message: True):
             letter.fail(Closed("this runtime is closed"))
 
-    def _remove(self, letter: Letter) -> bool:
-        if letter not in self._waiting:
-            return False
+    def _remove(self, letter: Letter) -> None:
         del self._waiting[letter]
         if isinstance(letter.message, Reminder):
-            self._reminders.discard(letter.message)
-        return True
+            del self._reminders[letter.message]

@@ -5,14 +5,14 @@ picks.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import pykka
 
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.mailbox import Letter
-from turnkeep.actors.threads import Pool
+from turnkeep.actors.messages import Stop
+from turnkeep.actors.threads import Pool, unmasked
 from turnkeep.core import forks
 
 A = TypeVar("A", bound=Actor)
@@ -29,14 +29,18 @@ class Scheduler:
     def start(self, kind: type[A], *args: Any) -> A:
         """The actor is taken out of pykka's registry, which belongs to the host, who may stop all that is in it."""
         made: list[A] = []
-        with _starting:
-            pykka.ActorRegistry.unregister(kind.start(*args, on_made=made.append))
+        try:
+            with _starting:
+                pykka.ActorRegistry.unregister(kind.start(*args, on_made=made.append))
+        except BaseException as error:
+            for actor in made:  # its thread may be running
+                pykka.ActorRegistry.unregister(actor.actor_ref)
+                self.send(actor, Letter(Stop()))
+            raise unmasked(error) from None
         return made[0]
 
     def send(self, actor: Actor, letter: Letter) -> None:
-        if actor.mailbox.put(letter):
-            with suppress(pykka.ActorDeadError):  # it has stopped just now, and has refused the letter itself
-                actor.actor_ref.tell(letter)
+        actor.mailbox.put(letter, actor.actor_ref.tell)
 
     def wait(self, actor: Actor, letter: Letter, seconds: float) -> Any:
         """The answer to a letter. Raises pykka.Timeout."""

@@ -44,7 +44,8 @@ class SessionActor(Actor):
 
     def handle(self, message: Any) -> Any:
         if type(message) is requests.Append:
-            if self.mailbox.pending > 1:
+            # Only on its own thread: on a caller's, an interrupt would leave the others with no answer.
+            if self.mailbox.in_hand and self.mailbox.pending > 1:
                 return self._append_with_others(message)
             return self._perform(run_on_session, message, _NO_SETTINGS if message.create else None)
         if type(message) is m.Reconcile:

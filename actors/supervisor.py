@@ -21,7 +21,7 @@ from turnkeep.actors import messages as m
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.archive import ArchiveActor
 from turnkeep.actors.failures import logger
-from turnkeep.actors.mailbox import Letter
+from turnkeep.actors.mailbox import Letter, Reply
 from turnkeep.actors.pacing import SHORT_MESSAGES, PacingClock
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
@@ -68,39 +68,45 @@ class Supervisor:
     # Carrying messages
 
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
-        letter = None
-        with self.lock:
-            if self._closed:
-                raise Closed("this runtime is closed")
-            actor = self._sessions.get(key)
-            if actor is None:
-                actor = self._start_session(key)
-            else:
-                self._sessions.move_to_end(key)
-            actor.used_at = self.store.clock.monotonic()
-            if not (self.store.is_local and actor.try_occupy()):
-                letter = self._send(actor, request)
-        if letter:
-            return self._await(actor, letter)  # type: ignore[no-any-return]
+        thread = threading.get_ident()
+        held: list[bool] = []
         try:
+            with self.lock:
+                if self._closed:
+                    raise Closed("this runtime is closed")
+                actor = self._sessions.get(key)
+                if actor is None:
+                    actor = self._start_session(key)
+                else:
+                    self._sessions.move_to_end(key)
+                actor.used_at = self.store.clock.monotonic()
+                if self.store.is_local:
+                    actor.try_occupy(held)
+                if not held:
+                    letter = self._send(actor, request)
+            if not held:
+                return self._await(actor, letter)  # type: ignore[no-any-return]
             if type(request) is requests.Append and len(request.drafts) <= SHORT_MESSAGES:
-                self._urgent.add(threading.get_ident())
+                self._urgent.add(thread)
             return actor.run(request)  # type: ignore[no-any-return]
         finally:
-            self._urgent.discard(threading.get_ident())
-            actor.busy.release()
+            if held:
+                try:
+                    self._urgent.discard(thread)
+                finally:
+                    actor.busy.release()  # type: ignore[union-attr]
 
     def ask_archiver(self, key: SessionKey, message: m.ChangeArchives) -> None:
         """The sender's hold on the session has to outlast the change, so one that has begun is seen to its end."""
-        with self.lock:
-            actor = self._archiver(key)
-            letter = self._send(actor, message)
+        letter = Letter(message, Reply())
+        actor = None
         try:
+            with self.lock:
+                actor = self._archiver(key)
+                self.scheduler.send(actor, letter)
             self._await(actor, letter)
-        except Overloaded:
-            raise
         except BaseException:
-            if not actor.mailbox.withdraw(letter):
+            if actor and not actor.mailbox.withdraw(letter) and actor.mailbox.in_hand is letter:
                 with suppress(Exception):
                     self.scheduler.wait(actor, letter, threading.TIMEOUT_MAX)
             raise
@@ -142,7 +148,7 @@ class Supervisor:
                 logger.warning("a callback is too slow, so it has missed an event")
 
     def _send(self, actor: Actor, message: object) -> Letter:
-        letter = Letter(message, pykka.ThreadingFuture())
+        letter = Letter(message, Reply())
         self.scheduler.send(actor, letter)
         return letter
 
@@ -183,11 +189,17 @@ class Supervisor:
         """Unless it has work."""
         with self.lock:
             actor = self._archivers.get(key)
-            if actor and actor.try_occupy():
-                if not actor.has_work:
+            if actor is None:
+                return
+            held: list[bool] = []
+            try:
+                actor.try_occupy(held)
+                if held and not actor.has_work:
                     del self._archivers[key]
                     self.tell(actor, m.Stop())
-                actor.busy.release()
+            finally:
+                if held:
+                    actor.busy.release()
 
     def close(self) -> None:
         """Answers what is queued. A Phase 2 call in flight is dropped, and the next runtime makes it again."""
@@ -238,15 +250,21 @@ class Supervisor:
         return True
 
     def _retire(self, actor: SessionActor) -> bool:
-        if not actor.try_occupy():
-            return False
-        del self._sessions[actor.key]
+        held: list[bool] = []
         try:
-            actor.close()  # here, so that a rush of new sessions cannot outrun the closing of old ones
+            actor.try_occupy(held)
+            if held:
+                del self._sessions[actor.key]
+                self.tell(actor, m.Stop())
+                actor.close()  # here, so that a rush of new sessions cannot outrun the closing of old ones
+        except BaseException:
+            if actor.key not in self._sessions:
+                self.tell(actor, m.Stop())
+            raise
         finally:
-            actor.busy.release()
-            self.tell(actor, m.Stop())
-        return True
+            if held:
+                actor.busy.release()
+        return bool(held)
 
 
 def _resident_limit(options: Options) -> int:

@@ -13,6 +13,13 @@ from turnkeep.actors.failures import public_error
 from turnkeep.core import forks
 
 
+def unmasked(error: BaseException) -> BaseException:
+    """What ended a thread's start. An interrupt can make the Event that it waits on raise RuntimeError on top."""
+    if isinstance(error, RuntimeError) and isinstance(error.__context__, KeyboardInterrupt | SystemExit):
+        return error.__context__
+    return error
+
+
 class Pool:
     """Runs up to `workers` jobs at once, in the order in which they came, while up to `backlog` more wait.
 
@@ -38,7 +45,10 @@ class Pool:
             all_busy = len(self._threads) <= self._unfinished
             if all_busy and len(self._threads) < self._workers:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise unmasked(error) from None
                 self._threads.add(thread)
             self._unfinished += 1
             self._jobs.put(job)
@@ -62,6 +72,9 @@ class Pool:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
+        with self._lock:
+            if threading.current_thread() not in self._threads:  # its start was interrupted
+                return
         while True:
             try:
                 job = self._jobs.get(timeout=self._idle_seconds)

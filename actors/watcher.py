@@ -1,6 +1,9 @@
 """watchdog's events, as reminders for the RecoveryActor. When a watch cannot start, the sweep does its work."""
 
 import os
+import sys
+import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,6 +18,8 @@ from turnkeep.core.store.records import Watchable
 
 # Each watch costs a thread.
 MAX_WATCHED_SESSIONS = 32
+
+_WAIT_SECONDS = 5
 
 _EVENTS: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,
@@ -81,8 +86,19 @@ class Watcher:
         return any_new
 
     def close(self) -> None:
+        if sys.platform == "linux":
+            self._wait_for_reader()
         self._observer.stop()
-        self._observer.join(5)
+        self._observer.join(_WAIT_SECONDS)
+
+    def _wait_for_reader(self) -> None:
+        """watchdog leaks its descriptors if it is stopped before its first read. Any event shows that it has read."""
+        seen = threading.Event()
+        with suppress(OSError), tempfile.TemporaryDirectory(prefix="turnkeep-") as folder:
+            place = Watchable(folder, ("",))
+            if self._start(place, _Handler(place, lambda name: seen.set(), seen.set)):
+                with open(f"{folder}/event", "x"):
+                    seen.wait(_WAIT_SECONDS)
 
     def _start(self, place: Watchable, handler: _Handler) -> ObservedWatch | None:
         try:

@@ -1,6 +1,9 @@
 """The backend that runs in this process: a store, and the actors that work on it."""
 
 import os
+import threading
+import traceback
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
@@ -11,7 +14,7 @@ from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.services import Options
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core import requests
-from turnkeep.core.errors import Closed, SessionNotFound
+from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.dispatch import run_for_user
 from turnkeep.core.search.searcher import Searcher
@@ -42,9 +45,13 @@ class Engine:
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
         self._upkeep = IndexUpkeep(self.supervisor)
-        self.searcher = Searcher(self.store, self.supervisor.ask, self._before_search)
+        self.searcher = Searcher(self.store, self.supervisor.ask, self._upkeep.before_search)
         self._quotas = Quotas(self.store, options.user_quota_bytes) if options.user_quota_bytes else None
-        self._closed = False
+        # No actor refers to the engine, so it goes with the last Runtime or Session that does.
+        self._when_dropped = weakref.finalize(self, _close_in_background, self._upkeep, self.supervisor)
+        self._when_dropped.atexit = False
+        if scheduler:  # whoever brings one decides when things run
+            self._when_dropped.detach()
         self.supervisor.start()
 
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
@@ -53,7 +60,11 @@ class Engine:
         return self.supervisor.ask(key, request)
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
-        return run_for_user(self, owner, request)
+        try:
+            return run_for_user(self, owner, request)
+        except KeyboardInterrupt as interrupt:
+            traceback.clear_frames(interrupt.__traceback__)  # they may hold the search index's lock
+            raise
 
     def erase(self, owner: UserKey) -> None:
         check_held(self.store, *owner)
@@ -66,11 +77,16 @@ class Engine:
         check_held(self.store, *owner)  # or a move took the user aside meanwhile
 
     def close(self) -> None:
-        self._closed = True
         self._upkeep.close()
         self.supervisor.close()
+        self._when_dropped.detach()
 
-    def _before_search(self, owner: UserKey) -> None:
-        if self._closed:
-            raise Closed("this runtime is closed")
-        self._upkeep.searched(owner)
+
+def _close_in_background(upkeep: IndexUpkeep, supervisor: Supervisor) -> None:
+    """The collector calls this on any thread, which may hold a lock that closing needs."""
+
+    def close() -> None:
+        upkeep.close()
+        supervisor.close()
+
+    threading.Thread(target=close, name="turnkeep-closing", daemon=True).start()

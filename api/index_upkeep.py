@@ -8,7 +8,7 @@ from contextlib import suppress
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.actors.threads import Pool
 from turnkeep.core import forks
-from turnkeep.core.errors import StorageError, TurnkeepError
+from turnkeep.core.errors import Closed, StorageError, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.interface import AskSession
@@ -34,7 +34,9 @@ class IndexUpkeep:
         if supervisor.options.summarise:
             supervisor.on_sweep.append(self._sweep)
 
-    def searched(self, owner: UserKey) -> None:
+    def before_search(self, owner: UserKey) -> None:
+        if self._closed.is_set():
+            raise Closed("this runtime is closed")
         if owner == self._deleter:
             self._deletions = 0
 

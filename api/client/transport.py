@@ -61,7 +61,7 @@ class Transport:
         self._upload_timeout = urllib3.Timeout(connect=timeout_seconds, read=timeout_seconds)
         self._pool, self._used_at = self._new_pool(), time.monotonic()
         self._closed = False
-        forks.in_child(self, Transport._leave_parents_pool)
+        forks.in_child(self, Transport._abandon_pool)
 
     def send(self, method: str, target: str, headers: dict[str, str], body: bytes | None, *, fresh: bool) -> Response:
         """`fresh` takes a new connection: on an old one, a daemon that has gone looks like one that did not answer."""
@@ -78,6 +78,9 @@ class Transport:
         except urllib3.exceptions.HTTPError as error:
             self._renew_pool()  # its other connections led to the same process
             raise self._failure(error) from error
+        except KeyboardInterrupt:
+            self._abandon_pool()
+            raise
         finally:
             if fresh:
                 pool.close()
@@ -98,9 +101,9 @@ class Transport:
         """The old pool closes its connections once the last request that uses it lets go of it."""
         self._pool = self._new_pool()
 
-    def _leave_parents_pool(self) -> None:
+    def _abandon_pool(self) -> None:
         if self._pool.pool is not None:
-            # The queue's lock may be held by a thread that this process does not have.
+            # The queue's lock may be held for good, after a fork or an interrupt.
             queue.LifoQueue.__init__(self._pool.pool)
         self._renew_pool()
 

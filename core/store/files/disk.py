@@ -59,7 +59,12 @@ class LocalFile:
     _fd = -1
 
     def __init__(self, path: str, flags: int) -> None:
-        self._fd = os.open(path, flags, 0o600)
+        opened: list[int] = []
+        try:
+            opened.extend(map(os.open, (path,), (flags,), (0o600,)))  # one step, so that no interrupt loses it
+        finally:
+            if opened:
+                self._fd = opened[0]
         forks.in_child(self, LocalFile.close)  # a child's copy would keep the lock of a parent that has died
 
     def read(self, offset: int, size: int) -> bytes:
@@ -75,6 +80,9 @@ class LocalFile:
 
     def sync(self) -> None:
         _sync_data(self._fd)
+
+    def sync_all(self) -> None:
+        _sync_all(self._fd)
 
     def try_lock(self) -> bool:
         try:
@@ -118,11 +126,8 @@ class LocalDisk:
         os.mkdir(path, 0o700)
 
     def sync_dir(self, path: str) -> None:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _sync_all(fd)
-        finally:
-            os.close(fd)
+        with closing(LocalFile(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
+            folder.sync_all()
 
     def rename(self, source: str, target: str) -> None:
         os.rename(source, target)

@@ -104,10 +104,10 @@ class SessionFolder:
 
     def forget(self) -> None:
         self._is_loaded = False
+        lock, self._open_lock = self._open_lock, None
+        if lock:
+            lock.close()
         self.log.close()
-        if self._open_lock:
-            self._open_lock.close()
-        self._open_lock = None
 
     def close(self) -> None:
         """Gives back the log's spare room, if that takes no waiting."""
