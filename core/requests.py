@@ -47,7 +47,7 @@ class Append(Ask[results.Appended]):
     drafts: Sequence[Draft]
     create: bool = False
     expect_last: str | None = None
-    receipt: str | None = None  # of the context that a reply with usage answers
+    receipt: str | None = None  # of the context that a reply answers
 
 
 EXPECT_LAST = 'Refuse with a conflict unless this is the id of the newest message. "" expects no messages.'

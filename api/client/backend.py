@@ -76,7 +76,9 @@ class HttpBackend:
                 fields["pinned"] = all(draft.fields.get("pinned") for draft in drafts)
                 fields["created_at"] = [draft.fields.get("created_at") for draft in drafts]
         if any(draft.usage for draft in drafts):
-            fields |= {"usage": [draft.usage for draft in drafts], "receipt": request.receipt}
+            fields["usage"] = [draft.usage for draft in drafts]
+        if request.receipt:
+            fields["receipt"] = request.receipt
         try:
             appended: results.Appended = self._send(request, fields, key.owner, {"session_id": key.id})
         except Unavailable as error:

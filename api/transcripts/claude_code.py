@@ -10,6 +10,8 @@ from turnkeep.transcripts.lines import Value, records_of
 _SPEAKERS = ("user", "assistant")
 _SIGNS = {"sessionId", "leafUuid", "parentUuid", "snapshot"}
 
+KIND = "Claude Code transcript"
+
 
 def read(values: list[Value]) -> Found | None:
     records = [record for _, record in records_of(values) if isinstance(record, dict) and "role" not in record]
@@ -29,7 +31,7 @@ def read(values: list[Value]) -> Found | None:
             time, uuid = text_or_none(record.get("timestamp")), text_or_none(record.get("uuid"))
             entries.append(Entry(place, _body(record.get("message")), time, uuid))
     notes = skipped(others) + ([f"Skipped {side} messages of subagents' own conversations."] if side else [])
-    return Found(entries, ["anthropic"], "Claude Code transcript", notes)
+    return Found(entries, ["anthropic"], KIND, notes)
 
 
 def _is_message(record: dict[str, Any]) -> bool:

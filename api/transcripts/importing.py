@@ -6,9 +6,11 @@ from typing import cast
 
 from turnkeep.core.errors import Conflict
 from turnkeep.core.formats import FormatName
+from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.results import Appended
 from turnkeep.core.values import Json, encode
 from turnkeep.session import Session
+from turnkeep.transcripts import claude_code
 from turnkeep.transcripts.entries import Transcript, in_variant, own_id, position_of
 
 _BATCH_MESSAGES = 1000
@@ -26,6 +28,9 @@ def import_transcript(
     # Only the file's own ids can be taken by other content. They go first, so that a clash stores nothing.
     order = [index for index in sorted(named) if ids[index] in taken]
     order += [index for index, id in enumerate(ids) if id not in taken]
+    # Signed thinking holds only under the system prompt and after the messages that it was made with. Claude Code does
+    # not log its prompt, and a session that has other messages puts those first.
+    is_out_of_place = transcript.kind == claude_code.KIND or not taken <= set(ids)
     added = done = 0
     for batch in _batches(order, messages):
         try:
@@ -34,6 +39,7 @@ def import_transcript(
                 ids=[ids[index] for index in batch],
                 created_at=[transcript.created_at[index] for index in batch],
                 format=cast(FormatName, transcript.format),
+                receipt=ELSEWHERE if is_out_of_place else None,
             )
         except Conflict as error:
             problem = error.message.partition(": ")[2]

@@ -9,10 +9,10 @@ A read takes three steps, and the reader keeps what each has worked out for the 
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from turnkeep.core.archive.coverage import Unsettled, Visible
 from turnkeep.core.context.fit import Fit
+from turnkeep.core.context.served import Served
 from turnkeep.core.context.window import Shown, Window
 from turnkeep.core.counting.budget import Budget, budget_for
 from turnkeep.core.counting.receipt import Receipt
@@ -31,14 +31,6 @@ from turnkeep.core.values import own
 _MAX_WINDOWS = 4
 
 
-class _LastRead(NamedTuple):
-    """The last context that was read for a provider, and how far the session had come."""
-
-    incarnation: str
-    head: int
-    prefix: str
-
-
 class ContextReader:
     """The contexts of one session."""
 
@@ -46,7 +38,7 @@ class ContextReader:
         self._store = store
         self._state = store.state
         self._windows: dict[Hashable, Window] = {}  # least recently used first
-        self._last_read: _LastRead | None = None
+        self.served = Served(store)
         self.receipt: Receipt | None = None  # of the last context that this process served
         self._budget: tuple[object, Hashable, Budget] | None = (
             None  # the last one, under the meta and read that gave it
@@ -65,14 +57,6 @@ class ContextReader:
         self._incarnation = ""
         self._archived = 0
 
-    @property
-    def prefix(self) -> str | None:
-        """Names the context that a reply appended now was made in, if this process served it."""
-        read = self._last_read
-        if read and read.head == self._state.head and read.incarnation == self._state.meta.incarnation:
-            return read.prefix
-        return None
-
     def read(self, request: ReadContext, *, shared: bool = False) -> Context:
         """`shared` skips the copies, for a caller that only serialises the messages."""
         state = self._state
@@ -86,10 +70,9 @@ class ContextReader:
             shown = self._fitting_window(format, budget, tools).read()
             ours = shown.message_tokens + shown.overview_tokens + tools_tokens(tools)
             estimated_tokens = budget.estimate(ours)
-            receipt = Receipt(state.head, ours, budget.tokens, budget.scale.model)
+            receipt = Receipt(state.head, ours, budget.tokens, budget.scale.model, shown.prefix)
             active_tokens = shown.message_tokens
             if format.for_provider:
-                self._last_read = _LastRead(state.meta.incarnation, state.head, shown.prefix)
                 self.receipt = receipt
         else:  # only the figures are wanted
             shown = Shown([], [], "", 0, 0, len(self._timeline.messages), 0, "", "")

@@ -10,16 +10,17 @@ class Receipt(NamedTuple):
     ours: int  # the context's tokens by turnkeep's count, tools included
     budget: int  # in the provider's tokens
     model: str
+    prefix: str = ""  # what signed reasoning in the reply is bound to
 
     def __str__(self) -> str:
-        return f"{self.head}:{self.ours}:{self.budget}:{self.model}"
+        return f"{self.head}:{self.ours}:{self.budget}:{self.prefix}:{self.model}"
 
     @classmethod
     def parse(cls, text: str) -> "Receipt":
         try:
-            head, ours, budget, model = text.split(":", 3)
-            receipt = cls(int(head), int(ours), int(budget), model)
-            if receipt.head >= 0 and 0 <= receipt.ours < 2**44 and 0 < receipt.budget < 2**44 and len(model) <= 256:
+            head, ours, budget, prefix, model = text.split(":", 4)
+            receipt = cls(int(head), int(ours), int(budget), model, prefix)
+            if receipt.head >= 0 and 0 <= receipt.ours < 2**44 and 0 < receipt.budget < 2**44 and len(text) <= 400:
                 return receipt
         except (ValueError, AttributeError):
             pass

@@ -54,7 +54,7 @@ class Anthropic(Format):
     own_blocks = ("tool_use", "tool_result", "server_tool_use", "mcp_tool_use", "image")
     calls_field = "content"
     usable_id = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-    user_first = system_apart = True
+    user_first = system_apart = signs_reasoning = True
     signature_field = "signature"
     known_fields = field_sets(
         "type cache_control",

@@ -81,6 +81,7 @@ class Format(ABC):
     usable_id: ClassVar[re.Pattern[str]] = re.compile(r".+", re.DOTALL)  # the call ids that the provider takes
     longest_name: ClassVar[int] = 128  # of a tool, in a call
     itemised: ClassVar[bool] = False  # one reply is several messages
+    signs_reasoning: ClassVar[bool] = False  # any reply may hold reasoning that is bound to its context
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
     system_apart: ClassVar[bool] = False  # the leading system messages are a field of the request
     signature_field: ClassVar[str] = "thought_signature"  # where litellm looks for Gemini's signature of a call

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from turnkeep.core import requests
 from turnkeep.core.commit.tool_outputs import Aside, recounted, set_aside
+from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.counting.scale import Scale
 from turnkeep.core.errors import Conflict, unexpected_last
+from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.messages.drafts import Draft, digest_of
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
@@ -112,7 +114,8 @@ class Batch:
         self.scale: Scale | None = None  # a new one, if usage has called for that
         self.store = session.store
         self.state = session.state
-        self.prefix = session.contexts.prefix  # the context just read, in which any signed reasoning here was made
+        self.receipt: str | None = None  # that came with the drafts being added
+        self.follows_other_rules = False  # they open the conversation, but its system messages did not come with them
         self.now = session.clock.now()
         self.had_query = session.state.had_query
         self.head = session.state.head  # the seq that these messages follow
@@ -146,6 +149,10 @@ class Batch:
         self.digests.update(new)
 
         before = len(self.messages)
+        self.receipt = context
+        self.follows_other_rules = not self.had_query and self.head + before > 0
+        if context == ELSEWHERE:
+            context = None
         ids = []
         for draft in self.store.clock.paced(drafts):
             if draft.id is None or new.pop(draft.id, None):
@@ -180,7 +187,7 @@ class Batch:
                     large.append(results)
                 results += 1
             elif type(part) is Reasoning and part.signed:
-                fields = fields | {"prefix": self.prefix}
+                fields = fields | {"prefix": self._prefix(draft.format)}
 
         tokens = 0 if large else message_tokens(parts)  # a large output is not counted, only its preview
         message = Message(
@@ -191,6 +198,21 @@ class Batch:
             message = recounted(self.with_previews(message, large))
         self.messages.append(message)
         return id
+
+    def _prefix(self, format: str) -> str | None:
+        """That of the context in which a reply that is added now was made, as far as it is known."""
+        if self.receipt == ELSEWHERE:
+            return ELSEWHERE
+        if self.head != self.state.head:  # it takes the place of stored messages, so it answers no context of theirs
+            return None
+        if self.receipt:
+            receipt = Receipt.parse(self.receipt)
+            if receipt.head == self.head:
+                return receipt.prefix
+        prefix = self.session.contexts.served.prefix(format)
+        if prefix is None and self.follows_other_rules and self.had_query:
+            return ELSEWHERE
+        return prefix
 
     def with_previews(self, message: Message, results: list[int]) -> Message:
         for index in results:

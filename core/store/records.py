@@ -51,6 +51,7 @@ class SessionMeta(Persistent, frozen=True):
     last_serial: int = 0  # the last that a message has been given
     departure: Departure | None = None  # of the last sync or switch that made a branch
     forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
+    served: dict[str, str] = {}  # by format, the prefix of the last context that was read  # noqa: RUF012
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
 
 
