@@ -93,6 +93,7 @@ class AsyncSession:
     search = _twin(Session.search)
     run_tool = _twin(Session.run_tool)
     rewind = _twin(Session.rewind)
+    unpin = _twin(Session.unpin)
     delete = _twin(Session.delete)
 
     async def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "AsyncSession":

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from inspect import iscoroutinefunction
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.deadline import with_deadline
@@ -46,6 +46,8 @@ class Sessions:
         user: str | None = None,
         account: str | None = None,
         format: FormatName = "openai",
+        title: str | None = None,
+        metadata: dict[str, Any] | None = None,
         token_budget: int | None = None,
         model: str | None = None,
         auto_commit_policy: policies.AutoCommitPolicy | dict[str, Any] | None = _UNSET,
@@ -61,6 +63,8 @@ class Sessions:
         gives the margin for its tokenizer, and the budget if there is no `token_budget`.
         """
         given = {
+            "title": title,
+            "metadata": metadata,
             "token_budget": token_budget,
             "model": model,
             "memory_policy": memory_policy,
@@ -74,10 +78,17 @@ class Sessions:
         return Session(self.backend, key, format, policies.SessionConfig.of(config), create)
 
     def sessions(
-        self, *, user: str | None = None, account: str | None = None, after: str | None = None, limit: int | None = None
+        self,
+        *,
+        user: str | None = None,
+        account: str | None = None,
+        order: Literal["id", "recent"] = "id",
+        metadata: dict[str, Any] | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[results.SessionEntry]:
-        """One user's sessions, in the order of their ids."""
-        request = requests.ListSessions.of({"after": after, "limit": limit})
+        """One user's sessions, or those that have this `metadata`. For the next page, pass the last id as `after`."""
+        request = requests.ListSessions.of({"after": after, "limit": limit, "order": order, "metadata": metadata})
         return self.backend.ask_user(self._owner(account, user), request)
 
     def task(self, task_id: str, *, user: str | None = None, account: str | None = None) -> results.Task:
@@ -102,11 +113,11 @@ class Sessions:
         request = requests.Search.of({"q": q, "limit": limit, "kinds": kinds})
         return self.backend.ask_user(self._owner(account, user), request)
 
-    def erase_user(self, user: str, *, account: str | None = None) -> None:
-        """Removes every byte that belongs to `user`."""
+    def erase_user(self, user: str, *, account: str | None = None) -> results.Erased:
+        """Removes every byte that belongs to `user`, and says how many sessions and messages that was."""
         if user is None:
             raise InvalidArgument("user: name the user to erase")
-        self.backend.ask_user(self._owner(account, user), requests.EraseUser())
+        return self.backend.ask_user(self._owner(account, user), requests.EraseUser())
 
     def _owner(self, account: str | None, user: str | None) -> UserKey:
         return UserKey(self.account if account is None else account, self.user if user is None else user).checked()

@@ -78,7 +78,7 @@ class Session:
         messages: Any,
         *,
         ids: Sequence[str | None] | None = None,
-        pinned: bool = False,
+        pinned: bool | str = False,
         created_at: Sequence[str | date | None] | str | date | None = None,
         format: FormatName | None = None,
         expect_last: str | None = None,
@@ -93,6 +93,7 @@ class Session:
         `usage` is the provider's own, for the reply among them, and a whole reply object brings its own. From then on
         the budget holds in the provider's tokens. `receipt` is that of the context which the reply answers, if another
         handle read it.
+        With a name as `pinned`, these take the place of what was pinned under that name.
         """
         batch = messages if isinstance(messages, list | tuple) else (messages,)
         times = [created_at] * len(batch) if isinstance(created_at, str | date) else created_at
@@ -332,6 +333,10 @@ class Session:
         return self._ask(
             requests.Rewind(up_to_message_id=expect_string("up_to_message_id", up_to_message_id, optional=True))
         )
+
+    def unpin(self, name: str) -> results.Unpinned:
+        """Takes what is pinned under `name` out of the context. It stays in the history."""
+        return self._ask(requests.Unpin.of({"name": name}))
 
     def fork(self, session_id: str | None = None, *, up_to_message_id: str | None = None) -> "Session":
         """A new session with a copy of this one, through `up_to_message_id` if that is given."""

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.errors import InvalidArgument, TooLarge
+from turnkeep.core.labels import Metadata, Title
 from turnkeep.core.values import spell
 
 DEFAULT_TOKEN_BUDGET = 128_000
@@ -42,6 +43,8 @@ class Request(BaseModel):
         except ValidationError as error:
             problems = [(spell(e["loc"]) + ": " if e["loc"] else "", e["msg"]) for e in error.errors()[:5]]
             message = "; ".join(where + what.removeprefix("Value error, ") for where, what in problems)
+            if any(isinstance(e.get("ctx", {}).get("error"), TooLarge) for e in error.errors()):
+                raise TooLarge(message) from None
             raise InvalidArgument(message) from None
 
 
@@ -131,6 +134,8 @@ class MemoryPolicy(Request):
 class SessionConfig(Budgeted):
     """A field left out stays as it is; None turns it off. A policy is merged into the one in force."""
 
+    title: Title | None = None
+    metadata: Metadata | None = Field(default=None, description="Any JSON object. It replaces the one before.")
     token_budget: Positive | None = None
     model: ModelName | None = Field(default=None, description="Whom contexts are for. It gives a margin and a budget.")
     model_budget: Positive | None = Field(

@@ -12,6 +12,7 @@ from pydantic import Field, SkipValidation, model_validator
 
 from turnkeep.core import results
 from turnkeep.core.formats import FormatName
+from turnkeep.core.labels import MetadataFilter
 from turnkeep.core.messages.drafts import Draft, drafts_of
 from turnkeep.core.policies import Budgeted, Count, ModelName, Positive, Request, Retention, SessionConfig
 
@@ -205,6 +206,10 @@ class Rewind(Request, Ask[results.SessionInfo]):
     up_to_message_id: str | None = Field(description="The last message to keep. null removes them all.")
 
 
+class Unpin(Request, Ask[results.Unpinned]):
+    name: Annotated[str, Field(min_length=1, max_length=256, description="As it was given in `pinned`.")]
+
+
 class Fork(Request, Ask[None]):
     session_id: str = Field(description="The copy's.")
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
@@ -225,6 +230,8 @@ class Search(Request, UserAsk[list[results.Hit]]):
 class ListSessions(Request, UserAsk[list[results.SessionEntry]]):
     after: str | None = Field(default=None, description="Start after this session id.")
     limit: Positive | None = None
+    order: Literal["id", "recent"] = Field(default="id", description="recent: the one with the newest message first.")
+    metadata: MetadataFilter | None = Field(default=None, description="Only those that have these keys and values.")
 
 
 class ListTasks(Request, UserAsk[list[results.Task]]):
@@ -238,5 +245,5 @@ class ReadTask(Request, UserAsk[results.Task]):
     task_id: str
 
 
-class EraseUser(Request, UserAsk[None]):
+class EraseUser(Request, UserAsk[results.Erased]):
     pass

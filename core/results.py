@@ -153,6 +153,9 @@ class SessionEntry(Reply):
     uri: str
     is_dir: bool = True
     mod_time: str
+    active_at: str  # of its newest message, or of its making if that is later
+    title: str | None
+    metadata: Json
 
 
 class Owner(Reply):
@@ -160,8 +163,23 @@ class Owner(Reply):
     user_id: str
 
 
+class Erased(Owner):
+    """What the user had just before the erasure."""
+
+    sessions: int
+    messages: int
+
+
+class Unpinned(Reply):
+    """`message_ids` is empty if nothing was pinned under that name."""
+
+    message_ids: list[str]
+
+
 class SessionInfo(Reply):
     session_id: str
+    title: str | None = None
+    metadata: Json = {}
     uri: str
     user: Owner
     message_count: int

@@ -78,14 +78,16 @@ def erase(
 ) -> None:
     """Remove all that belongs to one user, for good."""
     with common.open_sessions(data, url, user, account) as runtime:
-        sessions = len(runtime.sessions())
         whose = f"user {user!r} in account {account!r}"
         if not yes:
+            sessions = len(runtime.sessions())
             typer.confirm(f"Erase {whose}, with {counted(sessions, 'session')}, for good?", abort=True, err=True)
-        runtime.erase_user(user)
+        erased = runtime.erase_user(user)
     if as_json:
-        return common.print_json({"account_id": account, "user_id": user})
-    return say(f"Erased {whose}, with {counted(sessions, 'session')}." if sessions else f"The store has no {whose}.")
+        return common.print_json(erased)
+    if not erased.sessions:
+        return say(f"The store has no {whose}.")
+    return say(f"Erased {whose}, with {counted(erased.sessions, 'session')} and {counted(erased.messages, 'message')}.")
 
 
 def gc(
@@ -93,14 +95,16 @@ def gc(
         str, typer.Option("--older-than", metavar="AGE", help="How long a session has not changed: 30d, 12h, 8w.")
     ],
     yes: Annotated[bool, typer.Option("--yes", "--confirm", "-y", help="Remove them, for good.")] = False,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's. Default: everybody's.")] = None,
+    account: Annotated[str | None, typer.Option(metavar="NAME", help="Only in this account.")] = None,
     data: common.Data = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """List every user's idle sessions, and with --yes remove them."""
+    """List idle sessions, and with --yes remove them."""
     from turnkeep import maintenance
 
     with common.open_runtime(data) as runtime:
-        found = maintenance.gc(runtime, older_than, confirm=yes)
+        found = maintenance.gc(runtime, older_than, confirm=yes, user=user, account=account)
     if as_json:
         return common.print_json(found)
     if found.sessions:

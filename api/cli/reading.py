@@ -1,6 +1,6 @@
 """The commands that only read: `context`, `sessions`, `archives` and `search`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -54,6 +54,10 @@ def sessions(
         int | None, typer.Option(min=1, metavar="N", help=f"Default: {_SESSIONS_SHOWN}; with --json, all.")
     ] = None,
     after: Annotated[str | None, typer.Option(metavar="ID", help="Start after this session.")] = None,
+    order: Annotated[Literal["id", "recent"], typer.Option(help="recent: the newest message first.")] = "id",
+    metadata: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Only those with these values, such as {"team": "a"}.')
+    ] = None,
     data: common.Data = None,
     url: common.Url = None,
     user: common.User = common.DEFAULT,
@@ -61,6 +65,9 @@ def sessions(
     as_json: common.AsJson = False,
 ) -> None:
     """List a user's sessions."""
+    from turnkeep.core.requests import ListSessions
+
+    wanted = ListSessions.of({"metadata": metadata}).metadata
     try:
         store = common.open_sessions(data, url, user, account)
     except common.NoStore as error:
@@ -68,13 +75,18 @@ def sessions(
         return common.print_json([]) if as_json else None
     with store:
         if as_json:
-            return common.print_json(store.sessions(after=after, limit=limit))
+            return common.print_json(store.sessions(order=order, metadata=wanted, after=after, limit=limit))
         limit = limit or _SESSIONS_SHOWN
-        found = store.sessions(after=after, limit=limit + 1)
-        rows = [(e.session_id, e.mod_time, *_counts(store.session(e.session_id, create=False))) for e in found[:limit]]
+        found = store.sessions(order=order, metadata=wanted, after=after, limit=limit + 1)
+        rows = [
+            (e.session_id, e.mod_time, *_counts(store.session(e.session_id, create=False)), e.title or "")
+            for e in found[:limit]
+        ]
     if not rows:
-        return common.say(f"The user {user!r} has no sessions{'' if after is None else ' after that one'}.")
-    common.print_table(("SESSION", "CHANGED", "MESSAGES", "LIVE", "COMMITS", "NOTE"), rows)
+        return common.say(
+            f"The user {user!r} has no {'such ' if wanted else ''}sessions{'' if after is None else ' after that one'}."
+        )
+    common.print_table(("SESSION", "CHANGED", "MESSAGES", "LIVE", "COMMITS", "NOTE", "TITLE"), rows)
     if len(found) > limit:
         common.warn(f"There are more: pass --after {found[limit - 1].session_id!r}.")
     return None

@@ -111,7 +111,8 @@ def _import_openviking(
 
 
 def export(
-    session_id: common.SessionId,
+    session_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The session's id.")] = None,
+    all_sessions: Annotated[bool, typer.Option("--all", help="All of the user's sessions, one to a line.")] = False,
     format: Annotated[
         common.FormatName | None,
         typer.Option(help="Default: as they were appended; with --json, native, which has their ids and times."),
@@ -128,7 +129,15 @@ def export(
 
     Archived messages and stored tool outputs are in it; reasoning never is. `turnkeep import` reads it.
     """
+    if all_sessions == (session_id is not None) or (all_sessions and (last, after) != (None, None)):
+        raise typer.BadParameter("name a session, or pass --all without --last and --after")
     with common.open_sessions(data, url, user, account) as store:
+        if all_sessions:
+            from turnkeep import maintenance
+
+            for exported in maintenance.export(store, format=format or "native"):
+                print(common.json_text(exported))
+            return
         session = store.session(session_id, create=False)
         format = format or ("native" if as_json else _appended_as(session))
         pages = session.pages(last, after=after, format=format, reasoning=False)

@@ -13,7 +13,7 @@ from turnkeep.core import requests, results
 from turnkeep.core.errors import InvalidArgument, NotFound, Unavailable
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.table import BY_REQUEST, Operation
-from turnkeep.core.values import Json, own
+from turnkeep.core.values import Json, own, to_text
 from turnkeep.runtime import DEFAULT
 
 R = TypeVar("R")
@@ -70,15 +70,19 @@ class HttpBackend:
             fields["expect_last"] = request.expect_last
         if format == "native":
             fields["messages"] = [draft.body | draft.fields for draft in drafts]
+            for message in fields["messages"]:
+                message.pop("pin_continues", None)
         else:
             fields["messages"] = [draft.body for draft in drafts]
             if any(draft.fields for draft in drafts):
-                fields["pinned"] = all(draft.fields.get("pinned") for draft in drafts)
+                fields["pinned"] = all(draft.fields.get("pinned") is True for draft in drafts)
                 fields["created_at"] = [draft.fields.get("created_at") for draft in drafts]
         if any(draft.usage for draft in drafts):
             fields["usage"] = [draft.usage for draft in drafts]
         if request.receipt:
             fields["receipt"] = request.receipt
+        if drafts and (len(drafts) == 1 or "pin_continues" in drafts[-1].fields):
+            fields["pinned"] = drafts[-1].fields.get("pinned", False)
         try:
             appended: results.Appended = self._send(request, fields, key.owner, {"session_id": key.id})
         except Unavailable as error:
@@ -103,6 +107,8 @@ def _fields_of(request: Any) -> Json:
             value = value.model_dump(exclude_unset=True)  # a setting that is left out differs from one that is null
         elif isinstance(value, list):
             value = own(value, (name,))  # it may hold a provider's objects
+        elif isinstance(value, dict) and _operation_of(request).method == "GET":
+            value = to_text(value)
         fields[name] = value
     return fields
 

@@ -3,5 +3,6 @@
 from turnkeep.maintenance.backups import Backup, backup
 from turnkeep.maintenance.checkup import Finding, Report, doctor
 from turnkeep.maintenance.collection import Collected, gc
+from turnkeep.maintenance.exporting import export
 
-__all__ = ["Backup", "Collected", "Finding", "Report", "backup", "doctor", "gc"]
+__all__ = ["Backup", "Collected", "Finding", "Report", "backup", "doctor", "export", "gc"]

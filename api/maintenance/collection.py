@@ -1,13 +1,16 @@
 """Removing the sessions that nobody has written to for a long time."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.messages.message import iso_time
 from turnkeep.core.operations.delete import DeleteIfIdle
 from turnkeep.core.results import Reply
+from turnkeep.core.store.interface import Store
 from turnkeep.maintenance.access import engine_of
 from turnkeep.runtime import Sessions
 
@@ -32,12 +35,22 @@ class Collected(Reply):
     kept: int
 
 
-def gc(runtime: Sessions, older_than: timedelta | str, *, confirm: bool = False) -> Collected:
-    """Finds every user's sessions that have not changed for `older_than`, such as "30d". `confirm` removes them."""
+def gc(
+    runtime: Sessions,
+    older_than: timedelta | str,
+    *,
+    confirm: bool = False,
+    user: str | None = None,
+    account: str | None = None,
+) -> Collected:
+    """Finds the sessions that have not changed for `older_than`, such as "30d". `confirm` removes them.
+
+    They are everybody's, unless a `user` or an `account` is named.
+    """
     engine = engine_of(runtime)
     horizon = max(0.0, engine.store.clock.now() - _seconds(older_than))
     result = Collected(dry_run=not confirm, idle_since=iso_time(horizon), sessions=[], kept=0)
-    for key in engine.store.keys():  # noqa: SIM118
+    for key in _keys(engine.store, runtime.account, user, account):
         meta = engine.store.reader(key).meta()
         if meta and max(meta.created_at, meta.updated_at) > horizon:  # it need not be opened
             result.kept += 1
@@ -57,6 +70,13 @@ def gc(runtime: Sessions, older_than: timedelta | str, *, confirm: bool = False)
                 )
             )
     return result
+
+
+def _keys(store: Store, own_account: str, user: str | None, account: str | None) -> Iterable[SessionKey]:
+    if user is None:
+        return (key for key in store.keys() if account in (None, key.account))  # noqa: SIM118
+    owner = UserKey(own_account if account is None else account, user).checked()
+    return [owner.session(id) for id, _ in store.sessions(owner)]
 
 
 def _seconds(duration: timedelta | str) -> float:

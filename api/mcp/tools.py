@@ -22,7 +22,9 @@ class AppendArguments(Request):
     format: FormatName = "native"
     ids: list[str | None] | None = Field(default=None, description="One for each. They make it safe to repeat.")
     created_at: list[str | None] | None = Field(default=None, description="One for each, in ISO 8601.")
-    pinned: bool = Field(default=False, description="Keep these in context across commits.")
+    pinned: bool | str = Field(
+        default=False, description="Keep these in context across commits. A name replaces what was pinned under it."
+    )
     usage: Json | None = Field(default=None, description="The provider's own, for the last reply among these.")
     token_budget: policies.Positive | None = Field(
         default=None, description="Save this budget with the session, which then commits on its own."

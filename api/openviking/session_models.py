@@ -49,7 +49,7 @@ class NewMessage(FromOpenViking):
     content: SkipValidation[str | None] = None
     parts: SkipValidation[list[Json] | None] = None
     id: SkipValidation[str | None] = Field(default=None, description="Makes the append safe to repeat.")
-    pinned: SkipValidation[bool | None] = None
+    pinned: SkipValidation[bool | str | None] = None
     created_at: SkipValidation[str | None] = None
     turn_id: SkipValidation[str | None] = None
     message_kind: SkipValidation[MessageKind | None] = None

@@ -20,7 +20,7 @@ class NewMessages(FromOpenViking):
     format: FormatName = "native"
     ids: list[SkipValidation[str | None]] | None = Field(default=None, description="Make the append safe to repeat.")
     created_at: list[SkipValidation[str | None]] | None = None
-    pinned: bool = False
+    pinned: bool | str = Field(default=False, description="A name replaces what was pinned under it.")
     usage: Json | list[Json | None] | None = Field(
         default=None, description="The provider's own, for the last reply. Or a list, with one for each message."
     )

@@ -65,13 +65,12 @@ def fork(call: Call, request: models.ForkSession) -> results.SessionInfo:
     return call.engine.ask(copy, requests.Describe())
 
 
-@routes.replace(requests.EraseUser, gives=results.Owner)
-def erase_user(call: Call) -> results.Owner:
+@routes.replace(requests.EraseUser, gives=results.Erased)
+def erase_user(call: Call) -> results.Erased:
     owner = UserKey(call.path["account"], call.path["user"]).checked()
     if not call.caller.administers(owner.account):
         raise PermissionDenied("erasing a user takes the root key, or an admin's key for that account")
-    call.engine.ask_user(owner, requests.EraseUser())
-    return results.Owner(account_id=owner.account, user_id=owner.user)
+    return call.engine.ask_user(owner, requests.EraseUser())
 
 
 def api_endpoints() -> list[Endpoint]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from turnkeep.core.commit.retention import Plan
 from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.pins import Unpins, pinned_after
 from turnkeep.core.messages.turns import Timeline, newest
 
 
@@ -20,7 +21,7 @@ class Chunk(Struct, frozen=True):
     anchor: int | None = None  # the seq of the query whose Turn it ends inside
 
 
-def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Chunk]:
+def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int, unpins: Unpins = ()) -> list[Chunk]:
     """What `plan` archives, as chunks of about `budget` tokens at most. A larger unit gets a chunk to itself.
 
     `archived` is the last seq that is in an archive already.
@@ -34,7 +35,7 @@ def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int) -> list[Ch
     for start, stop in pairwise(edges):
         before = _anchor_split_at(live, start)
         after = plan.anchor if stop == plan.boundary else _anchor_split_at(live, stop)
-        staying = set(live.pins[: bisect_right(live.pins, stop - 1)])
+        staying = pinned_after(live, unpins, stop)
         if after is not None:
             staying.add(after)
         chunks.append(

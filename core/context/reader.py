@@ -12,6 +12,7 @@ from collections.abc import Hashable
 
 from turnkeep.core.archive.coverage import Unsettled, Visible
 from turnkeep.core.context.fit import Fit
+from turnkeep.core.context.pinned import PinnedView
 from turnkeep.core.context.served import Served
 from turnkeep.core.context.window import Shown, Window
 from turnkeep.core.counting.budget import Budget, budget_for
@@ -45,6 +46,8 @@ class ContextReader:
         )
 
         self._timeline = Timeline()
+        self._pinned_view = PinnedView()
+        self._view = self._timeline  # what the windows are on: the timeline, less its retired pins
         self._raw: dict[Hashable, Contents] = {}  # of the uncovered archives
         self._absent = 0  # how many of the session's messages are not in the timeline
         self._failed_archives = 0
@@ -75,9 +78,9 @@ class ContextReader:
             if format.for_provider:
                 self.receipt = receipt
         else:  # only the figures are wanted
-            shown = Shown([], [], "", 0, 0, len(self._timeline.messages), 0, "", "")
+            shown = Shown([], [], "", 0, 0, len(self._view.messages), 0, "", "")
             estimated_tokens = 0
-            active_tokens = self._timeline.costs[-1]
+            active_tokens = self._view.costs[-1]
 
         system, messages = format.finish(shown.bodies.copy() if shared else [copy() for copy in shown.copiers])
         if request.cache_breakpoints:
@@ -138,10 +141,10 @@ class ContextReader:
     def _window(self, format: Format, budget: int, tools: bytes, limit: int) -> Window:
         key = (format.name, budget, tools, limit)
         window = self._windows.pop(key, None)
-        if window is None or window.revisions != self._timeline.revisions:
+        if window is None or window.revisions != self._view.revisions:
             # Damage changes how a context opens too, and shows as more absent messages.
             identity = f"{self._state.meta.incarnation} {self._absent}"
-            window = Window(self._timeline, self._visible, identity, self._state.key.uri, format, budget, tools, limit)
+            window = Window(self._view, self._visible, identity, self._state.key.uri, format, budget, tools, limit)
         self._windows[key] = window
         if len(self._windows) > _MAX_WINDOWS:
             del self._windows[next(iter(self._windows))]
@@ -156,6 +159,10 @@ class ContextReader:
             for message in state.live.messages[self._live_count :]:
                 self._timeline.add(message)
         self._live_count = len(state.live.messages)
+        view = self._pinned_view.of(self._timeline, state)
+        if view is not self._view:
+            self._view = view
+            self._windows.clear()
 
     def _follow_change(self) -> None:
         """Something other than an append has happened."""
@@ -183,6 +190,7 @@ class ContextReader:
         seen = len(before.raw)
         if (
             state.meta.incarnation != self._incarnation
+            or timeline.named  # a commit may have dropped one that was carried
             or (visible.base, visible.hidden) != (before.base, before.hidden)
             or [archive.number for archive in visible.raw[:seen]] != [archive.number for archive in before.raw]
         ):

@@ -40,7 +40,7 @@ def drafts_of(
     messages: Sequence[Any],
     format: str,
     ids: Sequence[str | None] | None = None,
-    pinned: bool = False,
+    pinned: bool | str = False,
     created_at: Sequence[Any] | None = None,
     *,
     first_index: int = 0,
@@ -62,7 +62,7 @@ def drafts_of(
             raise InvalidArgument(f"{name}: expected a list with one for each of the {len(messages)} messages")
     drafts: list[Draft] = []
     for index, message in enumerate(messages):
-        given: Json = {"pinned": pinned} if pinned else {}
+        given: Json = {"pinned": pinned} if pinned or pinned == "" else {}
         if ids and ids[index] is not None:
             given["id"] = ids[index]
         if created_at and created_at[index] is not None:
@@ -77,6 +77,8 @@ def drafts_of(
         except InvalidArgument as error:
             position = first_index + index
             raise type(error)(f"messages[{position}]: {error.message}", index=position) from None
+        if index and isinstance(pinned, str):
+            drafts[-1].fields["pin_continues"] = True
     if usage is not None and usages is None:
         _give_usage(drafts, usage)
     return drafts
@@ -134,7 +136,10 @@ def _check(fields: Json, role: Role) -> None:
             value = expect(fields[name], str, (name,))
             if len(value) > MAX_ID_CHARS or clean(value) != value or (name == "id" and not value):
                 raise InvalidArgument(f"{name}: expected 1 to {MAX_ID_CHARS} characters of valid Unicode")
-    expect(fields.get("pinned", False), bool, ("pinned",))
+    pinned = fields.get("pinned", False)
+    is_name = isinstance(pinned, str) and 0 < len(pinned) <= MAX_ID_CHARS and clean(pinned) == pinned
+    if not is_name and not isinstance(pinned, bool):
+        raise InvalidArgument(f"pinned: expected true, false, or a name of 1 to {MAX_ID_CHARS} characters")
     if "source_message_ids" in fields:
         sources = enumerate(expect(fields["source_message_ids"], list, ("source_message_ids",)))
         fields["source_message_ids"] = tuple(expect(id, str, ("source_message_ids", i)) for i, id in sources)

@@ -16,6 +16,7 @@ A Step also holds the later replies of a tool that the provider runs itself: see
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import accumulate
 
 from turnkeep.core.formats import FORMATS, hosted
 from turnkeep.core.formats.pairing import Waiting, answers, paired
@@ -118,6 +119,8 @@ class Timeline:
         self.steps: list[int] = []  # of those that are Steps,
         self.pins: list[int] = []  # and of those that are pinned
         self.pin_costs = [0]  # pin_costs[n] is the cost of the first n pinned units
+        self.named: dict[str, list[Message]] = {}  # for each pin's name, the last messages that were given it
+        self.replaced_at: dict[int, int] = {}  # for the seq of each earlier one, that of the message that took over
         self.revisions = 0  # how often what came earlier has changed: Steps regrouped, outputs stored aside later
         for message in messages:
             self.add(message)
@@ -145,6 +148,8 @@ class Timeline:
                 self.pins.append(index)
                 self.pin_costs.append(0)
             self.pin_costs[-1] = self.pin_costs[-2] + cost
+        if message.pin_name:
+            self._take_name(message.pin_name, message)
         if message.stored:
             self.revisions += sum(stored.at_commit for stored in message.stored)
 
@@ -167,6 +172,18 @@ class Timeline:
     def position_after(self, seq: int) -> int:
         """The index of the first message with a greater seq."""
         return bisect_right(self.messages, seq, key=lambda message: message.seq)
+
+    def _take_name(self, name: str, message: Message) -> None:
+        """The units of those that had the name are pinned no longer, so a commit counts them as freed."""
+        holders = self.named.setdefault(name, [])
+        if holders and not message.pin_continues:
+            self.replaced_at.update((holder.seq, message.seq) for holder in holders)
+            holders.clear()
+            for unit in (self.units[index] for index in self.pins):
+                unit.pinned = any(one.pinned and one.seq not in self.replaced_at for one in unit.messages)
+            self.pins = [index for index in self.pins if self.units[index].pinned]
+            self.pin_costs = [0, *accumulate(self.units[index].cost for index in self.pins)]
+        holders.append(message)
 
     def _continues(self, message: Message) -> bool:
         """Whether `message` belongs to the last unit, which is a Step. Finding out may merge the last few Steps."""

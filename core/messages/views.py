@@ -21,7 +21,7 @@ def native_view(message: Message, uri: str) -> Json:
     view = {"id": message.id, "seq": message.seq, **body, "created_at": message.timestamp}
     for name, value in (
         ("message_kind", message.kind),
-        ("pinned", message.pinned),
+        ("pinned", message.pin_name or message.pinned),
         ("turn_id", message.turn_id),
         ("peer_id", message.peer_id),
         ("source_message_ids", list(message.source_message_ids or ())),

@@ -174,6 +174,8 @@ class Batch:
         state, parts, fields = self.state, draft.parts, draft.fields
         seq = self.head + len(self.messages) + 1
         id = draft.id or f"{self.id_prefix}{seq:x}"
+        if fields and type(fields.get("pinned")) is str:
+            fields = fields | {"pinned": True, "pin_name": fields["pinned"]}
         if not self.had_query:
             if draft.role == "system":
                 fields = {"pinned": True} | fields

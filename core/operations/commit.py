@@ -131,7 +131,7 @@ def _chunks(session: OpenSession, request: Commit, plan: Plan) -> list[Chunk]:
     chunk_tokens = session.effects.chunk_tokens()
     if state.trigger and state.trigger.policy.extraction_token_budget:
         chunk_tokens = min(chunk_tokens, state.trigger.policy.extraction_token_budget)
-    chunks = chunks_of(state.live, plan, state.archived, chunk_tokens)
+    chunks = chunks_of(state.live, plan, state.archived, chunk_tokens, state.meta.unpins)
     if not request.reset_context:
         return chunks if plan.freed_tokens(state.live) or request.has_boundary else []
     if chunks:

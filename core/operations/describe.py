@@ -1,5 +1,7 @@
 """A session's counts, settings and times."""
 
+from copy import deepcopy
+
 from turnkeep.core import requests
 from turnkeep.core.commit.retention import plan_retention
 from turnkeep.core.counting.budget import budget_for
@@ -29,6 +31,8 @@ def info(state: SessionState) -> SessionInfo:
     budget = budget_for(config, meta.scales)
     return SessionInfo(
         session_id=key.id,
+        title=config.title,
+        metadata=deepcopy(config.metadata or {}),
         uri=key.uri,
         user=Owner(account_id=key.account, user_id=key.user),
         message_count=len(state.live.messages),

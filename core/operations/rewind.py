@@ -11,6 +11,7 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.describe import info
 from turnkeep.core.operations.history import message_named, messages_after, restore
 from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.operations.unpin import forget_later_unpins
 from turnkeep.core.results import SessionInfo
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.snapshot import Branching
@@ -27,6 +28,7 @@ def rewind(session: OpenSession, request: requests.Rewind) -> SessionInfo:
         session.effects.messages_removed(all_of_them=False)
     else:
         take_back(session, archives_through(store, seq) if seq < state.head else state.coverage.count, seq, branching)
+    forget_later_unpins(session)
     return info(state)
 
 

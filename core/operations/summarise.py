@@ -19,6 +19,7 @@ from turnkeep.core.archive.states import Event, Failed, Summarised, Summary, Tid
 from turnkeep.core.clock import Clock
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.pins import without_named_pins
 from turnkeep.core.policies import MemoryPolicy, SessionConfig
 from turnkeep.core.store.interface import ArchiveReader
 from turnkeep.core.store.records import SessionMeta
@@ -57,14 +58,15 @@ def plan_call(meta: SessionMeta, coverage: Coverage, summariser: Summariser) -> 
 def make_call(call: Call, archives: ArchiveReader, summariser: Summariser, clock: Clock) -> Answer:
     attempt = call.attempt
     contents = [archives.contents(archive.number, reasoning=False) for archive in attempt.archives]
-    messages = tuple(message for one in contents for message in one.messages)
+    messages = without_named_pins([message for one in contents for message in one.messages])
+    carried = tuple(without_named_pins(contents[0].carried))
     gaps = tuple(gap for one in contents for gap in one.gaps)
     if attempt.archives[-1].meta.hidden and not (call.memory_types and messages):
         return Answer(call, Outcome("", summariser=""), gaps)  # it needs no overview, and can give no memories
     if attempt.degraded or not messages:
         summariser = BuiltinSummariser()
     try:
-        return Answer(call, summariser.summarise(_job(call, clock.paced(messages), tuple(contents[0].carried))), gaps)
+        return Answer(call, summariser.summarise(_job(call, clock.paced(messages), carried)), gaps)
     except SummaryFailed as failure:
         return Answer(call, failure)
 

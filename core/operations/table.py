@@ -29,10 +29,12 @@ from turnkeep.core.operations import (
     delete,
     describe,
     history,
+    listing,
     rewind,
     snapshots,
     sync,
     tool_results,
+    unpin,
     users,
 )
 
@@ -185,14 +187,14 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="list_sessions",
         request=requests.ListSessions,
-        run=users.list_sessions,
+        run=listing.list_sessions,
         result=list[results.SessionEntry],
-        description="List the caller's sessions, in the order of their ids.",
+        description="List the caller's sessions, by id or by recent activity.",
         method="GET",
         path=API + "/sessions",
         repeatable=True,
         tool=Tool(
-            name="sessions", description="List your sessions, in the order of their ids.", defaults={"limit": 100}
+            name="sessions", description="List your sessions, with their titles and metadata.", defaults={"limit": 100}
         ),
     ),
     Operation(
@@ -339,6 +341,21 @@ OPERATIONS: tuple[Operation, ...] = (
         repeatable=False,
     ),
     Operation(
+        name="unpin",
+        request=requests.Unpin,
+        run=unpin.unpin,
+        result=results.Unpinned,
+        description="Take what is pinned under a name out of the context. It stays in the history.",
+        method="POST",
+        path=SESSION + "/unpin",
+        repeatable=False,
+        tool=Tool(
+            name="unpin",
+            description="Take what is pinned under a name out of the context. It stays in the history.",
+            read_only=False,
+        ),
+    ),
+    Operation(
         name="fork",
         request=requests.Fork,
         run=snapshots.fork,
@@ -383,7 +400,7 @@ OPERATIONS: tuple[Operation, ...] = (
         name="erase_user",
         request=requests.EraseUser,
         run=users.erase_user,
-        result=None,
+        result=results.Erased,
         description="Remove every byte that belongs to a user. For root, or an admin of that account.",
         method="DELETE",
         path=API + "/admin/accounts/{account}/users/{user}",

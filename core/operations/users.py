@@ -4,11 +4,10 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from turnkeep.core import requests
-from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.errors import InvalidArgument, SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
-from turnkeep.core.messages.message import iso_time
 from turnkeep.core.operations import tasks
-from turnkeep.core.results import Hit, SessionEntry, Task
+from turnkeep.core.results import Erased, Hit, Task
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.store.interface import Store
 
@@ -27,13 +26,6 @@ class Sessions(Protocol):
 
     def erase(self, owner: UserKey) -> None:
         """From the store, and from this process's memory."""
-
-
-def list_sessions(sessions: Sessions, owner: UserKey, request: requests.ListSessions) -> list[SessionEntry]:
-    return [
-        SessionEntry(session_id=id, uri=owner.session(id).uri, mod_time=iso_time(changed_at))
-        for id, changed_at in sessions.store.sessions(owner, request.after or "", request.limit)
-    ]
 
 
 def read_task(sessions: Sessions, owner: UserKey, request: requests.ReadTask) -> Task:
@@ -63,5 +55,17 @@ def search(sessions: Sessions, owner: UserKey, request: requests.Search) -> list
     return sessions.searcher.search(owner, request)
 
 
-def erase_user(sessions: Sessions, owner: UserKey, request: requests.EraseUser) -> None:
+def erase_user(sessions: Sessions, owner: UserKey, request: requests.EraseUser) -> Erased:
+    ids = [id for id, _ in sessions.store.sessions(owner)]
+    messages = 0
+    for id in ids:
+        with suppress(TurnkeepError):  # a session that cannot be read must still be erased
+            messages += _message_count(sessions.store, owner.session(id))
     sessions.erase(owner)
+    return Erased(account_id=owner.account, user_id=owner.user, sessions=len(ids), messages=messages)
+
+
+def _message_count(store: Store, key: SessionKey) -> int:
+    """It does not ask the session, which would wait for its lock, and might start to summarise it."""
+    listed = store.listed(key)
+    return listed.head if listed else 0

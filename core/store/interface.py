@@ -29,7 +29,7 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.requests import Ask
 from turnkeep.core.search.index import SearchIndex
-from turnkeep.core.store.records import Branch, Contents, Hint, HintKind, OutputMeta, SessionMeta, Watchable
+from turnkeep.core.store.records import Branch, Contents, Hint, HintKind, Listed, OutputMeta, SessionMeta, Watchable
 from turnkeep.core.store.snapshot import Branching, Output, Snapshot
 from turnkeep.core.store.state import SessionState
 from turnkeep.core.store.troubles import Check
@@ -261,6 +261,12 @@ class Store(Protocol):
 
     def stored_bytes(self, owner: UserKey) -> int:
         """About how much room one user takes."""
+
+    def listed(self, key: SessionKey) -> Listed | None:
+        """None if there is no such session. It keeps nobody waiting."""
+
+    def recent(self, owner: UserKey) -> Iterable[Listed]:
+        """All their sessions, from the greatest `active_at` and id down. A caller may stop early."""
 
     def keys(self) -> Iterator[SessionKey]:
         """Of every session, whoever owns it."""

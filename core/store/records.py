@@ -53,6 +53,18 @@ class SessionMeta(Persistent, frozen=True):
     forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
     served: dict[str, str] = {}  # by format, the prefix of the last context that was read  # noqa: RUF012
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
+    unpins: tuple[tuple[str, int], ...] = ()  # the id of each message that was unpinned, and the head at the time
+
+
+class Listed(Struct, frozen=True):
+    """What a listing shows of a session."""
+
+    id: str
+    changed_at: float
+    active_at: float  # when its newest message was appended, or when it was made if that is later
+    head: int = 0
+    title: str | None = None
+    metadata: dict[str, Any] = {}
 
 
 class Hint(Persistent, frozen=True, omit_defaults=False):

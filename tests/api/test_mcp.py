@@ -92,7 +92,11 @@ def peer(request, daemon, tmp_path_factory):
 def test_commit_takes_every_parameter_and_no_tool_takes_a_user(peer):
     tools = {tool.name: tool for tool in peer.portal.call(peer.client.list_tools).tools}
     assert tools["commit"].input_schema["properties"].keys() == {"session_id", *Commit.model_fields}
-    assert {name for name, tool in tools.items() if not tool.annotations.read_only_hint} == {"append", "commit"}
+    assert {name for name, tool in tools.items() if not tool.annotations.read_only_hint} == {
+        "append",
+        "commit",
+        "unpin",
+    }
     assert not any({"user", "account"} & tool.input_schema["properties"].keys() for tool in tools.values())
 
 

@@ -28,7 +28,16 @@ MESSAGES = [
     {"role": "assistant", "content": "Cleared."},
 ]
 SESSION = "a/b c"
-UNPREDICTABLE = {"branch_id", "task_id", "incarnation", "updated_at", "last_message_at", "last_commit_at", "mod_time"}
+UNPREDICTABLE = {
+    "branch_id",
+    "task_id",
+    "incarnation",
+    "updated_at",
+    "last_message_at",
+    "last_commit_at",
+    "mod_time",
+    "active_at",
+}
 
 # A new row needs a sample here. In one that is a function, `ids` are those that the store made up.
 SAMPLES = {
@@ -39,7 +48,7 @@ SAMPLES = {
     requests.Tighten: {"window": 4096, "input_tokens": 5000, "receipt": "6:4000:8000:"},
     requests.ReadHistory: {"after": "c", "limit": 2, "reasoning": False},
     requests.Search: {"q": "heron"},
-    requests.ListSessions: {"limit": 1},
+    requests.ListSessions: {"limit": 1, "order": "recent"},
     requests.Open: {"config": {"token_budget": 9000}},
     requests.Describe: {},
     requests.ListArchives: {},
@@ -53,6 +62,7 @@ SAMPLES = {
     requests.ListBranches: {},
     requests.Switch: lambda ids: {"branch_id": ids["branch"]},
     requests.Rewind: {"up_to_message_id": "e"},
+    requests.Unpin: {"name": "todo"},
     requests.Fork: {"session_id": "copy"},
     requests.Delete: {},
     requests.ListTasks: {"status": "completed"},

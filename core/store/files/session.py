@@ -37,6 +37,7 @@ from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Machine, ensure_dir, read_optional, write_file
 from turnkeep.core.store.files.errors import reports_session_errors
 from turnkeep.core.store.files.layout import DAMAGED, LOG, META, session_dir
+from turnkeep.core.store.files.listing import tell_listers
 from turnkeep.core.store.files.log import Log
 from turnkeep.core.store.files.lookup import Lookup
 from turnkeep.core.store.files.meta import read_meta, write_meta
@@ -168,8 +169,13 @@ class SessionFolder:
 
     def _announce(self) -> None:
         """Makes other processes load again. It comes before the change, in case this one dies midway."""
+        self._tell_listers()
         self._lock.signal_change()
         self._names_changed = True
+
+    def _tell_listers(self) -> None:
+        if self._lock.is_listed:
+            tell_listers(self.root.machine, self.folder, self._lock)
 
     def _write_log(self, messages: Sequence[Message]) -> None:
         state = self.state

@@ -4,6 +4,7 @@
     bytes 16 to 31   PHASE_2   a new random value after a result of Phase 2: only the archives need another look
     byte 32          SUSPECT   "!" from a failed write to the log until the log has been written afresh
     byte 33          WANTED    "?" while somebody has been kept waiting
+    byte 34          LISTED    "+" while a listing wants to hear of the next change: see `listing`
 
 These *signals* are never synced. After a power loss, nobody remembers anything to compare them with.
 
@@ -22,17 +23,19 @@ _PHASE_2 = slice(16, 32)
 _SUSPECT = slice(32, 33)
 _SIGNAL_BYTES = 33
 _WANTED = 33
+_LISTED = 34
 
 
 class SessionLock:
     """An open `.lock`. It stays open between holds, and `signals` are as this process last read or wrote them."""
 
-    def __init__(self, machine: Machine, folder: str) -> None:
+    def __init__(self, machine: Machine, folder: str, *, create: bool = True) -> None:
         """Raises FileNotFoundError if the folder is missing."""
         self._clock = machine.clock
         self._path = f"{folder}/{LOCK}"
-        self._file: File = machine.disk.open(self._path, create=True)
+        self._file: File = machine.disk.open(self._path, create=create)
         self.signals = b""
+        self.is_listed = False
 
     def acquire(self) -> None:
         file = self._file
@@ -54,9 +57,15 @@ class SessionLock:
 
     def read_signals(self) -> bool:
         """Returns whether somebody is waiting."""
-        data = self._file.read(0, _SIGNAL_BYTES + 1)
+        data = self._file.read(0, _LISTED + 1)
         self.signals = data[:_SIGNAL_BYTES].ljust(_SIGNAL_BYTES, b"\0")
-        return data[_WANTED:] == b"?"
+        self.is_listed = data[_LISTED:] == b"+"
+        return data[_WANTED:_LISTED] == b"?"
+
+    def set_listed(self, is_listed: bool) -> None:
+        if is_listed != self.is_listed:
+            self._file.write(_LISTED, b"+" if is_listed else b" ")
+            self.is_listed = is_listed
 
     def unlock(self) -> None:
         self._file.unlock()

@@ -44,6 +44,7 @@ class FileSessionStore(SessionFolder):
     @reports_session_errors
     def append(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
         self._check(version)
+        self._tell_listers()
         self._write_outputs(outputs)
         size = len(messages)
         if size > 1:  # so that recovery can tell whether all of them landed

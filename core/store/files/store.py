@@ -13,13 +13,14 @@ from turnkeep.core.store.files.disk import Machine, names_in
 from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
 from turnkeep.core.store.files.index import IndexFile
 from turnkeep.core.store.files.layout import DONE, FAILED, LOG, META, OVERVIEW, USERS, session_dir, unescape, user_dir
+from turnkeep.core.store.files.listing import Listings, read_listed
 from turnkeep.core.store.files.loading import load_snapshot
 from turnkeep.core.store.files.meta import read_meta, session_id_of
 from turnkeep.core.store.files.reader import FolderReader
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_store import FileSessionStore
 from turnkeep.core.store.interface import AskSession
-from turnkeep.core.store.records import Hint, Watchable
+from turnkeep.core.store.records import Hint, Listed, Watchable
 from turnkeep.core.store.snapshot import Snapshot
 from turnkeep.core.store.troubles import Check
 
@@ -35,6 +36,7 @@ class FileStore:
         self.clock = machine.clock
         self._machine = machine
         self._disk = machine.disk
+        self._listings = Listings(machine)
 
     @reports_disk_errors
     def open(self) -> None:
@@ -89,6 +91,14 @@ class FileStore:
                     total += os.path.getsize(f"{folder}/{name}")
         return total
 
+    @reports_disk_errors
+    def listed(self, key: SessionKey) -> Listed | None:
+        return read_listed(self._disk, session_dir(self.location, key))
+
+    @reports_disk_errors
+    def recent(self, owner: UserKey) -> list[Listed]:
+        return self._listings.recent(user_dir(self.location, *owner))
+
     def keys(self) -> Iterator[SessionKey]:
         with disk_errors():
             for user_folder in self.root.user_folders():
@@ -100,6 +110,7 @@ class FileStore:
 
     @reports_disk_errors
     def erase_user(self, owner: UserKey) -> None:
+        self._listings.forget(user_dir(self.location, *owner))
         try:
             erasures.erase(self.root, owner)
         except Overloaded as error:  # which would say that nothing was done

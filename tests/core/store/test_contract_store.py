@@ -1,6 +1,7 @@
 """What every Store does with all its sessions: listing, loading, forking, erasing, hints and checks."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from support.store_steps import (
 )
 from turnkeep.core.errors import AlreadyExists, SessionNotFound, Stale
 from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.policies import SessionConfig
 from turnkeep.core.store.records import Hint, SessionMeta
 from turnkeep.core.store.snapshot import ArchiveCopy, Snapshot
 
@@ -199,3 +201,23 @@ def test_stored_bytes_follow_what_one_user_has(store):
     assert store.stored_bytes(UserKey(KEY.account, "somebody else")) == 0
     store.erase_user(KEY.owner)
     assert store.stored_bytes(KEY.owner) == 0
+
+
+def test_recent_sessions_follow_what_another_process_writes(store, other):
+    keys = [KEY._replace(id=id) for id in "ab"]
+    for key in keys:
+        with closing(other.session(key)) as session:
+            session.begin(SessionConfig(title=key.id.upper(), metadata={"n": 1}))
+            session.end()
+    assert [(one.id, one.title, one.metadata) for one in store.recent(KEY.owner)] == [
+        ("b", "B", {"n": 1}),
+        ("a", "A", {"n": 1}),
+    ]
+    with closing(other.session(keys[0])) as session:
+        session.begin()
+        session.append(session.state.version, [message(1, at=4e9)], [])
+        session.end()
+    first, _ = store.recent(KEY.owner)
+    assert (first.id, first.active_at, first.head) == ("a", 4e9, 1)
+    assert store.listed(keys[0]) == first
+    assert store.listed(KEY._replace(id="none")) is None
