@@ -1,6 +1,6 @@
 """Holds what a read returned against one state of the reference model. Each returns what is wrong, if anything."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, takewhile
 
 from turnkeep.chaos.model import REFUSED, THOUGHT, ids_given, is_by_model_alone
@@ -17,11 +17,17 @@ PINNED, QUERY, REPLY, CALL, RESULT = "pqact"  # the first letter of an id
 _SHORTEST_TOKENS = 100  # more than any of the workload's messages needs, once shortened
 
 
+def faithful(state: State, ids: Iterable[str]) -> Broken | None:
+    """Nothing that has been set aside is among `ids`."""
+    left = {id for aside in state.branches for id in aside.ids}.difference(state.ids).intersection(ids)
+    return Broken("Faithful", f"[{' '.join(sorted(left))}] left the conversation, and came back") if left else None
+
+
 def history(state: State, page: Page, sent: Sent, *, lost_power: bool) -> Broken | None:
     if tuple(page.message_ids) != state.ids:
         lost = lost_power and not set(state.ids) <= set(page.message_ids)
         detail = f"the history is [{' '.join(page.message_ids)}], and should be [{' '.join(state.ids)}]"
-        return Broken("Durable" if lost else "Lossless", detail)
+        return faithful(state, page.message_ids) or Broken("Durable" if lost else "Lossless", detail)
     for id, message in zip(page.message_ids, page.messages, strict=True):
         if message != {key: value for key, value in sent[id].items() if key != "reasoning_content"}:
             return Broken("Lossless", f"{id} came back changed")
@@ -32,6 +38,9 @@ def ample_context(state: State, context: Context) -> Broken | None:
     """For the native format, with room for everything."""
     shown = [message["id"] for message in context.messages if message.get("message_kind") != "checkpoint"]
     visible = state.ids[max(state.resets, default=0) :]
+    unfaithful = faithful(state, [*shown, *ids_given(context.latest_archive_overview)])
+    if unfaithful:
+        return unfaithful
     if shown != [id for id in visible if id in shown]:
         return Broken("Visible", f"the context [{' '.join(shown)}] is no part of [{' '.join(visible)}]")
     if context.covered_through and context.covered_through not in visible:
@@ -69,6 +78,10 @@ def fitted_context(state: State, context: Context, budget: int) -> Broken | None
     if waiting:
         return Broken("Whole", "a call has no result")
     words = {word for text in texts for word in text.split()}
+    # A result that stays may name a call that has left.
+    unfaithful = faithful(state, words.difference(id.partition("-")[2] for id in state.ids))
+    if unfaithful:
+        return unfaithful
     lacks = [id for id in _essential(state, context) if id not in words]
     if len(lacks) > min(context.stats.shortened_messages, len(context.messages)):  # shortening may take a first word
         return Broken("Whole", f"at a budget of {budget}, the context lacks [{' '.join(lacks)}]")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from turnkeep.actors.services import Options
-from turnkeep.chaos import checks
+from turnkeep.chaos import checks, editing
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.model import THOUGHT
 from turnkeep.chaos.reference import Effect, Reference, State, Write
@@ -14,7 +14,7 @@ from turnkeep.chaos.report import Broken
 from turnkeep.chaos.world import InjectedBug, Killed, Process, World
 from turnkeep.core import errors
 from turnkeep.core.operations.stored_messages import ReadOutline
-from turnkeep.core.results import Context, Page
+from turnkeep.core.results import Context, Page, Synced
 from turnkeep.core.store.files.layout import FAILED, REASONING
 from turnkeep.core.values import Json
 from turnkeep.session import Session
@@ -38,6 +38,8 @@ class Client:
         self.sent: dict[str, Json] = {}
         self.damaged: set[str] = set()  # sessions with a flipped bit
         self.lost_power = False
+        self.branch_ids: defaultdict[str, dict[int, str]] = defaultdict(dict)  # of each session, by their names here
+        self._branch_names = 0
         self._writes = 0
         self._epochs: dict[tuple[str, str], list[Json]] = {}
         world.on_power_loss = self.lose_power
@@ -47,6 +49,8 @@ class Client:
         twin = Client(world)
         twin.references.update({name: reference.interrupted() for name, reference in self.references.items()})
         twin.policies, twin.sent, twin.lost_power = self.policies, dict(self.sent), self.lost_power
+        twin.branch_ids.update({name: dict(ids) for name, ids in self.branch_ids.items()})
+        twin._branch_names = self._branch_names
         return twin
 
     def lose_power(self) -> None:
@@ -65,6 +69,8 @@ class Client:
             message["tool_calls"] = [{"id": id, "type": "function", "function": {"name": "look", "arguments": "{}"}}]
         if kind == RESULT:
             message["tool_call_id"] = answers
+        if kind == PINNED:
+            message["pinned"] = True  # so that it is when a sync stores it, too
         if thinks:
             message["reasoning_content"] = THOUGHT
         self.sent[id] = message
@@ -111,10 +117,50 @@ class Client:
                     yield state._replace(resets=state.resets[:kept], anchored=False)
 
         def cut(state: State) -> list[State]:
-            return [state.through(id)] if id is None or id in state.ids else []
+            return [state.rewound(id)] if id is None or id in state.ids else []
 
         return self._write(
             process, name, f"rewind to {id}", lambda s: s.rewind(id), cut, unsealed, may_refuse=bool(id), flushes=True
+        )
+
+    def sync(self, process: Process, name: str, ids: Sequence[str]) -> bool:
+        self._branch_names += 1
+        made, messages = self._branch_names, [self.sent[id] for id in ids]
+        return self._write(
+            process,
+            name,
+            f"sync {' '.join(ids)}",
+            lambda session: self._note_branch(name, made, session.sync(messages, ids=ids, keep_steps=False)),
+            lambda state: [state.synced(tuple(ids), made)],
+            State.unsealed,
+            flushes=True,
+        )
+
+    def switch(self, process: Process, name: str, wanted: int) -> bool:
+        self._branch_names += 1
+        made, branch_id = self._branch_names, self.branch_ids[name][wanted]
+        return self._write(
+            process,
+            name,
+            f"switch to branch {wanted}",
+            lambda session: self._note_branch(name, made, session.switch(branch_id)),
+            lambda state: state.switched(wanted, made),
+            State.unsealed,
+            may_refuse=True,
+            flushes=True,
+        )
+
+    def _note_branch(self, name: str, made: int, synced: Synced) -> None:
+        if synced.branch_id:
+            self.branch_ids[name][made] = synced.branch_id
+
+    def read_branches(self, process: Process, name: str) -> None:
+        self._read(
+            process,
+            name,
+            "branches",
+            editing.read_branches,
+            lambda state, lines: editing.wrong_branches(state, lines, self.sent),
         )
 
     def fork(self, process: Process, name: str, target: str, id: str | None) -> bool:
@@ -126,7 +172,7 @@ class Client:
             target,
             f"fork from {name} through {id}",
             lambda _: self.session(process, name).fork(target, up_to_message_id=id),
-            lambda state: [] if state.ids else [copy._replace(anchored=False) for copy in copies],
+            lambda state: [] if state.ids else [copy._replace(anchored=False, branches=()) for copy in copies],
             may_refuse=True,
             flushes=True,
         )
@@ -190,6 +236,8 @@ class Client:
                 raise Broken("Self-healing", f"{name} cannot be read")
             if self.session(reader, name).context(AMPLE_TOKENS, format="native").epoch != context.epoch:
                 raise Broken("Stable", f"the epoch of {name} changed between two reads, and nothing else did")
+            if self._branch_names:
+                self.read_branches(reader, name)
             info = self.session(reader, name).info()
             if info.uncovered_archives and name not in self.damaged:
                 raise Broken("Self-healing", f"{name} has {info.uncovered_archives} uncovered archives, and no hint")

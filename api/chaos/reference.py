@@ -9,12 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
+class Aside(NamedTuple):
+    """A whole conversation that has been set aside as a branch."""
+
+    name: int  # the client's own, since a write that fails gives none
+    ids: tuple[str, ...]
+    is_certain: bool = True  # or the branch may not exist
+
+
 class State(NamedTuple):
     ids: tuple[str, ...] = ()
     resets: tuple[int, ...] = ()  # how many messages came before each
     may_hide: frozenset[str] = frozenset()  # a commit with working memory off may have taken these
     anchored: bool = False  # no commit may have taken the newest query out of the live log
     applied: frozenset[int] = frozenset()  # the operations under way that have taken effect
+    branches: tuple[Aside, ...] = ()
 
     def appended(self, ids: Iterable[str], queries: Iterable[str]) -> "State":
         new = tuple(id for id in ids if id not in self.ids)
@@ -33,6 +42,33 @@ class State(NamedTuple):
         if size == len(self.ids):
             return self
         return self._replace(ids=self.ids[:size], resets=tuple(at for at in self.resets if at < size), anchored=False)
+
+    def rewound(self, id: str | None) -> "State":
+        """Branches that go on from that message may go with it."""
+        after = self.through(id)
+        size = len(after.ids)
+        branches = (one._replace(is_certain=False) if one.ids[:size] == after.ids else one for one in self.branches)
+        return after._replace(branches=tuple(branches))
+
+    def synced(self, ids: tuple[str, ...], name: int) -> "State":
+        """A reset stands if all before it does."""
+        if ids[: len(self.ids)] == self.ids:
+            return self._replace(ids=ids)
+        resets = tuple(at for at in self.resets if ids[:at] == self.ids[:at])
+        return self._replace(ids=ids, resets=resets, anchored=False, branches=(*self.branches, Aside(name, self.ids)))
+
+    def switched(self, wanted: int, name: int) -> list["State"]:
+        """A message that left and was appended again is another to the store, so lines may part early."""
+        for aside in self.branches:
+            if aside.name == wanted:
+                replaced = Aside(name, self.ids, is_certain=aside.ids[: len(self.ids)] != self.ids)
+                branches = (*(other for other in self.branches if other != aside), replaced)
+                return self.synced(aside.ids, name)._replace(branches=branches).unsealed()
+        return []
+
+    def unsealed(self) -> list["State"]:
+        """With any number of its newest archives taken back, and so their resets."""
+        return [self._replace(resets=self.resets[:kept], anchored=False) for kept in range(len(self.resets) + 1)]
 
     def emptied(self) -> "State":
         return State(applied=self.applied)

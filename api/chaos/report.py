@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Promise = Literal["Durable", "Lossless", "Visible", "Bounded", "Whole", "Stable", "Self-healing", "Flat", "Private"]
+Promise = Literal[
+    "Durable", "Lossless", "Visible", "Bounded", "Whole", "Stable", "Self-healing", "Flat", "Private", "Faithful"
+]
 
 
 class Broken(BaseException):

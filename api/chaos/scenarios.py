@@ -67,6 +67,27 @@ def _rewind(client: Client, process: Process) -> Act:
     return lambda client, process: client.rewind(process, NAME, query)
 
 
+def _sync(client: Client, process: Process) -> Act:
+    """An edit inside the second archive, with the rest resent: its stored output has to move."""
+    kept = _summarised(client, process)
+    _summarised(client, process)
+    call = client.compose(CALL)
+    rest = [call, client.compose(RESULT, 300, answers=call)]
+    client.append(process, NAME, rest)
+    ids = [*kept, client.compose(QUERY), *rest]
+    return lambda client, process: client.sync(process, NAME, ids)
+
+
+def _switch(client: Client, process: Process) -> Act:
+    """To a branch of a branch, which has a stored output."""
+    query, call = client.compose(QUERY), client.compose(CALL)
+    client.sync(process, NAME, [query, call, client.compose(RESULT, 300, answers=call)])
+    client.sync(process, NAME, [query, client.compose(REPLY)])
+    client.sync(process, NAME, [client.compose(QUERY)])
+    oldest = min(client.branch_ids[NAME])
+    return lambda client, process: client.switch(process, NAME, oldest)
+
+
 def _fork(client: Client, process: Process) -> Act:
     client.world.model_fault = lambda: "429"
     _turn(client, process, 0)
@@ -92,6 +113,8 @@ SCENARIOS: dict[str, Callable[[Client, Process], Act]] = {
     "phase_2": _phase_2,
     "reset": _reset,
     "rewind": _rewind,
+    "sync": _sync,
+    "switch": _switch,
     "fork": _fork,
     "delete": _delete,
     "erase": _erase,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from turnkeep.actors import messages as m
-from turnkeep.chaos import damage
+from turnkeep.chaos import damage, editing
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.client import OPTIONS, Client
 from turnkeep.chaos.disk import Call
@@ -53,6 +53,7 @@ class _Workload:
             *[self._append] * 10,
             *[self._append_again, self._commit, self._commit, self._read, self._read] * 2,
             *self._some(rare),
+            *rng.choice(([], [self._sync, self._sync, self._sync, self._switch, self._switch])),
         ]
         self.events = [self._pass_time, self._file_event, *self._some([self._jump_clock, self._stop, self._stop])]
         for name in self.names:
@@ -225,6 +226,15 @@ class _Workload:
 
     def _rewind(self, process: Process, name: str) -> None:
         self.client.rewind(process, name, self._some_id(name))
+
+    def _sync(self, process: Process, name: str) -> None:
+        ids = max(state.ids for state in self.client.references[name].states)
+        self.client.sync(process, name, editing.edited(ids, self.rng, self.client.compose))
+
+    def _switch(self, process: Process, name: str) -> None:
+        known = sorted(self.client.branch_ids[name])
+        if known:
+            self.client.switch(process, name, self.rng.choice(known))
 
     def _fork(self, process: Process, name: str) -> None:
         if not self.client.references[name].under_way:

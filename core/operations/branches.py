@@ -139,6 +139,10 @@ class Replacement:
 def _archives_that_stand(store: SessionStore, seq: int) -> int:
     """Those that end at or before `seq`. Unlike a rewind, this keeps a reset that ends there."""
     kept = archives_through(store, seq)
-    while kept < store.state.coverage.count and store.archives.meta(kept + 1).last_seq <= seq:
-        kept += 1
+    for number in range(kept + 1, store.state.coverage.count + 1):
+        meta = store.archives.meta(number)
+        if meta.last_seq > seq:
+            break
+        if meta.reset:
+            kept = number
     return kept

@@ -8,6 +8,7 @@ from turnkeep.core import requests
 from turnkeep.core.archive.states import Removed
 from turnkeep.core.commit.tool_outputs import recounted
 from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.operations.describe import info
 from turnkeep.core.operations.history import message_named, messages_after, restore
 from turnkeep.core.operations.open_session import OpenSession
@@ -66,7 +67,10 @@ def _without_later_branches(session: OpenSession, seq: int) -> Branching | None:
 
 
 def archives_through(store: SessionStore, seq: int) -> int:
-    """How many archives lie wholly at or before `seq`. A reset that ends there came after it."""
+    """How many archives lie wholly at or before `seq`. A reset that ends there came after it.
+
+    One that ends there with an unanswered call does not count either, since the result may now follow.
+    """
     if seq == 0:
         return 0
     count = store.state.coverage.count
@@ -74,7 +78,10 @@ def archives_through(store: SessionStore, seq: int) -> int:
     if number > count:
         return count
     meta = store.archives.meta(number)
-    return number if meta.last_seq == seq and not meta.reset else number - 1
+    if meta.last_seq != seq or meta.reset:
+        return number - 1
+    units = Timeline(store.contents(number).messages).units
+    return number - 1 if units and units[-1].unfinished else number
 
 
 def live_after(store: SessionStore, kept: int, seq: int) -> list[Message]:

@@ -224,6 +224,22 @@ def test_a_rewind_takes_later_branches_for_good_and_leaves_earlier_ones_whole(tm
     assert list(session.history()) == chat(3)
 
 
+def test_a_result_that_comes_to_follow_an_archived_call_is_shown_with_it(session):
+    call, result = step("c1")
+    ids = session.append([q("Go"), call, q("Never mind")]).message_ids
+    session.commit(up_to_message_id=ids[1]).wait()
+    session.sync([q("Go"), call, result])
+    assert session.context().messages == [q("Go"), call, result]
+
+
+def test_an_edit_just_after_a_reset_keeps_the_reset(session):
+    session.append(chat(1))
+    session.commit(reset_context=True)
+    session.append(q("typo"))
+    session.sync([*chat(1), q("q2")])
+    assert session.context().messages == [q("q2")]
+
+
 def test_bad_input_gets_a_typed_error_and_changes_nothing(tmp_path, store, session):
     session.append(chat(2), ids=list("abcd"))
     before = files(tmp_path)

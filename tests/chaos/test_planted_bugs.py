@@ -15,7 +15,7 @@ from turnkeep.core.context import window as context
 from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import append, commit
-from turnkeep.core.store.files import archive_store, archives, lines, log, recovery
+from turnkeep.core.store.files import archive_store, archives, branches, lines, log, recovery
 from turnkeep.core.store.files.disk import replace_file
 from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
 from turnkeep.core.store.files.session_store import FileSessionStore
@@ -97,7 +97,7 @@ def no_hint(patch):
 
 
 def forgetting_ids(patch):
-    patch.setattr(append._Batch, "_stored_digest", lambda self, id: None)
+    patch.setattr(append.Batch, "_stored_digest", lambda self, id: None)
 
 
 def keeping_half_a_batch(patch):
@@ -170,7 +170,23 @@ def overfilling_the_window(patch):
     patch.setattr(prompt, "_transcript", lambda job, room: transcript(job, room) + " and so on" * room)
 
 
+def branching_after_the_log_is_cut(patch):
+    replace_with_log = branches.BranchFiles.replace_with_log
+
+    def in_two_steps(self, files, log):
+        replace_with_log(self, {}, log)
+        replace_with_log(self, files, log)
+
+    patch.setattr(branches.BranchFiles, "replace_with_log", in_two_steps)
+
+
+def leaving_branches_where_they_were(patch):
+    patch.setattr("turnkeep.core.operations.branches.rebased", lambda branch, *change: branch)
+
+
 BUGS = [
+    (branching_after_the_log_is_cut, crashes("sync"), {"Faithful"}),
+    (leaving_branches_where_they_were, crashes("switch"), {"Faithful", "Lossless"}),
     (a_new_epoch_at_every_read, seeds, {"Stable"}),
     (refusing_every_small_budget, seeds, {"Bounded"}),
     (shortening_everything_away, seeds, {"Whole"}),

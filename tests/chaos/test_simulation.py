@@ -42,6 +42,7 @@ def test_seeds_meet_every_fault_and_operation_and_break_no_promise():
     model = {f"model_{fault}" for fault in (*MODEL_FAULTS, "never_answers")}
     assert set(passed(report).faults) == disk | model | {"clock_jump", "repeated_file_event"}
     assert set(report.operations) >= {"append", "commit", "reset", "rewind", "fork", "delete", "context", "history"}
+    assert set(report.operations) >= {"sync", "switch", "branches"}
 
 
 def test_a_seed_replays_exactly():

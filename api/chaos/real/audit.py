@@ -9,8 +9,9 @@ from itertools import groupby
 from pathlib import Path
 
 from turnkeep.actors.services import Options
+from turnkeep.chaos.editing import read_branches
 from turnkeep.chaos.real.victims import GC_STORE, STORE
-from turnkeep.chaos.real.writers import SHARED_USER, ids_in, message
+from turnkeep.chaos.real.writers import EDITED_BATCH, SHARED_USER, ids_in, message
 from turnkeep.chaos.report import Broken, Report
 from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.summary.builtin import BuiltinSummariser
@@ -34,6 +35,7 @@ class Audit:
         self._tried: set[str] = set()
         self._acknowledged: defaultdict[str, list[str]] = defaultdict(list)
         self._may_hold: dict[str, list[Json]] = {}
+        self._lines: defaultdict[str, list[list[str]]] = defaultdict(list)  # each that a user has been told of
         self._erased: set[str] = set()
         self._collectable: dict[str, list[str]] = {}
         self._collected: set[str] = set()
@@ -53,6 +55,8 @@ class Audit:
                 report.operations["append"] += 1
             case "may_hold":
                 self._may_hold[entry["user"]] = entry["states"]
+                if entry.get("done"):
+                    self._lines[entry["user"]].append(entry["states"][0]["first"])
                 report.operations.update(filter(None, [entry.get("done")]))
             case "erased":
                 self._erased.add(entry["user"])
@@ -109,6 +113,8 @@ class Audit:
             held = {name: _held(runtime.session(name, user=user, create=False), at_rest=True) for name in states[0]}
             if held not in states:
                 raise Broken("Lossless", f"{user} holds {held}, and should hold one of {states}")
+            if held["first"]:
+                _check_branches(runtime.session("first", user=user, create=False), held["first"], self._lines[user])
         for path in (self._scratch / STORE).rglob("*"):
             found = _USER.findall(bytes(path) + b"\n" + (path.read_bytes() if path.is_file() else b""))
             if left := self._erased.intersection(name.decode() for name in found):
@@ -135,6 +141,16 @@ class Audit:
             if int(batch) <= newest.get(writer, -1):
                 raise Broken("Lossless", f"{name} has batch {batch} of {writer} out of order")
             newest[writer] = int(batch)
+
+
+def _check_branches(session: Session, held: list[str], acknowledged: list[list[str]]) -> None:
+    """Each branch is a conversation that the session once held, and a sync or a switch that happened has left one."""
+    lines = [[id for id, _ in line] for line in read_branches(session)]
+    if any(line not in acknowledged for line in lines):
+        raise Broken("Faithful", f"{session!r} has the branches {lines}, and has only held {acknowledged}")
+    was_edited = any(id.split(".")[1] == str(EDITED_BATCH) for line in (held, *acknowledged) for id in line)
+    if was_edited != bool(lines):
+        raise Broken("Faithful", f"{session!r} holds {held}, with the branches {lines}")
 
 
 def _held(session: Session, *, at_rest: bool) -> list[str]:

@@ -17,6 +17,7 @@ from turnkeep.session import Session
 
 SHARED_USER = "shared"
 TOKEN_BUDGET = 2000
+EDITED_BATCH = 3  # the number of the one whose message an edit puts in
 
 RETRYABLE = (errors.Unavailable, errors.Overloaded)
 
@@ -111,6 +112,17 @@ class Writer:
         change("fork", lambda: session.fork("copy", up_to_message_id=kept[-1]), copy=kept)
         change("rewind", lambda: session.rewind(kept[-1]), first=kept)
         append(2)
+        session.commit()
+        before = held["first"]
+        edit = rng.randrange(len(before))
+        resent = [*before[:edit], *batch_ids(user, EDITED_BATCH, 1), *before[edit + 1 :]]
+        change("sync", lambda: session.sync(list(map(message, resent)), ids=resent, keep_steps=False), first=resent)
+        if ids_in(session) != resent:
+            self.broken("Faithful", f"{user} synced {resent}, and holds {ids_in(session)}")
+        if rng.random() < 0.5:
+            change("switch", lambda: session.switch(session.branches()[0].branch_id), first=before)
+            if ids_in(session) != before:
+                self.broken("Faithful", f"{user} switched to {before}, and holds {ids_in(session)}")
         session.commit()  # so that Phase 2 is in flight
         if rng.random() < 0.3:
             change("delete", session.delete, first=[])
