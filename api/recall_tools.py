@@ -4,8 +4,9 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Protocol, cast
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from turnkeep.core import results
@@ -13,7 +14,7 @@ from turnkeep.core.errors import Damaged, InvalidArgument, NotFound
 from turnkeep.core.formats import FormatName, format_named
 from turnkeep.core.formats.base import Piece, arguments_object, expect, placeholder, result_text
 from turnkeep.core.messages import tokens
-from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text
+from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text, attachments_of
 from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, Count, Request
 from turnkeep.core.values import Json, clean, own
 
@@ -58,6 +59,10 @@ class _Tool(Request):
 
     @abstractmethod
     def answer(self, session: Readable, room: int) -> str: ...
+
+    def media(self, session: Readable) -> Media | None:
+        """What the model has asked to see, if that is not text."""
+        return None
 
 
 class _ReadToolResult(_Tool):
@@ -110,13 +115,27 @@ class _SearchHistory(_Tool):
 
 
 class _ReadHistory(_Tool):
-    """Read earlier messages in full: one by message_id, those before or after an id, or else the first ones."""
+    """Read earlier messages in full: one by message_id, those before or after an id, or else the first ones.
+
+    With message_id, attachment=1 shows its first image or file.
+    """
 
     name = "read_history"
     message_id: str = ""
     before: str = ""
     after: str = ""
     offset: Count = 0
+    attachment: Count = 0
+
+    def media(self, session: Readable) -> Media | None:
+        if not self.attachment:
+            return None
+        if not self.message_id:
+            raise InvalidArgument("attachment needs message_id")
+        attachments = _attachments(session, self.message_id)
+        if self.attachment > len(attachments):
+            raise InvalidArgument(f"that message has {len(attachments)} attachments")
+        return replace(attachments[self.attachment - 1], source=None)
 
     def answer(self, session: Readable, room: int) -> str:
         given = [id for id in (self.message_id, self.before, self.after) if id]
@@ -161,7 +180,10 @@ NAMES = frozenset(_TOOLS)
 def schemas(format: str) -> list[Json]:
     """In the shape that the format's provider takes. The native format has OpenAI's."""
     speaker = format_named(format)
-    return [speaker.tool_schema(name, tool.__doc__, own(_parameters(name))) for name, tool in _TOOLS.items()]
+    return [
+        speaker.tool_schema(name, " ".join(str(tool.__doc__).split()), own(_parameters(name)))
+        for name, tool in _TOOLS.items()
+    ]
 
 
 def run(session: Readable, call: Any, format: str) -> Json | None:
@@ -171,27 +193,34 @@ def run(session: Readable, call: Any, format: str) -> Json | None:
     asked = next((part for part in parts if isinstance(part, Call) and part.name in NAMES), None)
     if asked is None:
         return None
-    text, failed = _answer(session, asked.name, arguments_object(asked.arguments))
-    return speaker.convert([Piece("tool", (Result(asked.id, text, name=asked.name, is_error=failed),))])[0]
+    result = replace(result_of(session, asked.name, arguments_object(asked.arguments)), id=asked.id)
+    return speaker.convert([Piece("tool", (result,))])[0]
 
 
 def answer(session: Readable, name: str, arguments: Json) -> str:
     """The text alone, for a framework that makes the message itself."""
-    return _answer(session, name, arguments)[0]
+    return result_text(result_of(session, name, arguments))
 
 
-def _answer(session: Readable, name: str, arguments: Json) -> tuple[str, bool]:
-    """What the model got wrong is told to the model. What is wrong with the store is raised to the host."""
-    budget = session.token_budget or session.info().token_budget or DEFAULT_TOKEN_BUDGET
+def result_of(session: Readable, name: str, arguments: Json) -> Result:
+    """The text, and any attachment that was asked for. It has no call's id.
+
+    What the model got wrong is told to the model. What is wrong with the store is raised to the host.
+    """
+    budget = session.token_budget or session.info().effective_token_budget or DEFAULT_TOKEN_BUDGET
     room = max(_LEAST_TOKENS, min(budget // _SHARE, _MOST_TOKENS))
     try:
         tool = _TOOLS[name].of({key: value for key, value in arguments.items() if value is not None})
-        return clean(tool.answer(session, room)), False
+        media = tool.media(session)
+        if media:
+            return Result("", "[The attachment that you asked for.]", name=name, attachments=(media,))
+        return Result("", clean(tool.answer(session, room)), name=name)
     except InvalidArgument as error:
         problem, advice = error.message, f"{name} takes a JSON object with {', '.join(_TOOLS[name].model_fields)}."
     except (NotFound, Damaged) as error:
         problem, advice = error.message, "Copy the id exactly, or find it with search_history."
-    return clean(_longest(lambda chars: f"Error: {problem[:chars]}. {advice}", len(problem), room)), True
+    text = _longest(lambda chars: f"Error: {problem[:chars]}. {advice}", len(problem), room)
+    return Result("", clean(text), name=name, is_error=True)
 
 
 @cache
@@ -232,6 +261,16 @@ def _listing(lines: Sequence[str], skip: int, advice: str, room: int) -> str:
 def _through(session: Readable, message_id: str, count: int) -> list[Json]:
     """This message, after as many before it as make `count`."""
     return session.page(count, through=message_id, format="native", reasoning=False).messages
+
+
+def _attachments(session: Readable, message_id: str) -> list[Media]:
+    """They are read in the format that the message was appended in, since another may not carry them all."""
+    page = session.page(1, through=message_id, format="native", reasoning=False)
+    if not page.formats:
+        raise Damaged(f"message {message_id!r:.100} can no longer be read")
+    format = cast(FormatName, page.formats[0])
+    bodies = session.page(1, through=message_id, format=format, reasoning=False).messages
+    return [media for body in bodies for media in attachments_of(format_named(format).parse(body)[1])]
 
 
 def _one_message(message: Json, offset: int, room: int, advice: str = "") -> str:

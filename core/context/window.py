@@ -46,6 +46,7 @@ from msgspec import Struct
 from turnkeep.core.archive.coverage import Base, Visible
 from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
+from turnkeep.core.context.media_cap import MediaCap
 from turnkeep.core.context.records import Record
 from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
@@ -196,6 +197,8 @@ class Window:
         self._folded = 0  # how many closed units `_cut` has taken in
         # What `_rendering` was laid out for: a cut and, if it has no tail, the number of messages.
         self._layout: tuple[Cut, int | None] | None = None
+        self._media = MediaCap()  # of the messages that are shown,
+        self._media_size = 0  # when the timeline had this many
         self._shown: Shown | None = None  # the last result,
         self._shown_size = 0  # and how many messages the timeline had then
 
@@ -208,7 +211,7 @@ class Window:
         last = len(timeline.units) - 1
         cut = self._current_cut(last)
         overflows = not fits(cut, timeline, last, self._budget)
-        if self._layout != (cut, size if overflows else None):
+        if self._layout != (cut, size if overflows else None) or self._more_media_give_way():
             self._lay_out(cut, overflows)
         rendering = self._rendering
         while self._next_unit < last:
@@ -238,7 +241,15 @@ class Window:
         """The stored messages that `read` shows, as it shows them."""
         self.read()
         units = (*self._fit.head.values(), *self._timeline.units[self._fit.start :])
-        return [message for unit in units for message in unit.messages], self._fit
+        return [message for unit in units for message in self._media.applied(unit).messages], self._fit
+
+    def _more_media_give_way(self) -> bool:
+        """Takes in the attachments appended since the last read. Returns whether earlier ones must now go."""
+        before = self._media.given_way
+        if self._format.for_provider:
+            self._media = self._media.after(self._timeline.messages[self._media_size :])
+            self._media_size = len(self._timeline.messages)
+        return self._media.given_way != before
 
     def _current_cut(self, last: int) -> Cut:
         """Folds in the units that have closed, and gives the cut once the last unit is in too."""
@@ -262,6 +273,12 @@ class Window:
         shows_all = cut.moved_at < 0 and not fitted.head and fitted.overview == self._records.overview
         if self._limit is not None and not shows_all:  # a new limit starts an epoch only if it may change what is shown
             name = _hash(name, self._limit)
+        if self._format.for_provider:
+            units = (*fitted.head.values(), *timeline.units[fitted.start :])
+            self._media = MediaCap().after(message for unit in units for message in unit.messages)
+            self._media_size = len(timeline.messages)
+        if self._media.given_way:
+            name = _hash(name, self._media.given_way)
         self._rendering = _Rendering(self._format, self._uri, name, Earlier(self._origin, pristine=self._whole))
         self._fit, self._next_unit = fitted, fitted.start
 
@@ -287,7 +304,7 @@ class Window:
 
     def _add(self, rendering: _Rendering, index: int, unit: Unit) -> None:
         """Renders a unit, and after it the checkpoint if this is its anchor."""
-        rendering.add_unit(unit, is_last=index == len(self._timeline.units) - 1)
+        rendering.add_unit(self._media.applied(unit), is_last=index == len(self._timeline.units) - 1)
         checkpoint = self._fit.checkpoint
         if index == self._records.anchor and checkpoint.text and self._base:
             rendering.tokens += checkpoint.tokens

@@ -9,13 +9,14 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from turnkeep.core.messages import tokens
+from turnkeep.core.messages.media import UNMEASURED_TOKENS, file_tokens, image_tokens
 from turnkeep.core.values import Json, Path
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 MESSAGE_TOKENS = 4
 TOOL_TOKENS = 4  # a call or a result may become a message of its own in another format
-MEDIA_TOKENS = 1000
+MEDIA_TOKENS = UNMEASURED_TOKENS
 
 
 class Text(Struct, frozen=True):
@@ -100,10 +101,25 @@ def part_tokens(part: Part) -> int:
             return tokens.count(f"{part.name} {part.arguments}") + TOOL_TOKENS
         case Result():
             return tokens.count(part.text) + TOOL_TOKENS + sum(map(part_tokens, part.attachments))
+        case Media(kind="image"):
+            return image_tokens(part.url)
+        case Media(kind="file"):
+            return file_tokens(part.url)
         case Media():
             return MEDIA_TOKENS
         case Extra():
             return tokens.count(part.text) + part.media * MEDIA_TOKENS
+
+
+def attachments_of(parts: Iterable[Part]) -> list[Media]:
+    """The images, files and sounds among `parts`, those of results included. One that is only a charge is none."""
+    found: list[Media] = []
+    for part in parts:
+        if type(part) is Media and part.source != {}:
+            found.append(part)
+        elif type(part) is Result and part.attachments:
+            found += attachments_of(part.attachments)
+    return found
 
 
 def with_hidden_tokens(parts: tuple[Part, ...], hidden_tokens: int) -> tuple[Part, ...]:

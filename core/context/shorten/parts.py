@@ -125,6 +125,8 @@ class _PartShortener:
                     parts.append(shorter)
             if tuple(parts) != message.parts:
                 message = replace(message, tokens=message_tokens(parts), shortened=True).with_parts(tuple(parts))
+            else:  # what it was charged when it was stored may be more than its share was worked out from
+                message = replace(message, tokens=message_tokens(parts)).with_parts(message.parts)
             short.add(message, is_query=False)
         return short
 
