@@ -40,7 +40,7 @@ def image_size(url: str) -> tuple[int, int] | None:
     header = _decoded(url[:_HEADER_CHARS])
     if not header.startswith(_IMAGE_STARTS):
         return None
-    import imagesize
+    import imagesize  # type: ignore[import-untyped]
 
     width, height = imagesize.get(io.BytesIO(header), exif_rotation=False)
     return (width, height) if width > 0 and height > 0 else None
