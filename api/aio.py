@@ -93,6 +93,8 @@ class AsyncSession:
     search = _twin(Session.search)
     run_tool = _twin(Session.run_tool)
     rewind = _twin(Session.rewind)
+    remove = _twin(Session.remove)
+    redact = _twin(Session.redact)
     unpin = _twin(Session.unpin)
     delete = _twin(Session.delete)
 
@@ -172,6 +174,7 @@ class AsyncSessions:
     task = _twin(Sessions.task)
     tasks = _twin(Sessions.tasks)
     search = _twin(Sessions.search)
+    redact = _twin(Sessions.redact)
     erase_user = _twin(Sessions.erase_user)
 
 

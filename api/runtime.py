@@ -113,6 +113,10 @@ class Sessions:
         request = requests.Search.of({"q": q, "limit": limit, "kinds": kinds})
         return self.backend.ask_user(self._owner(account, user), request)
 
+    def redact(self, text: str, *, user: str | None = None, account: str | None = None) -> results.Redacted:
+        """Replaces `text` by a mask in all of one user's sessions, for good. If it fails, repeat it."""
+        return self.backend.ask_user(self._owner(account, user), requests.RedactForUser.of({"text": text}))
+
     def erase_user(self, user: str, *, account: str | None = None) -> results.Erased:
         """Removes every byte that belongs to `user`, and says how many sessions and messages that was."""
         if user is None:

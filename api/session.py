@@ -334,6 +334,14 @@ class Session:
             requests.Rewind(up_to_message_id=expect_string("up_to_message_id", up_to_message_id, optional=True))
         )
 
+    def remove(self, message_id: str) -> results.Removal:
+        """Takes a message out of the conversation, with the results of its calls. They are kept on a branch."""
+        return self._ask(requests.Remove.of({"message_id": message_id}), may_create=False)
+
+    def redact(self, text: str) -> results.Redacted:
+        """Replaces `text` by a mask in all that this session has stored, for good. Forks are sessions of their own."""
+        return self._ask(requests.Redact.of({"text": text}), may_create=False)
+
     def unpin(self, name: str) -> results.Unpinned:
         """Takes what is pinned under `name` out of the context. It stays in the history."""
         return self._ask(requests.Unpin.of({"name": name}))

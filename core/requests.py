@@ -210,6 +210,28 @@ class Unpin(Request, Ask[results.Unpinned]):
     name: Annotated[str, Field(min_length=1, max_length=256, description="As it was given in `pinned`.")]
 
 
+class Remove(Request, Ask[results.Removal]):
+    message_id: str
+
+
+class _Redaction(Request):
+    text: str = Field(max_length=10_000, repr=False, description="Matched exactly, and as JSON escapes it.")
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.text.strip():
+            raise ValueError("text: it is blank; give the text to redact")
+        return self
+
+
+class Redact(_Redaction, Ask[results.Redacted]):
+    pass
+
+
+class RedactForUser(_Redaction, UserAsk[results.Redacted]):
+    pass
+
+
 class Fork(Request, Ask[None]):
     session_id: str = Field(description="The copy's.")
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")

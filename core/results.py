@@ -170,6 +170,20 @@ class Erased(Owner):
     messages: int
 
 
+class Removal(Reply):
+    """The messages that left the conversation, and the branch that has it as it was."""
+
+    message_ids: list[str]
+    branch_id: str | None
+
+
+class Redacted(Reply):
+    """The sessions that held the text anywhere, and how many of their messages did."""
+
+    session_ids: list[str]
+    messages: int
+
+
 class Unpinned(Reply):
     """`message_ids` is empty if nothing was pinned under that name."""
 

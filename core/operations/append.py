@@ -20,6 +20,7 @@ from turnkeep.core.operations.describe import pending_tokens
 from turnkeep.core.operations.history import last_message_id, restore
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.reconcile import leave_idle_hint
+from turnkeep.core.redaction.fingerprints import REDACTED
 from turnkeep.core.results import Appended
 from turnkeep.core.store.snapshot import Output
 
@@ -116,6 +117,7 @@ class Batch:
         self.state = session.state
         self.receipt: str | None = None  # that came with the drafts being added
         self.follows_other_rules = False  # they open the conversation, but its system messages did not come with them
+        self.recogniser = session.recogniser() if session.state.meta.redactions else None
         self.now = session.clock.now()
         self.had_query = session.state.had_query
         self.head = session.state.head  # the seq that these messages follow
@@ -138,7 +140,7 @@ class Batch:
             known = new.get(draft.id) or self.digests.get(draft.id) or self._stored_digest(draft.id)
             if known is None:
                 new[draft.id] = draft.digest
-            elif known != draft.digest:
+            elif known not in (draft.digest, REDACTED):
                 problem = f"messages[{index}]: id {draft.id!r} is taken by a message with other content"
                 return Conflict(problem, index=index, id=draft.id)
         if expect_last is not None:
@@ -171,6 +173,8 @@ class Batch:
 
     def add(self, draft: Draft) -> str:
         """Returns the new message's id."""
+        if self.recogniser:
+            draft = self.recogniser.draft(draft)
         state, parts, fields = self.state, draft.parts, draft.fields
         seq = self.head + len(self.messages) + 1
         id = draft.id or f"{self.id_prefix}{seq:x}"

@@ -123,6 +123,8 @@ class Replacement:
         staying = {message.serial for message in new if message.serial}
         incarnation = session.clock.nonce()
         departure = Departure(old=meta.incarnation, new=incarnation, seq=seq)
+        # What was unpinned stays so, even if the conversation is now shorter than it was then.
+        meta = replace(meta, unpins=tuple((id, min(at, seq)) for id, at in meta.unpins))
         branching = Branching(
             meta=replace(meta, incarnation=incarnation, last_serial=self._last_serial, departure=departure),
             messages=new,

@@ -31,16 +31,18 @@ Cause = Literal["host", "size", "idle"]  # who or what asked for a commit
 _MOST_CHARS_PER_TOKEN = 64
 
 
-def commit(session: OpenSession, request: Commit, cause: Cause = "host") -> Committed:
+def commit(session: OpenSession, request: Commit, cause: Cause = "host", *, boundary: int | None = None) -> Committed:
+    """With a `boundary`, it archives that many units, whatever the request would choose."""
     store, state = session.store, session.state
-    plan = _plan(session, request, cause)  # first, so that a request that is refused changes nothing
+    # First, so that a request that is refused changes nothing.
+    plan = _plan(session, request, cause) if boundary is None else Plan(boundary)
     store.repair()
-    if plan and _store_outputs_aside(session):
+    if plan and boundary is None and _store_outputs_aside(session):
         plan = _plan(session, request, cause)
     chunks = _chunks(session, request, plan) if plan else []
 
     meta = state.meta
-    if not request.has_boundary and not request.reset_context:
+    if boundary is None and not request.has_boundary and not request.reset_context:
         meta = replace(meta, retention=request.retention().model_dump(exclude_none=True))
     working_memory = _keeps_working_memory(state, request)
     result = Committed(

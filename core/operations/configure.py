@@ -26,6 +26,8 @@ def open_session(session: OpenSession, request: requests.Open) -> SessionInfo:
 def _configure(session: OpenSession, config: SessionConfig) -> None:
     store, state = session.store, session.state
     fields = to_store(config, state.meta.config)
+    for name in fields.keys() & {"title", "metadata"}:  # an old handle may still have what was redacted
+        fields[name] = session.recogniser().data(fields[name])
     if fields == state.meta.config:
         return
     store.repair()

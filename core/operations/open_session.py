@@ -6,6 +6,7 @@ from typing import Protocol
 from turnkeep.core.archive.states import Event
 from turnkeep.core.context.reader import ContextReader
 from turnkeep.core.keys import SessionKey
+from turnkeep.core.redaction.fingerprints import Recogniser
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.sync.aligner import Aligner
 
@@ -43,5 +44,17 @@ class OpenSession:
         self.effects = effects
         self.contexts = ContextReader(store)
         self.aligner = Aligner()
+        self._recogniser = Recogniser()
         self.is_new = False  # the request in hand has made it
         self.warned_of_size = False  # that what must stay live is over the auto commit threshold
+
+    def recogniser(self) -> Recogniser:
+        """Masks what has been redacted, by any process, in what a host sends."""
+        if self._recogniser.redactions != self.state.meta.redactions:
+            self._recogniser = Recogniser(self.state.meta.redactions)
+        return self._recogniser
+
+    def forget_texts(self) -> None:
+        """Drops all that is remembered here of the messages."""
+        self.contexts = ContextReader(self.store)
+        self.aligner = Aligner()

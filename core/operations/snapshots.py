@@ -45,6 +45,7 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
         created_at=session.clock.now(),
         config=state.meta.config,
         scales=state.meta.scales,
+        redactions=state.meta.redactions,
         unpins=tuple((id, at) for id, at in state.meta.unpins if at <= seq),
         archives=kept,
         archived=store.archives.meta(kept).last_seq,

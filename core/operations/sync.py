@@ -71,7 +71,7 @@ def sync(session: OpenSession, request: requests.Sync) -> Synced:
 
 def _align(session: OpenSession, request: requests.Compare | requests.Sync) -> _Aligned:
     aligner = session.aligner
-    aligner.take(request.messages, request.format)
+    aligner.take(request.messages, request.format, session.recogniser())
     after = 0 if request.after is None else message_named(session.store, request.after).seq
     line = _line_after(session, after)
     start = line.position_after(after)

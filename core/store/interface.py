@@ -174,6 +174,12 @@ class SessionStore(Protocol):
     def drop_derived(self) -> None:
         """Removes what the store has worked out from the messages for its own use."""
 
+    def replace(self, version: int, snapshot: Snapshot) -> None:
+        """Swaps the whole session for a copy with another incarnation. No byte of the old stays, nor of its index."""
+
+    def drop_leftovers(self) -> None:
+        """Removes what writes that were cut short have left, which no read shows."""
+
     def fork(self, session_id: str, snapshot: Snapshot) -> None:
         """As `Store.load`, for the same user. It never brings back one who has been erased meanwhile."""
 

@@ -32,6 +32,14 @@ class Branch(Persistent, frozen=True):
     at: float  # when it was set aside
 
 
+class Redaction(Persistent, frozen=True):
+    """What a redacted text is known again by. See `core.redaction.fingerprints`."""
+
+    salt: str
+    hashes: tuple[str, ...]
+    places: tuple[tuple[int, int, int, int], ...]  # a string's length, the text's start and end, and a shape
+
+
 class SessionMeta(Persistent, frozen=True):
     """What is stored about a session as a whole. An append never changes it."""
 
@@ -53,6 +61,7 @@ class SessionMeta(Persistent, frozen=True):
     forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
     served: dict[str, str] = {}  # by format, the prefix of the last context that was read  # noqa: RUF012
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
+    redactions: tuple[Redaction, ...] = ()  # oldest first
     unpins: tuple[tuple[str, int], ...] = ()  # the id of each message that was unpinned, and the head at the time
 
 

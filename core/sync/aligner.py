@@ -15,6 +15,7 @@ from typing import Any
 
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.messages.message import Message
+from turnkeep.core.redaction.fingerprints import Recogniser
 from turnkeep.core.sync.align import Match, extend
 from turnkeep.core.sync.normal_form import Form, form_of
 from turnkeep.core.values import own
@@ -29,16 +30,20 @@ class SentList:
     def __init__(self) -> None:
         self.forms: list[Form] = []
         self._format = ""
+        self._recogniser: Recogniser | None = None
         self._copies: list[Any] = []
 
-    def update(self, messages: Sequence[Any], format: str) -> int:
+    def update(self, messages: Sequence[Any], format: str, recogniser: Recogniser) -> int:
         """Returns how many messages at its start are as they were. Raises InvalidArgument for a bad one."""
-        same = self._unchanged(messages) if format == self._format else 0
+        same = self._unchanged(messages) if (format, recogniser) == (self._format, self._recogniser) else 0
         changed = messages[same:]
         drafts = drafts_of(changed, format, first_index=same)
+        if recogniser.redactions:
+            drafts = [recogniser.draft(draft) for draft in drafts]
         self.forms[same:] = [form_of(draft.role, draft.parts, draft.body) for draft in drafts]
         self._copies[same:] = map(_private_copy, changed)
         self._format = format
+        self._recogniser = recogniser
         return same
 
     def _unchanged(self, messages: Sequence[Any]) -> int:
@@ -101,8 +106,8 @@ class Aligner:
         self.line = StoredLine()
         self._matches: dict[tuple[int, int, bool], tuple[Match, list[str]]] = {}
 
-    def take(self, messages: Sequence[Any], format: str) -> None:
-        same = self.sent.update(messages, format)
+    def take(self, messages: Sequence[Any], format: str, recogniser: Recogniser) -> None:
+        same = self.sent.update(messages, format, recogniser)
         self._matches = {start: known for start, known in self._matches.items() if known[0].sent <= same}
 
     def forget_matches(self) -> None:

@@ -19,7 +19,7 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.disk import Disk, File, Machine, replace_file, write_file
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
-from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, LOG, MEMORIES, META, OVERVIEW, REASONING
+from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, INCOMING, LOG, MEMORIES, META, OVERVIEW, REASONING
 from turnkeep.core.store.files.lines import document, documents
 from turnkeep.core.store.files.meta import read_meta
 from turnkeep.core.store.files.reader import FolderReader
@@ -67,7 +67,7 @@ class FileArchiveStore:
     @contextmanager
     def steady(self) -> Iterator[None]:
         with session_errors(self), locks.hold_folder(self._machine, self.folder, wait=False) as locked:
-            if not locked:
+            if not locked or self.disk.stamp(f"{self.folder}/{INCOMING}"):  # a crash has left a swap half done
                 raise Busy(_UNSTEADY_SECONDS)
             yield
 

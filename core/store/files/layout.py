@@ -14,6 +14,7 @@ TRASH = "trash"
 
 HISTORY = "history"
 OUTPUTS = "tool-results"
+INCOMING = ".incoming"
 DAMAGED = "damaged"
 LOG = "messages.jsonl"
 META = ".meta.json"

@@ -26,7 +26,7 @@ def load_snapshot(root: Root, key: SessionKey, snapshot: Snapshot, *, may_make_u
     if disk.stamp(target):
         raise taken
     with root.trash.scratch() as folder:
-        _write(root.machine, folder, snapshot)
+        write_session(root.machine, folder, snapshot)
         if may_make_user:
             root.make_sessions_folder(key.owner)
         with ExitStack() as hints:
@@ -42,7 +42,7 @@ def load_snapshot(root: Root, key: SessionKey, snapshot: Snapshot, *, may_make_u
         disk.sync_dir(os.path.dirname(folder))
 
 
-def _write(machine: Machine, folder: str, snapshot: Snapshot) -> None:
+def write_session(machine: Machine, folder: str, snapshot: Snapshot) -> None:
     disk = machine.disk
     history = f"{folder}/{HISTORY}"
     disk.make_dir(history)

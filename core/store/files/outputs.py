@@ -55,6 +55,10 @@ class Outputs:
         Outputs._last_read = (self, meta.sha256, text)
         return text
 
+    @staticmethod
+    def forget_last_read() -> None:
+        Outputs._last_read = None
+
     def as_stored(self, id: str) -> Output:
         return Output(id, read_document(self._read(id, _META), OutputMeta), self._read(id, _TEXT))
 

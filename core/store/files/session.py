@@ -33,10 +33,11 @@ from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import SessionConfig
+from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Machine, ensure_dir, read_optional, write_file
 from turnkeep.core.store.files.errors import reports_session_errors
-from turnkeep.core.store.files.layout import DAMAGED, LOG, META, session_dir
+from turnkeep.core.store.files.layout import DAMAGED, INCOMING, LOG, META, session_dir
 from turnkeep.core.store.files.listing import tell_listers
 from turnkeep.core.store.files.log import Log
 from turnkeep.core.store.files.lookup import Lookup
@@ -44,6 +45,7 @@ from turnkeep.core.store.files.meta import read_meta, write_meta
 from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.reader import lost_meta
 from turnkeep.core.store.files.recovery import Scan, gaps_in
+from turnkeep.core.store.files.replacing import finish_swap
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_lock import SessionLock
 from turnkeep.core.store.records import Contents, SessionMeta
@@ -239,6 +241,10 @@ class SessionFolder:
         """Reads everything. Returns whether there was nothing, and the session was made."""
         state = self.state
         self._is_loaded = False
+        if self.disk.stamp(f"{self.folder}/{INCOMING}"):
+            with locks.hold_folder(self.root.machine, self.folder, wait=True):
+                self._announce()
+                finish_swap(self.root.machine, self.folder, self.root.trash.folder)
         self.archives = Archives(self.root.machine, self.folder)
         self.outputs = Outputs(self.disk, self.folder)
         self._lookup = Lookup(self.disk, self.folder, self.archives, self.report)

@@ -13,12 +13,15 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files import ids, locks
 from turnkeep.core.store.files.archive_store import STAGING
 from turnkeep.core.store.files.branches import BranchFiles
+from turnkeep.core.store.files.disk import names_in
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
 from turnkeep.core.store.files.index import IndexFile
-from turnkeep.core.store.files.layout import user_dir
+from turnkeep.core.store.files.layout import INCOMING, user_dir
 from turnkeep.core.store.files.lines import documents
-from turnkeep.core.store.files.loading import load_snapshot
+from turnkeep.core.store.files.loading import load_snapshot, write_session
+from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.reader import FolderReader
+from turnkeep.core.store.files.replacing import finish_swap
 from turnkeep.core.store.files.session import SessionFolder, set_aside, still_live, without_batches
 from turnkeep.core.store.records import Branch, Hint, HintKind, SessionMeta
 from turnkeep.core.store.snapshot import Branching, Output, Snapshot
@@ -86,6 +89,31 @@ class FileSessionStore(SessionFolder):
     def drop_derived(self) -> None:
         self._announce()
         self.disk.remove(f"{self.folder}/{ids.FILE}")
+
+    @reports_session_errors
+    def replace(self, version: int, snapshot: Snapshot) -> None:
+        """`replacing` has the steps."""
+        self._check(version)
+        machine, trash = self.root.machine, self.root.trash
+        with trash.scratch() as copy:
+            write_session(machine, copy, snapshot)
+            self.leave_hint("work")  # so that a swap which a crash cuts short is finished with nobody asking
+            with locks.hold_folder(machine, self.folder, wait=True):
+                self._write_meta(replace(self.state.meta, incarnation=self.clock.nonce()))
+                self.disk.rename(copy, f"{self.folder}/{INCOMING}")
+                finish_swap(machine, self.folder, trash.folder)
+        self.reload()
+
+    @reports_session_errors
+    def drop_leftovers(self) -> None:
+        Outputs.forget_last_read()
+        self._branch_files().settle()
+        drafts = [name for name in names_in(self.disk, self.folder) if name.endswith(".tmp")]
+        for name in (*drafts, STAGING):
+            self.disk.remove(f"{self.folder}/{name}")
+        self.disk.sync_dir(self.archives.folder)
+        self.disk.sync_dir(self.folder)
+        self.root.trash.empty()
 
     @reports_session_errors
     def fork(self, session_id: str, snapshot: Snapshot) -> None:

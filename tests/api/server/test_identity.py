@@ -122,7 +122,13 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         "task_id": result(http.post(f"{path}/commit", headers=ADA))["task_id"],
         "tool_result_id": result(http.get(f"{path}/tool-results", headers=ADA))["tool_results"][0]["tool_result_id"],
     }
-    bodies = {"unpin": {"name": "todo"}, "rewind": {"up_to_message_id": None}, "open_session": {"create": "never"}}
+    bodies = {
+        "remove": {"message_id": "m"},
+        "redact": {"text": "heron"},
+        "unpin": {"name": "todo"},
+        "rewind": {"up_to_message_id": None},
+        "open_session": {"create": "never"},
+    }
     for route in api_endpoints():
         name = route.name
         if ids.keys() & set(route.parameters) and not name.startswith("append"):

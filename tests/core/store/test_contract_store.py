@@ -221,3 +221,26 @@ def test_recent_sessions_follow_what_another_process_writes(store, other):
     assert (first.id, first.active_at, first.head) == ("a", 4e9, 1)
     assert store.listed(keys[0]) == first
     assert store.listed(KEY._replace(id="none")) is None
+
+
+def test_a_replaced_session_is_the_snapshot_for_every_process(store, other):
+    with closing(store.session(KEY)) as session, closing(other.session(KEY)) as watcher:
+        session.begin(SessionConfig())
+        old, output = with_output(1)
+        session.append(session.state.version, [old], [output])
+        session.end()
+        watcher.begin()
+        watcher.end()
+
+        session.begin()
+        snapshot = Snapshot(replace(session.state.meta, incarnation="another"), [message(1), message(2)])
+        with pytest.raises(Stale):
+            session.replace(session.state.version - 1, snapshot)
+        session.replace(session.state.version, snapshot)
+        session.drop_leftovers()
+        session.end()
+        for one in (session, watcher):
+            one.begin()
+            assert (one.state.meta.incarnation, one.state.live.messages) == ("another", snapshot.live)
+            assert one.outputs.ids() == []
+            one.end()

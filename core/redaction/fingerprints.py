@@ -1,0 +1,129 @@
+"""Knowing a redacted text when an old message comes again, without keeping the text.
+
+A host that resends its list, or retries an append, still has the old message. It must be masked in just the way that
+the stored one was, or it would look like an edit, and bring the text back. So each redaction leaves a record:
+
+- *Places*: for each string that held the text, its length, where the text lay, and the shape of the rest. A string that
+  fits a place gives one candidate to test. Nearly none does, so most messages cost a look-up for each of their strings.
+- *Hashes* of the text, one for each way in which it was escaped. They are salted, and made by scrypt.
+
+Whoever has the record can test a guess, as with any means of knowing the text again, and each guess costs an scrypt.
+The shape leaves out which letters and digits there were, so it gives no quicker test of another text redacted later.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from turnkeep.core.formats import FORMATS
+from turnkeep.core.messages.drafts import Draft
+from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.parts import Part, Reasoning
+from turnkeep.core.redaction.masker import Masker, strings_in
+from turnkeep.core.store.records import Redaction
+
+# Stands for a masked message's digest, and for the prefix of signed reasoning. A digest would test guesses quickly.
+REDACTED = "redacted"
+
+_WORD_CHARACTER = re.compile(r"\w")
+_MAX_VERDICTS = 10_000
+
+
+class Fingerprinter:
+    """Makes the record of one redaction, from the values that held the text."""
+
+    def __init__(self, masker: Masker, salt: str) -> None:
+        self._masker = masker
+        self._salt = salt
+        self._forms: set[str] = set()
+        self._places: set[tuple[int, int, int, int]] = set()
+
+    def note(self, value: Any) -> None:
+        for string in strings_in(value):
+            for variant in {string, string.strip()}:
+                found = self._masker.pattern.search(variant)
+                if found:
+                    self._forms.add(found[0])
+                    self._places.add((len(variant), *found.span(), _shape(variant, *found.span())))
+
+    def records(self) -> tuple[Redaction, ...]:
+        """One, or none if nothing held the text."""
+        if not self._forms:
+            return ()
+        hashes = sorted(_hash(form, self._salt) for form in self._forms)
+        return (Redaction(self._salt, tuple(hashes), tuple(sorted(self._places))),)
+
+
+class Recogniser:
+    """Masks, in what a host sends, the texts that a session has had redacted."""
+
+    def __init__(self, redactions: Sequence[Redaction] = ()) -> None:
+        self.redactions = redactions
+        self._tests = [_Test(redaction) for redaction in redactions]
+
+    def draft(self, draft: Draft) -> Draft:
+        body = self._masked(draft.body, Masker.body)
+        if body == draft.body:
+            return draft
+        parts = FORMATS[draft.format].parse(body)[1]
+        if signed_texts(parts) != signed_texts(draft.parts):
+            bare = Message(0, "", draft.role, draft.format, body, 0, 0).without_reasoning()
+            body, parts = bare.body, bare.parts
+        return replace(draft, body=body, parts=parts, digest=REDACTED)
+
+    def data(self, value: Any) -> Any:
+        return self._masked(value, Masker.data)
+
+    def _masked(self, value: Any, mask: Callable[[Masker, Any], Any]) -> Any:
+        for test in self._tests:  # in order, since each was recorded on what the earlier ones had left
+            for text in sorted(test.texts_in(value), key=lambda text: (len(text), text)):
+                value = mask(Masker(text), value)
+        return value
+
+
+class _Test:
+    """One redaction's record, ready for use."""
+
+    def __init__(self, redaction: Redaction) -> None:
+        self._redaction = redaction
+        self._verdicts: dict[bytes, bool] = {}  # by a quick hash of each candidate that has been tested
+        self._places: dict[int, list[list[int]]] = defaultdict(list)
+        for length, *place in redaction.places:
+            self._places[length].append(place)
+
+    def texts_in(self, value: Any) -> set[str]:
+        texts = set()
+        for string in strings_in(value):
+            for variant in (string, string.strip()):
+                for start, stop, shape in self._places.get(len(variant), ()):
+                    if shape == _shape(variant, start, stop) and self._is_the_text(variant[start:stop]):
+                        texts.add(variant[start:stop])
+        return texts
+
+    def _is_the_text(self, candidate: str) -> bool:
+        key = hashlib.blake2b(candidate.encode(errors="surrogatepass"), digest_size=16).digest()
+        if key not in self._verdicts:
+            if len(self._verdicts) == _MAX_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[key] = _hash(candidate, self._redaction.salt) in self._redaction.hashes
+        return self._verdicts[key]
+
+
+def signed_texts(parts: Sequence[Part]) -> list[str]:
+    """The reasoning that a provider takes back only unchanged."""
+    return [part.text for part in parts if type(part) is Reasoning and part.signed]
+
+
+def _shape(string: str, start: int, stop: int) -> int:
+    """Of what lies near the text: where its words begin and end, and its punctuation."""
+    around = string[max(0, start - 200) : start] + string[stop : stop + 200]
+    return crc32(_WORD_CHARACTER.sub("x", around).encode(errors="surrogatepass")) & 0xFFFF
+
+
+def _hash(text: str, salt: str) -> str:
+    return hashlib.scrypt(text.encode(errors="surrogatepass"), salt=salt.encode(), n=2**12, r=8, p=1, dklen=16).hex()
