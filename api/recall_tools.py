@@ -194,6 +194,9 @@ def run(session: Readable, call: Any, format: str) -> Json | None:
     if asked is None:
         return None
     result = replace(result_of(session, asked.name, arguments_object(asked.arguments)), id=asked.id)
+    if result.attachments:  # as blocks of this format, which is how even a chat message can hold them
+        [shown] = speaker.convert([Piece("user", result.attachments)])
+        result = replace(result, attachments=tuple(attachments_of(speaker.parse(shown)[1])) or result.attachments)
     return speaker.convert([Piece("tool", (result,))])[0]
 
 

@@ -30,6 +30,7 @@ from turnkeep.core.formats.base import (
     result_text,
     role_of,
 )
+from turnkeep.core.formats.tool_media import with_media_after_results
 from turnkeep.core.messages.parts import Call, Extra, Media, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, removed, replaced, to_text
 
@@ -97,6 +98,9 @@ class OpenAIChat(Format):
         return role, content_parts(content, ("content",), _block)
 
     def render(self, pieces: Sequence[Piece]) -> list[Json]:
+        return with_media_after_results(self.convert(pieces))
+
+    def convert(self, pieces: Sequence[Piece]) -> list[Json]:
         messages: list[Json] = []
         for piece in pieces:
             for message in _build(piece):

@@ -160,7 +160,8 @@ class Batch:
             if draft.id is None or new.pop(draft.id, None):
                 ids.append(self.add(draft))
                 if draft.usage:
-                    self.scale = take_usage(self.session, self.messages, draft.usage, context) or self.scale
+                    learns = draft is drafts[-1] or not any(other.usage for other in drafts if other is not draft)
+                    self.scale = take_usage(self.session, self.messages, draft.usage, context, learns) or self.scale
             else:
                 ids.append(draft.id)
         return _Receipt(ids, len(self.messages) - before)

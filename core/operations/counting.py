@@ -33,8 +33,13 @@ _UNSTATED_REPLY_TOKENS = 4096
 _KEPT_WITH_FIGURES, _KEPT_WITH_USAGE, _KEPT_BLIND = 0.95, 0.75, 0.55
 
 
-def take_usage(session: OpenSession, new: list[Message], usage: Figures, receipt: str | None) -> Scale | None:
-    """Puts `usage` on the last of `new`, the messages about to be stored. Returns the Scale to save, if it changes."""
+def take_usage(
+    session: OpenSession, new: list[Message], usage: Figures, receipt: str | None, learns: bool
+) -> Scale | None:
+    """Puts `usage` on the last of `new`, the messages about to be stored. Returns the Scale to save, if it changes.
+
+    `learns` is false for an earlier reply in a batch, which is history that was made from none of these contexts.
+    """
     state = session.state
     messages = [*state.live.messages[-_RECENT_MESSAGES:], *new[-_RECENT_MESSAGES:]]
     earlier = messages[:-1]
@@ -46,7 +51,7 @@ def take_usage(session: OpenSession, new: list[Message], usage: Figures, receipt
             return None
 
     reply = [messages[-1], *takewhile(lambda m: m.role == "assistant" and not m.usage, reversed(earlier))]
-    answered = _answered(session, messages[: -len(reply)], receipt, messages[-1].format)
+    answered = _answered(session, messages[: -len(reply)], receipt, messages[-1].format) if learns else None
     if answered:
         budget, model = answered.budget, answered.model
     else:
@@ -66,7 +71,7 @@ def take_usage(session: OpenSession, new: list[Message], usage: Figures, receipt
             if scale.sample and is_inflated and len(last) == _DOUBTS_TO_FORGET - 1 and not set(last) & set(believed):
                 after = replace(scale, rate=max(scale.rate, family_margin(scale.model)), overhead=0)
     new[-1] = _with_usage(new[-1], usage)
-    if "doubted_tokens" not in usage:
+    if "doubted_tokens" not in usage and usage.get("requests", 1) == 1:
         _charge_hidden_reasoning(new, reply, usage, after.rate, budget)
     return None if after == scale else after
 

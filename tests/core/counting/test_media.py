@@ -112,7 +112,7 @@ def test_one_message_keeps_as_many_as_it_may(runtime):
     assert [block["type"] for block in session.context().messages[0]["content"]] == ["text"] * 10 + ["image"] * 50
 
 
-@pytest.mark.parametrize("format", ["anthropic", "responses"])
+@pytest.mark.parametrize("format", ["anthropic", "responses", "openai"])
 def test_the_agent_gets_an_archived_attachment_back(runtime, format):
     session = runtime.session("s", format=format)
     pictures = {"role": "user", "content": [image(png(9, 9)), image(png(7, 7))]}
@@ -123,7 +123,15 @@ def test_the_agent_gets_an_archived_attachment_back(runtime, format):
         call = {"type": "tool_use", "id": "c", "name": "read_history", "input": arguments}
         if format == "responses":
             call = {"type": "function_call", "call_id": "c", "name": "read_history", "arguments": json.dumps(arguments)}
-        return json.dumps(session.run_tool(call))
+        reply = {"role": "assistant", "content": [call]} if format == "anthropic" else call
+        if format == "openai":
+            function = {"name": "read_history", "arguments": json.dumps(arguments)}
+            call = {"id": "c", "type": "function", "function": function}
+            reply = {"role": "assistant", "tool_calls": [call]}
+        session.append([reply, session.run_tool(call)])
+        messages = session.context().messages
+        assert not any("image_url" in json.dumps(message) for message in messages if message.get("role") == "tool")
+        return json.dumps(messages[-1])
 
     assert encoded(png(7, 7)) in ask(message_id="m", attachment=2)
     assert "has 2 attachments" in ask(message_id="m", attachment=3)

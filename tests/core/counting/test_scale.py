@@ -215,3 +215,10 @@ def test_deferred_tools_cost_nothing_until_they_are_loaded(runtime):
     call = {"type": "tool_use", "id": "c", "name": "find", "input": {}}
     session.append([{"role": "assistant", "content": [call]}, {"role": "user", "content": [found]}])
     assert 300 < session.context(tools=tools).estimated_tokens - session.context().estimated_tokens < 400
+
+
+def test_imported_history_counts_in_the_totals_and_teaches_nothing(runtime):
+    session = uncommitted(runtime)
+    session.append(LONG[:4], usage=[None, {"prompt_tokens": 5000}, None, {"prompt_tokens": 5300}])
+    assert session.info().usage.input_tokens == 10_300
+    assert session.context().estimated_tokens < 1000
