@@ -109,14 +109,16 @@ class Anthropic(Format):
         sides: list[tuple[str, list[Piece]]] = []
         for piece in pieces:
             role = "user" if piece.role == "tool" else piece.role
-            if not sides or sides[-1][0] != role or self._resumes(sides[-1][1][-1], piece):
+            if not sides or sides[-1][0] != role or self._resumes(sides[-1][1], piece):
                 sides.append((role, []))
             sides[-1][1].append(piece)
         return list(filter(None, (_build(role, side) for role, side in sides)))
 
-    def _resumes(self, earlier: Piece, later: Piece) -> bool:
+    def _resumes(self, earlier: list[Piece], later: Piece) -> bool:
         """Whether `later` is a reply of its own, which takes up a hosted call that paused."""
-        if not later.parts or self.same_reply(earlier.body or {}, later.body or {}):
+        if not later.parts or self.same_reply(earlier[-1].body or {}, later.body or {}):
+            return False
+        if any(type(part) is Call for piece in earlier for part in piece.parts):  # their results must come next
             return False
         return bool(self.link(later.parts[0].source or {}).ends)
 

@@ -150,9 +150,15 @@ class Responses(Format):
         return super().sendable(body)
 
     def merge(self, earlier: Json, later: Json) -> Json | None:
-        if not all(item.get("role") == "user" and "content" in item for item in (earlier, later)):
+        role = later.get("role")
+        if earlier.get("role") != role or "content" not in earlier or "content" not in later:
             return None
-        return {"role": "user", "content": joined_content(earlier["content"], later["content"], "input_text")}
+        if role == "user":
+            return {"role": role, "content": joined_content(earlier["content"], later["content"], "input_text")}
+        # A reply in any other shape may be tied to reasoning.
+        if role == "assistant" and all(len(item) == 2 and type(item["content"]) is str for item in (earlier, later)):
+            return {"role": role, "content": joined_content(earlier["content"], later["content"], "") or ""}
+        return None
 
     def link(self, block: Json) -> Link:
         if block.get("type") == "program":

@@ -1,4 +1,7 @@
-"""Seeded, untidy conversations in each format: missing, late and repeated results, blank text, odd ids and media."""
+"""Seeded, untidy conversations in each format: missing, late and repeated results, blank text, odd ids and media.
+
+They also have names and arguments that a model botched, fields that no request takes, and hosted and async calls.
+"""
 
 import json
 
@@ -36,6 +39,14 @@ def argument_text(rng):
     return rng.choice([json.dumps(arguments(rng)), json.dumps(arguments(rng), ensure_ascii=False), words(rng), "[1]"])
 
 
+def name(rng):
+    return rng.choices(["read", "browser.tabs.open", "read<|channel|>json"], [8, 1, 1])[0]
+
+
+def bookkeeping(rng):
+    return {"timestamp": 1767225600, "metadata": {"trace": "t1"}} if rng.random() < 0.2 else {}
+
+
 def some(rng, *options):
     return [option for option in options if rng.random() < 0.5]
 
@@ -48,13 +59,13 @@ class OpenAI:
 
     def reply(self, rng, ids):
         calls = [
-            {"id": id, "type": "function", "function": {"name": "read", "arguments": argument_text(rng)}}
+            {"id": id, "type": "function", "function": {"name": name(rng), "arguments": argument_text(rng)}}
             if rng.random() < 0.8
             else {"id": id, "type": "custom", "custom": {"name": "patch", "input": words(rng)}}
             for id in ids
         ]
         thinking = [{"type": "thinking", "thinking": SECRET, "signature": "c2ln"}]
-        extra = dict(some(rng, ("reasoning_content", SECRET), ("thinking_blocks", thinking)))
+        extra = dict(some(rng, ("reasoning_content", SECRET), ("thinking_blocks", thinking))) | bookkeeping(rng)
         return [{"role": "assistant", "content": rng.choice([None, words(rng)]), "tool_calls": calls, **extra}]
 
     def results(self, rng, ids):
@@ -63,6 +74,10 @@ class OpenAI:
 
 
 class Anthropic:
+    def __init__(self):
+        self.program = None  # the id of a server tool that an earlier reply left running
+        self.programs = 0
+
     def blocks(self, rng):
         image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS}}
         note = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": words(rng) + "."}}
@@ -73,6 +88,15 @@ class Anthropic:
 
     def reply(self, rng, ids):
         blocks = some(rng, {"type": "thinking", "thinking": SECRET, "signature": "c2ln"})
+        if self.program and rng.random() < 0.7:
+            output = {"type": "code_execution_result", "stdout": words(rng), "stderr": "", "return_code": 0}
+            blocks.insert(0, {"type": "code_execution_tool_result", "tool_use_id": self.program, "content": output})
+            self.program = None
+        elif not self.program and rng.random() < 0.3:
+            self.programs += 1
+            self.program = f"srvtoolu_p{self.programs}"
+            blocks += [{"type": "server_tool_use", "id": self.program, "name": "code_execution", "input": {}}]
+        caller = {"caller": {"type": "code_execution_20250825", "tool_id": self.program}} if self.program else {}
         if rng.random() < 0.2:
             page = {"type": "web_search_result", "title": "A", "url": "https://a.example", "encrypted_content": PIXELS}
             blocks += [
@@ -80,13 +104,13 @@ class Anthropic:
                 {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": [page]},
             ]
         blocks += some(rng, {"type": "text", "text": words(rng)}, {"type": "text", "text": words(rng)})
-        blocks += [{"type": "tool_use", "id": id, "name": "read", "input": arguments(rng)} for id in ids]
-        return [{"role": "assistant", "content": blocks}]
+        blocks += [{"type": "tool_use", "id": id, "name": name(rng), "input": arguments(rng), **caller} for id in ids]
+        return [{"role": "assistant", "content": blocks, **bookkeeping(rng)}]
 
     def results(self, rng, ids):
         blocks = [
             {"type": "tool_result", "tool_use_id": id, "content": rng.choice([words(rng), self.blocks(rng)])}
-            | dict(some(rng, ("is_error", True)))
+            | rng.choice([{}, {"is_error": True}, {"status": "running"}])
             for id in ids
         ]
         if rng.random() < 0.3:
@@ -98,6 +122,7 @@ class Anthropic:
 class Responses:
     def __init__(self):
         self.kinds = {}
+        self.program = None
 
     def blocks(self, rng):
         image = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXELS}", "detail": "auto"}
@@ -117,11 +142,20 @@ class Responses:
         if rng.random() < 0.2:
             items += [item("ws", "web_search_call", status="completed", action={"type": "search", "query": "fares"})]
             items += some(rng, item("ig", "image_generation_call", status="completed", result=PIXELS), reasoning())
-        content = [{"type": "output_text", "text": words(rng), "annotations": []}]
+        if self.program and rng.random() < 0.7:
+            items += [item("po", "program_output", call_id=self.program, result=words(rng), status="completed")]
+            self.program = None
+        elif not self.program and rng.random() < 0.2:
+            self.program = f"call_p{rng.randrange(10**9)}"
+            items += [item("pg", "program", call_id=self.program, code=words(rng), fingerprint="Zg")]
+        how = rng.choice([{}, {}, {"async": True}, {"parsed_arguments": {}}, bookkeeping(rng)])
+        if self.program:
+            how = {"caller": {"type": "program", "caller_id": self.program}}
+        content = [{"type": "output_text", "text": words(rng), "annotations": [], **dict(some(rng, ("parsed", {})))}]
         items += some(rng, item("msg", "message", role="assistant", status="completed", content=content))
         for id in ids:
             options = [
-                item("fc", "function_call", name="read", arguments=argument_text(rng)),
+                item("fc", "function_call", name=name(rng), arguments=argument_text(rng), **how),
                 item("ctc", "custom_tool_call", name="patch", input=words(rng)),
                 item("sh", "shell_call", action={"commands": [words(rng)]}),
                 item(
@@ -185,6 +219,6 @@ def untidy(format, rng, steps=12):
             ids = rng.choices(IDS, k=rng.randrange(4))
             messages += writer.reply(rng, ids)
             answered = rng.sample(ids, len(ids) if rng.random() < 0.7 else rng.randrange(len(ids) + 1))
-            late += [id for id in ids if id not in answered]
+            late += [id for id in ids if id not in answered or rng.random() < 0.2]
             messages += writer.results(rng, answered)
     return messages
