@@ -14,6 +14,9 @@ Showing as much as fits would move the start at every append, and a provider's p
 stays put while everything fits, and each context extends the one before. When a unit overflows the budget, the cut
 jumps forward until the tail fills about half of its room. The other half takes many appends to fill.
 
+A jump in mid-Turn costs the model the signed reasoning of the very Turn that it is working on. So where there is such
+reasoning, a cut that has jumped before jumps early, at a query, if a Turn like the last one would not fit after it.
+
 Why it is a fold
 ----------------
 A cut that stays put depends on its past. If that past were the reads that one process happened to serve, two
@@ -43,11 +46,7 @@ SQUEEZED_SHARE = 2 / 3  # of the budget: what the head is shortened to, when it 
 
 
 class Cut(Struct, frozen=True):
-    """Which units a context shows, by their index in the timeline, and how it divides the budget.
-
-    It is hashed, field names included, into the prefix that is stored with signed reasoning. Renaming a field would
-    drop that reasoning from the contexts of existing sessions.
-    """
+    """Which units a context shows, by their index in the timeline, and how it divides the budget."""
 
     start: int = 0  # the first unit of the unbroken tail
     kept: tuple[int, ...] = ()  # the earlier units that stay, besides the pinned
@@ -75,7 +74,7 @@ def fits(cut: Cut, timeline: Timeline, last: int, budget: int) -> bool:
 
 def advance(cut: Cut, timeline: Timeline, last: int, budget: int, records_tokens: int) -> Cut:
     """The cut once unit `last` is in. `records_tokens` is the size of the whole overview and checkpoint."""
-    if fits(cut, timeline, last, budget):
+    if fits(cut, timeline, last, budget - _room_for_the_turn(cut, timeline, last, budget)):
         return cut
     anchor = newest(timeline.anchors, last)
     # What stays wherever the tail starts is paid for first. The records and the tail share what it leaves free.
@@ -106,6 +105,16 @@ def advance(cut: Cut, timeline: Timeline, last: int, budget: int, records_tokens
     if fits(moved, timeline, last, budget):
         return moved
     return cut_at(last, None)
+
+
+def _room_for_the_turn(cut: Cut, timeline: Timeline, last: int, budget: int) -> int:
+    """What to keep free for the Turn that starts at unit `last`, so that the cut need not move in the middle of it."""
+    if cut.moved_at < 0 or not timeline.units[last].is_anchor:
+        return 0
+    before = newest(timeline.anchors, last - 1)
+    if before is None or not any(unit.signed and unit.answered for unit in timeline.units[before:last]):
+        return 0
+    return min(timeline.cost(before + 1, last), (budget - cut.head_tokens - cut.records_tokens) // 2)
 
 
 def _tail_start(timeline: Timeline, earliest: int, last: int, tail_tokens: int) -> int:

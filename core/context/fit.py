@@ -82,6 +82,8 @@ def fit(timeline: Timeline, cut: Cut, records: Records, budget: int, overflows: 
     if overflows:
         start = len(timeline.units)
         head, room = _essentials(timeline, budget, reserved, cut.records_tokens)
+        if not records.tokens and _is_whole_up_to_signed_reasoning(timeline, head):
+            return Fit(head, start, Record(), Record())  # notes would come before that reasoning, and so make it void
     anchor_shown = records.anchor is not None and (records.anchor in head or records.anchor >= start)
     checkpoint = records.checkpoint if anchor_shown else Record()
     # The checkpoint comes first, but a ledger with nothing in it would cost the agent more than a shorter checkpoint.
@@ -111,6 +113,12 @@ def _left_out(timeline: Timeline, start: int, head: dict[int, Unit]) -> Iterator
     for index in range(start - 1, -1, -1):
         if head.get(index) is not timeline.units[index]:
             yield from reversed(timeline.units[index].messages)
+
+
+def _is_whole_up_to_signed_reasoning(timeline: Timeline, head: dict[int, Unit]) -> bool:
+    """Whether the last unit has signed reasoning, and `head` shows all the others whole."""
+    last = len(timeline.units) - 1
+    return last >= 0 and timeline.units[last].signed and all(head.get(i) is timeline.units[i] for i in range(last))
 
 
 def _essentials(timeline: Timeline, budget: int, reserved: int, records_tokens: int) -> tuple[dict[int, Unit], int]:

@@ -142,7 +142,9 @@ class _Repair:
 
     def pieces(self, unit: Unit, is_last: bool) -> list[Piece]:
         wholes = [localised(message, self.format) for message in unit.messages]
-        if not hosted.are_whole(wholes, self.format, may_run_on=is_last and not unit.is_anchor):
+        # A hosted call whose result was shortened into text only seems to be running still.
+        has_whole_replies = not any(message.shortened and message.role == "assistant" for message in unit.messages)
+        if not hosted.are_whole(wholes, self.format, may_run_on=is_last and has_whole_replies and not unit.is_anchor):
             wholes = [hosted.unhosted(whole, self.format) for whole in wholes]
         for message, whole in zip(unit.messages, wholes, strict=True):
             self._add(message, self._with_valid_reasoning(message, whole))

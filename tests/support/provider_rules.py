@@ -133,7 +133,9 @@ OUTPUT_OF = {
 
 def by_the_model(item):
     kind = item.get("type") or "message"
-    return item.get("role") == "assistant" or kind.endswith("_call") or kind in ("reasoning", "program", "program_output")
+    return (
+        item.get("role") == "assistant" or kind.endswith("_call") or kind in ("reasoning", "program", "program_output")
+    )
 
 
 def check_responses(items):

@@ -117,3 +117,25 @@ def test_the_thinking_of_a_claude_code_log_is_left_out(runtime):
     import_transcript(session, parse_transcript("\n".join(map(json.dumps, lines)).encode()))
     assert thoughts(session.context()) == 0
     assert list(session.history())[1] == reply
+
+
+def test_a_step_whose_result_is_shortened_keeps_its_thinking(runtime):
+    session = runtime.session("s", format="anthropic")
+    session.append([RULES, ask()])
+    session.append([answer(session.context(800), "a"), result("a", 1500)])
+    context = session.context(800)
+    assert context.stats.shortened_messages == thoughts(context) == 1
+
+
+def test_once_the_cut_has_moved_it_moves_between_turns(runtime):
+    session, broken_turns, epochs = runtime.session("s", format="anthropic"), 0, set()
+    for turn in range(40):
+        session.append(ask())
+        for step in range(3):
+            call = f"c{turn}_{step}"
+            session.append([answer(session.context(4000), call), result(call, 70)])
+        context = session.context(4000)
+        broken_turns += thoughts(context) < 3
+        epochs.add(context.epoch)
+        session.append(answer(context))
+    assert len(epochs) > 4 and broken_turns <= 1
