@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from turnkeep.actors.services import Options
 from turnkeep.chaos import checks, editing
+from turnkeep.chaos.accepted import accepted
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.model import THOUGHT
 from turnkeep.chaos.reference import Effect, Reference, State, Write
@@ -66,7 +67,10 @@ class Client:
         role = {PINNED: "system", QUERY: "user", REPLY: "assistant", CALL: "assistant", RESULT: "tool"}[kind]
         message: Json = {"role": role, "content": id + " and so on" * (words // 3)}
         if kind == CALL:
-            message["tool_calls"] = [{"id": id, "type": "function", "function": {"name": "look", "arguments": "{}"}}]
+            function = {"name": "look", "arguments": "{}" if len(self.sent) % 3 else '{"for": "what was cut o'}
+            message["tool_calls"] = [{"id": id, "type": "function", "function": function}]
+        if kind == REPLY:
+            message["timestamp"] = len(self.sent)  # the host's own, which no provider takes
         if kind == RESULT:
             message["tool_call_id"] = answers
         if kind == PINNED:
@@ -210,6 +214,10 @@ class Client:
             lambda session: session.context(budget, format="native" if ample else "openai"),
             lambda state, got: checks.ample_context(state, got) if ample else checks.fitted_context(state, got, budget),
         )
+        if context and not ample:
+            refused = accepted(context.messages)
+            if refused:
+                raise refused
         if context and name not in self.damaged:
             key, messages = (name, context.epoch), context.messages
             earlier = self._epochs.get(key, [])

@@ -5,7 +5,17 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Promise = Literal[
-    "Durable", "Lossless", "Visible", "Bounded", "Whole", "Stable", "Self-healing", "Flat", "Private", "Faithful"
+    "Durable",
+    "Lossless",
+    "Visible",
+    "Bounded",
+    "Whole",
+    "Stable",
+    "Self-healing",
+    "Flat",
+    "Private",
+    "Faithful",
+    "Accepted",
 ]
 
 

@@ -13,6 +13,7 @@ from turnkeep.chaos.seeded import run_seed
 from turnkeep.core.archive import coverage
 from turnkeep.core.context import window as context
 from turnkeep.core.errors import BudgetTooSmall
+from turnkeep.core.formats.openai import OpenAIChat
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import append, commit
 from turnkeep.core.store.files import archive_store, archives, branches, lines, log, recovery
@@ -184,7 +185,17 @@ def leaving_branches_where_they_were(patch):
     patch.setattr("turnkeep.core.operations.branches.rebased", lambda branch, *change: branch)
 
 
+def sending_every_field(patch):
+    patch.setattr(OpenAIChat, "sendable", lambda self, body: body)
+
+
+def an_overview_in_a_message_of_its_own(patch):
+    patch.setattr(OpenAIChat, "merge", lambda self, earlier, later: None)
+
+
 BUGS = [
+    (sending_every_field, seeds, {"Accepted"}),
+    (an_overview_in_a_message_of_its_own, seeds, {"Accepted"}),
     (branching_after_the_log_is_cut, crashes("sync"), {"Faithful"}),
     (leaving_branches_where_they_were, crashes("switch"), {"Faithful", "Lossless"}),
     (a_new_epoch_at_every_read, seeds, {"Stable"}),
