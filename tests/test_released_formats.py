@@ -70,6 +70,17 @@ def test_contexts_keep_what_was_pinned_summarised_or_waiting_and_nothing_hidden(
     assert "about three" not in shown["hidden-and-reset"]
 
 
+def test_it_upgrades_on_opening_and_can_then_be_edited(store):
+    with Runtime(store, summarise=False) as runtime:
+        assert json.loads((store / "format.json").read_text()) == {"version": 2}
+        for expected in EXPECTED:
+            session = opened(runtime, expected)
+            assert session.sync(expected["history"]).branch_id is None
+            session.switch(session.sync([]).branch_id)
+            assert session.page().message_ids == expected["ids"]
+            assert list(session.history()) == expected["history"]
+
+
 def test_it_can_be_searched_appended_to_and_summarised(store):
     with Runtime(store) as runtime:
         assert runtime.search("aisle seats", user="ada")[0].kind == "memory"

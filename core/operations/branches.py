@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -28,7 +29,7 @@ _PREVIEW_MESSAGES = 8  # how far into a branch to look for words
 def list_branches(session: OpenSession, request: requests.ListBranches) -> list[BranchInfo]:
     store = session.store
     branches = store.branches()
-    openings = [list(serials_of(branch))[:_PREVIEW_MESSAGES] for branch in branches]
+    openings = [list(islice(serials_of(branch), _PREVIEW_MESSAGES)) for branch in branches]
     shelf = {message.serial: message for message in store.shelved({s for serials in openings for s in serials})}
     described = []
     for branch, serials in zip(branches, openings, strict=True):
@@ -53,14 +54,19 @@ def switch(session: OpenSession, request: requests.Switch) -> Synced:
         raise NotFound(f"this session has no branch {id!r:.100}", resource=id[:256], type="branch")
     change = Replacement(session, min(branch.seq, session.state.head))
     serials = list(serials_of(branch))
-    found = {message.serial: message for message in (*store.shelved(serials), *change.old)}
-    ids = [change.keep(found[serial]) for serial in serials if serial in found]
+    ids = [change.keep(message) for message in branch_messages(store, serials, change.old)]
     branch_id = change.store(instead_of=branch)
     if len(ids) < len(serials):
         store.report((id, "some of this branch's messages were missing or unreadable", None, None))
     last_id = last_message_id(store)
     after_writing(session)
     return Synced(session_id=session.key.id, message_ids=ids, last_message_id=last_id, added=0, branch_id=branch_id)
+
+
+def branch_messages(store: SessionStore, serials: Sequence[int], on_line: Sequence[Message]) -> list[Message]:
+    """Those of these serials that are on the shelf or in `on_line`, in order."""
+    found = {message.serial: message for message in (*store.shelved(serials), *on_line)}
+    return [found[serial] for serial in serials if serial in found]
 
 
 class Replacement:

@@ -1,6 +1,8 @@
 """Making a session's conversation a host's list of messages, and asking how far it is that already."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from turnkeep.core import requests
@@ -8,23 +10,27 @@ from turnkeep.core.errors import Conflict, unexpected_last
 from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.append import after_writing, append
-from turnkeep.core.operations.branches import Replacement
+from turnkeep.core.operations.branches import Replacement, branch_messages
 from turnkeep.core.operations.history import last_message_id, message_at, message_named, messages_after, restore
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.results import Compared, Synced
-from turnkeep.core.store.records import LOST
-from turnkeep.core.sync.align import reuse
+from turnkeep.core.store.records import LOST, Branch
+from turnkeep.core.sync.align import Match, extend, reuse
 from turnkeep.core.sync.aligner import StoredLine
-from turnkeep.core.sync.normal_form import form_of
+from turnkeep.core.sync.branches import serials_of
+from turnkeep.core.sync.normal_form import Form, stored_form
 from turnkeep.core.sync.opening import Opening, find_opening
 
 _PAGE_MESSAGES = 2000
+_MAX_BRANCHES_TRIED = 8  # the newest of those that depart where a list does
+_BRANCH_OPENING_MESSAGES = 256
 
 
 class _Aligned(NamedTuple):
     ids: list[str]  # of the list's messages before the point of departure
     seq: int  # of the last stored message before it
     leaving: int  # how many stored messages come after it
+    opening: Opening
 
 
 def compare(session: OpenSession, request: requests.Compare) -> Compared:
@@ -39,7 +45,7 @@ def compare(session: OpenSession, request: requests.Compare) -> Compared:
 
 def sync(session: OpenSession, request: requests.Sync) -> Synced:
     store = session.store
-    ids, seq, leaving = _align(session, request)
+    ids, seq, leaving, opening = _align(session, request)
     matched = len(ids)
     drafts = request.drafts(matched)
     last_id = last_message_id(store)
@@ -50,16 +56,21 @@ def sync(session: OpenSession, request: requests.Sync) -> Synced:
 
     added = 0
     branch_id = None
-    if leaving:
+    returning = _returning_branch(session, request, matched, seq)
+    if leaving or returning:
         change = Replacement(session, seq)
+        if returning:
+            _resume(session, change, request, returning, ids)
         added = _refill(session, change, request, drafts, ids)
         _check_ids(session, seq, change.messages, drafts, matched)
         branch_id = change.store()
         last_id = last_message_id(store)
         after_writing(session)
     elif drafts:
-        _check_ids(session, session.state.head, (), drafts, matched)
+        head = session.state.head
+        _check_ids(session, head, (), drafts, matched)
         appended = append(session, requests.Append(drafts))
+        _learn_appended(session, request, opening, head, appended.message_ids)
         ids += appended.message_ids
         added = appended.added
         last_id = ids[-1]
@@ -81,7 +92,7 @@ def _align(session: OpenSession, request: requests.Compare | requests.Sync) -> _
     match, ids = aligner.match(*opening, keep_steps=request.keep_steps)
     system_ids = [line.ids[line.places[form.marks[0]][-1]] for form in aligner.sent.forms[: opening.sent]]
     seq = line.seqs[match.stored - 1] if match.stored > start else after
-    return _Aligned(system_ids + ids, seq, len(line.forms) - match.stored)
+    return _Aligned(system_ids + ids, seq, len(line.forms) - match.stored, opening)
 
 
 def _line_after(session: OpenSession, seq: int) -> StoredLine:
@@ -100,7 +111,8 @@ def _line_after(session: OpenSession, seq: int) -> StoredLine:
         page = messages_after(store, line.end, _PAGE_MESSAGES)
         if not page:
             break
-        line.add(restore(store, message) for message in session.clock.paced(page))
+        for message, form in zip(page, _forms(session, page), strict=True):
+            line.add(message.seq, message.id, form)
     return line
 
 
@@ -114,26 +126,83 @@ def _still_ends(session: OpenSession, line: StoredLine, seq: int) -> bool:
     return last is not None and last.id == line.ids[-1]
 
 
+def _learn_appended(session: OpenSession, request: requests.Sync, opening: Opening, head: int, ids: list[str]) -> None:
+    """Tells the aligner what was just appended after `head`, which spares the next call reading it back."""
+    aligner = session.aligner
+    if aligner.line.end != head:
+        return
+    for seq, (id, form) in enumerate(zip(ids, aligner.sent.forms[-len(ids) :], strict=True), head + 1):
+        aligner.line.add(seq, id, form)
+    aligner.match(*opening, keep_steps=request.keep_steps)
+
+
+def _returning_branch(session: OpenSession, request: requests.Sync, start: int, seq: int) -> Branch | None:
+    """A branch from `seq` that the list goes on with from `start`, as when a user flips back to an earlier reply."""
+    store, sent = session.store, session.aligner.sent.forms
+    if len(sent) - start < 2 or seq not in _branch_seqs(session):
+        return None
+    candidates = [branch for branch in store.branches() if branch.seq == seq]
+    best, most = None, 0
+    for branch in candidates[::-1][:_MAX_BRANCHES_TRIED]:
+        serials = list(islice(serials_of(branch), _BRANCH_OPENING_MESSAGES))
+        match = Match(start, 0)
+        extend(match, sent, _forms(session, branch_messages(store, serials, ())), keep_steps=request.keep_steps)
+        if len(match.holders) > most:
+            best, most = branch, len(match.holders)
+    return best
+
+
+def _branch_seqs(session: OpenSession) -> frozenset[int]:
+    """Where branches depart. They change only with the incarnation."""
+    aligner, meta = session.aligner, session.state.meta
+    if aligner.branch_seqs[0] != meta.incarnation:
+        aligner.branch_seqs = (meta.incarnation, frozenset(branch.seq for branch in session.store.branches()))
+    return aligner.branch_seqs[1]
+
+
+def _forms(session: OpenSession, messages: Iterable[Message]) -> list[Form]:
+    return [stored_form(restore(session.store, message)) for message in session.clock.paced(messages)]
+
+
+def _resume(session: OpenSession, change: Replacement, request: requests.Sync, branch: Branch, ids: list[str]) -> None:
+    """Gives `change` as much of the branch as the list goes on with, and adds their ids to `ids`."""
+    messages = branch_messages(session.store, list(serials_of(branch)), change.old)
+    match = Match(len(ids), 0)
+    extend(match, session.aligner.sent.forms, _forms(session, messages), keep_steps=request.keep_steps)
+    for message in messages[: match.stored]:
+        change.keep(message)
+    ids.extend(messages[position].id for position in match.holders)
+
+
 def _refill(
     session: OpenSession, change: Replacement, request: requests.Sync, drafts: Sequence[Draft], ids: list[str]
 ) -> int:
     """Gives `change` the rest of the list, and adds their ids to `ids`. Returns how many were not stored before."""
-    first = len(ids)
-    whole = (restore(session.store, message) for message in change.old)
-    left = [form_of(message.role, message.parts, message.body) for message in whole]
+    sent = session.aligner.sent.forms
+    first = len(sent) - len(drafts)
+    taken = {message.id for message in change.messages}
+    left = [message for message in change.old if message.id not in taken]
+    forms = _forms(session, left)
+    blocks = list(reuse(sent, len(ids), forms, keep_steps=request.keep_steps))
+    reused = {position for block in blocks for position in block.stored}
+    pins = deque(position for position, form in enumerate(forms) if form.is_apart and position not in reused)
+    starts = {block.sent.start: block for block in blocks}
+
     added = 0
-
-    def add_until(stop: int) -> int:
-        new = drafts[len(ids) - first : stop - first]
-        ids.extend(change.add(draft) for draft in new)
-        return len(new)
-
-    for block in reuse(session.aligner.sent.forms, first, left, keep_steps=request.keep_steps):
-        added += add_until(block.sent.start)
-        for position in block.stored:
-            change.keep(change.old[position])
-        ids.extend(change.old[position].id for position in block.holders())
-    return added + add_until(len(request.messages))
+    while len(ids) < len(sent):
+        at = len(ids)
+        while pins and not (sent[at].uses_tools and sent[at].role != "assistant"):  # never before a call's result
+            change.keep(left[pins.popleft()])
+        if at in starts:
+            for position in starts[at].stored:
+                change.keep(left[position])
+            ids.extend(left[position].id for position in starts[at].holders())
+        else:
+            ids.append(change.add(drafts[at - first]))
+            added += 1
+    for position in pins:
+        change.keep(left[position])
+    return added
 
 
 def _check_ids(session: OpenSession, seq: int, tail: Sequence[Message], drafts: Sequence[Draft], first: int) -> None:

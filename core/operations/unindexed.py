@@ -47,11 +47,14 @@ def read_unindexed(session: OpenSession, request: ReadUnindexed) -> Unindexed:
 def _still_right_through(store: SessionStore, search_index: SearchIndex, cursor: Cursor) -> int:
     """The seq through which the index agrees with the session.
 
-    After a rewind, an indexed message that is still in its place vouches for all before it.
+    A sync says how much it has kept. Otherwise an indexed message that is still in its place vouches for all before it.
     """
     state = store.state
     if cursor.seq == 0 or (cursor.incarnation == state.meta.incarnation and cursor.seq <= state.head):
         return cursor.seq
+    departure = state.meta.departure
+    if departure and (departure.old, departure.new) == (cursor.incarnation, state.meta.incarnation):
+        return min(cursor.seq, departure.seq)
     with search_index.open() as index:
         last = index.last(Span.of(False, cursor.number, last=min(cursor.seq, state.head)))
         if last is None:

@@ -7,8 +7,9 @@ side that say the same:
 - Several, where two formats divide the same marks differently, or one side has reasoning that the other lacks.
 - A reply without tool Steps, as chat front ends keep it, and the rest of the stored Turn that led to it.
 
-`extend` follows blocks until there is none. That is the *point of departure*: all that is stored after it leaves the
-conversation. `reuse` then finds which of those come back later in the list, so that they need not be stored twice.
+`extend` follows blocks until there is none, passing over named pins that the list lacks. That is the *point of
+departure*: all that is stored after it leaves the conversation. `reuse` then finds which of those come back later in
+the list, so that they need not be stored twice.
 """
 
 from collections import defaultdict, deque
@@ -44,15 +45,20 @@ class Match:
 
 def extend(match: Match, sent: Sequence[Form], stored: Sequence[Form], *, keep_steps: bool) -> None:
     """Moves `match` on to the point of departure."""
-    while match.sent < len(sent) and match.stored < len(stored):
-        block = _same_marks(sent, match.sent, stored, match.stored)
-        if block is None and keep_steps:
-            block = _without_steps(sent, match.sent, stored, match.stored)
-        if block is None:
+    while match.stored < len(stored):
+        block = None
+        if match.sent < len(sent):
+            block = _same_marks(sent, match.sent, stored, match.stored)
+            if block is None and keep_steps and not stored[match.stored].is_apart:
+                block = _without_steps(sent, match.sent, stored, match.stored)
+        if block:
+            match.holders += block.holders()
+            match.sent = block.sent.stop
+            match.stored = block.stored.stop
+        elif stored[match.stored].is_apart:
+            match.stored += 1
+        else:
             return
-        match.holders += block.holders()
-        match.sent = block.sent.stop
-        match.stored = block.stored.stop
 
 
 def reuse(sent: Sequence[Form], start: int, left: Sequence[Form], *, keep_steps: bool) -> Iterator[Block]:

@@ -9,12 +9,11 @@ It remembers three things, and checks each before every use:
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 from turnkeep.core.messages.drafts import drafts_of
-from turnkeep.core.messages.message import Message
 from turnkeep.core.redaction.fingerprints import Recogniser
 from turnkeep.core.sync.align import Match, extend
 from turnkeep.core.sync.normal_form import Form, form_of
@@ -49,11 +48,22 @@ class SentList:
     def _unchanged(self, messages: Sequence[Any]) -> int:
         """Whole slices are compared where they can be, which is many times quicker than a loop."""
         count = min(len(messages), len(self._copies))
+        if count == len(self._copies) and self._is_continued_by(messages):
+            return count
         for start in range(0, count, _COMPARED_AT_ONCE):
             stop = min(count, start + _COMPARED_AT_ONCE)
             if messages[start:stop] != self._copies[start:stop]:
                 return next((at for at in range(start, stop) if messages[at] != self._copies[at]), start)
         return count
+
+    def _is_continued_by(self, messages: Sequence[Any]) -> bool:
+        """The usual case, as one comparison. It spares slicing the host's list, which would touch every message."""
+        count = len(self._copies)
+        try:
+            self._copies += messages[count:]
+            return self._copies == messages
+        finally:
+            del self._copies[count:]
 
 
 def _private_copy(message: Any) -> Any:
@@ -74,16 +84,13 @@ class StoredLine:
         self.ids: list[str] = []
         self.places: dict[bytes, list[int]] = defaultdict(list)  # the positions of those that open with each mark
 
-    def add(self, messages: Iterable[Message]) -> None:
-        """They are as they were appended, with stored outputs put back."""
-        for message in messages:
-            form = form_of(message.role, message.parts, message.body)
-            if form.marks:
-                self.places[form.marks[0]].append(len(self.forms))
-            self.forms.append(form)
-            self.seqs.append(message.seq)
-            self.ids.append(message.id)
-            self.end = message.seq
+    def add(self, seq: int, id: str, form: Form) -> None:
+        if form.marks:
+            self.places[form.marks[0]].append(len(self.forms))
+        self.forms.append(form)
+        self.seqs.append(seq)
+        self.ids.append(id)
+        self.end = seq
 
     def cut(self, seq: int) -> None:
         """Forgets those after `seq`."""
@@ -104,6 +111,7 @@ class Aligner:
     def __init__(self) -> None:
         self.sent = SentList()
         self.line = StoredLine()
+        self.branch_seqs: tuple[str, frozenset[int]] = ("", frozenset())  # where branches depart, in one incarnation
         self._matches: dict[tuple[int, int, bool], tuple[Match, list[str]]] = {}
 
     def take(self, messages: Sequence[Any], format: str, recogniser: Recogniser) -> None:

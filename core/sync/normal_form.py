@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from turnkeep.core.formats.base import arguments_object, is_shown
-from turnkeep.core.messages.message import infer_kind
+from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Call, Media, Opaque, Part, Result, Role, Text
 from turnkeep.core.values import Json, encode
 
@@ -32,6 +32,15 @@ class Form(Struct, frozen=True):
     words: str = ""  # of a reply
     item_id: str | None = None  # the provider's own
     is_reference: bool = False  # it only names the item of that id, which the provider has kept
+    is_apart: bool = False  # a named pin, which the host keeps beside its list and need not resend
+
+
+def stored_form(message: Message) -> Form:
+    """`message` is as it was appended, with its stored outputs put back."""
+    form = form_of(message.role, message.parts, message.body)
+    if message.pin_name and not form.uses_tools:
+        return Form(form.marks, form.role, is_apart=True)
+    return form
 
 
 def form_of(role: Role, parts: tuple[Part, ...], body: Json) -> Form:

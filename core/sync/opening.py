@@ -52,9 +52,13 @@ def find_opening(aligner: Aligner, start: int, *, keep_steps: bool) -> Opening:
 
 
 def _after_system(forms: Sequence[Form], position: int) -> int:
-    while position < len(forms) and forms[position].role == "system" and forms[position].marks:
+    while position < len(forms) and _stands_before(forms[position]):
         position += 1
     return position
+
+
+def _stands_before(form: Form) -> bool:
+    return form.is_apart or (form.role == "system" and bool(form.marks))
 
 
 def _places(aligner: Aligner, at: int, stored_first: int) -> list[int]:

@@ -4,11 +4,14 @@ import asyncio
 import copy
 import json
 import random
+import re
 
 import pytest
 
 from support.daemon import Daemon, session_path
 from turnkeep import AsyncRuntime, Conflict, InvalidArgument, NotFound, Runtime, connect
+from turnkeep.cli import main
+from turnkeep.maintenance import backup, doctor
 
 LONG = "line: ok\n" * 4000
 
@@ -238,6 +241,66 @@ def test_an_edit_just_after_a_reset_keeps_the_reset(session):
     session.append(q("typo"))
     session.sync([*chat(1), q("q2")])
     assert session.context().messages == [q("q2")]
+
+
+def test_resending_a_branch_brings_it_back_with_its_steps_and_stores_nothing_twice(tmp_path, session):
+    first = [q("Go"), *step("c1", LONG), a("One."), *chat(20)]
+    ids = session.sync(first).message_ids
+    for _ in range(3):
+        session.sync([q("Go"), a("Two."), q("And?")])
+        assert session.sync([q("Go"), a("One."), *chat(20)]).added == 0
+        session.sync([q("Go")])
+        assert session.sync(first).message_ids == ids
+    assert list(session.history()) == first
+    assert sum(data.count(b'"q20"') for data in files(tmp_path).values()) == 1
+
+
+@pytest.mark.parametrize("mode", ["whole", "auto"])
+def test_a_named_pin_need_not_be_resent_and_outlasts_an_edit(session, mode):
+    session.sync(chat(1))
+    session.append(q("Todo: pack"), pinned="todo")
+    assert session.sync(chat(1), mode=mode).branch_id is None
+    assert session.sync(chat(2), mode=mode).branch_id is None
+    session.sync([q("edited"), *chat(2)[1:]], mode=mode)
+    assert list(session.history()) == [q("Todo: pack"), q("edited"), *chat(2)[1:]]
+    assert session.unpin("todo").message_ids
+
+
+def test_a_backup_and_the_doctor_cover_branches(tmp_path, store, session):
+    before = [q("Go"), *step("c1", LONG), a("Done."), *chat(2)]
+    session.append(before)
+    branch = session.sync([q("edited"), *chat(2)]).branch_id
+    session.commit().wait()
+    backup(store, tmp_path / "copy")
+    with Runtime(tmp_path / "copy") as restored:
+        restored.session("s").switch(branch)
+        assert list(restored.session("s").history()) == before
+
+    def problems(**options):
+        return [finding.what for finding in doctor(store, **options).findings if finding.severity == "problem"]
+
+    assert problems() == []
+    [shelf] = (tmp_path / "store").rglob("shelf_*")
+    shelf.rename(f"{shelf}.next")
+    assert problems() == ["A crash has cut a sync or a switch short."]
+    problems(fix=True)
+    assert problems() == []
+    shelf.write_bytes(shelf.read_bytes().replace(b"Done.", b"Dome."))
+    assert problems() == ["It has lines that cannot be read.", f"Messages of the branch {branch} that are missing: 1."]
+    session.switch(branch)
+    assert list(session.history()) == [message for message in before if message != a("Done.")]
+    assert [gap.where for gap in session.info().gaps] == [branch]
+
+
+def test_the_command_line_lists_and_switches(tmp_path, session, capsys):
+    session.append(chat(1))
+    branch = session.sync([q("q1"), a("other")]).branch_id
+    for command in (["branches", "s"], ["switch", "s", branch]):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command, "--data", str(tmp_path / "store")])
+    said = capsys.readouterr().out
+    assert re.search(f"{branch} .* 1 +a1\n", said) and "Brought back 1 message." in said
+    assert list(session.history()) == chat(1)
 
 
 def test_bad_input_gets_a_typed_error_and_changes_nothing(tmp_path, store, session):

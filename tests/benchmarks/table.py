@@ -14,6 +14,7 @@ TITLES = {
     "scaling": "Against itself",
     "carry_over": "Carry-over recall",
     "prompt_cache": "Prompt cache",
+    "editing": "Sync and edits",
     "search": "Search",
     "adapters": "Adapters",
     "interfaces": "Every other way in",

@@ -88,6 +88,7 @@ class FileSessionStore(SessionFolder):
     @reports_session_errors
     def drop_derived(self) -> None:
         self._announce()
+        self._branch_files().settle()
         self.disk.remove(f"{self.folder}/{ids.FILE}")
 
     @reports_session_errors

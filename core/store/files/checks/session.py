@@ -11,6 +11,7 @@ from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store import troubles
 from turnkeep.core.store.files import ids
+from turnkeep.core.store.files.checks.branches import branch_troubles
 from turnkeep.core.store.files.checks.read_only import LookingDisk
 from turnkeep.core.store.files.checks.unreadable import or_unreadable
 from turnkeep.core.store.files.disk import Machine, read_optional
@@ -54,6 +55,7 @@ class SessionCheck:
             try:
                 files.begin()
                 found = [*self._log(), *self._unsettled(), *self._hints(), *self._leftovers()]
+                found += branch_troubles(files, self._repair(troubles.DropDerived()), RESTORE)
                 outputs = files.outputs.ids()
                 before = read_meta(files.disk, files.folder)
             finally:
