@@ -6,20 +6,25 @@ or the doctor asks for. Those of Phase 2 come from the calls that this actor mak
     Work ──> claim, look, plan a call ──> the pool ──> Answered ──> publish ──> plan the next, until all is covered
 
 It never waits, for a model or for the store. Where it cannot go on, it has recovery remind it later.
+
+A call to a model is paid for once it begins. So if the runtime closes meanwhile, this actor stays behind with its
+claim, which keeps other runtimes from repeating the call, until it has published the answer. It begins no other. Its
+thread does not keep the process alive: if that ends first, the next worker finds the call's Started, and counts it.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.actor import Actor
 from turnkeep.actors.failures import logger, public_error
-from turnkeep.actors.mailbox import Letter
+from turnkeep.actors.mailbox import Letter, Reply
 from turnkeep.actors.services import RETRY_SECONDS, Services
 from turnkeep.core.archive.coverage import Coverage, resurvey, survey
-from turnkeep.core.archive.retry import SURVEY_REACH, wait_seconds
-from turnkeep.core.archive.states import Event, next_state, states_in
+from turnkeep.core.archive.retry import SURVEY_REACH, after_interruption, held_back, wait_seconds
+from turnkeep.core.archive.states import Event, Failed, Redone, Retried, Started, next_state, states_in
 from turnkeep.core.errors import SessionNotFound, Stale, StorageError
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.operations.summarise import Answer, Call, events_of, make_call, plan_call, tidying
@@ -29,6 +34,7 @@ from turnkeep.core.summary.contract import SummaryFailed
 
 _MAILBOX_LIMIT = 256
 _POOL_FULL_SECONDS = 0.25
+_PUBLISH_AFTER_CLOSE_SECONDS = 30  # how long it goes on offering an answer that the store refuses
 
 
 class ArchiveActor(Actor):
@@ -38,27 +44,37 @@ class ArchiveActor(Actor):
         self._services = services
         self._clock = services.store.clock
         self._store = services.store.archives(key)
-        self._calling = False
+        self.stopped = Letter(None, Reply())  # answered when it has let go of everything
+        self.is_left_behind = False  # by a runtime that has closed, whose host expects no more callbacks
+        self._call: Call | None = None  # in the pool
+        self._waited_after_close = 0.0
         self._unpublished: Answer | None = None  # paid for, so it is kept until the store takes it
         self._last_look: tuple[str, Coverage] | None = None  # the incarnation and its coverage, under this claim
         on_made(self)
 
     @property
     def has_work(self) -> bool:
-        return self._calling or self._unpublished is not None
+        return self._call is not None or self._unpublished is not None
+
+    @property
+    def waits_for_model(self) -> bool:
+        call = self._call
+        return call is not None and bool(call.model)
 
     def handle(self, message: Any) -> None:
         match message:
             case m.ChangeArchives():
                 self._change(message)
+            case m.Calling():
+                self._note_start(message.call)
             case m.Answered(answer=None):
-                self._calling = False
+                self._call = None
                 self.recover()
             case m.Answered():
-                self._calling = False
                 self._unpublished = message.answer
+                self._call = None
                 self._work()
-            case m.Work() if not self._calling:
+            case m.Work() | m.Finish() if self._call is None:
                 self._work()
 
     def recover(self) -> None:
@@ -69,6 +85,7 @@ class ArchiveActor(Actor):
 
     def close(self) -> None:
         self._store.release()
+        self.stopped.answer(None)
 
     def after_letter(self, letter: Letter) -> None:
         if not isinstance(letter.message, m.ChangeArchives):  # more chunks may follow one, and then Work does
@@ -89,13 +106,16 @@ class ArchiveActor(Actor):
         if any(event.number <= count for event in message.events):
             coverage = survey(archives, count)
         self._apply(message.incarnation, coverage, message.events)
+        if any(isinstance(event, Retried | Redone) for event in message.events):
+            self._services.outage.probe_now(self.key)
 
     # Phase 2
 
     def _work(self) -> None:
         try:
             self._publish()
-            self._start_next_call()
+            if not self._services.is_closed:
+                self._start_next_call()
         except Busy as busy:
             self._remind(busy.seconds)
         except SessionNotFound:
@@ -112,7 +132,8 @@ class ArchiveActor(Actor):
         try:
             with self._store.steady():
                 _, coverage = self._look()
-                self._apply(answer.call.incarnation, coverage, events_of(answer, self._clock.now()))
+                events = events_of(answer, self._clock.now(), self._clock.chance())
+                self._apply(answer.call.incarnation, coverage, events)
         except Stale:
             self._unpublished = None
             return
@@ -126,17 +147,56 @@ class ArchiveActor(Actor):
         with self._store.steady():
             meta, coverage = self._look()
             self._apply(meta.incarnation, coverage, tidying(coverage))
+            if self._count_interruption(meta.incarnation, coverage):
+                meta, coverage = self._look()
         if not coverage.unsettled:
             services.tell_session(self.key, m.Reconcile(tidied=coverage.count))
             return
-        wait = wait_seconds(coverage.unsettled[0].failure, self._clock.now())
+        first = coverage.unsettled[0]
+        wait = wait_seconds(first.failure, self._clock.now(), services.summariser.name)
+        services.outage.see(self.key, (meta.incarnation, first.number), first.failure, wait)
         if wait:
             self._remind(wait)
             return
         call = plan_call(meta, coverage, services.summariser)
-        self._calling = services.scheduler.summarise(partial(self._make_call, call))
-        if not self._calling:
+        if call.model and self._hold_back(call):
+            return
+        if services.scheduler.summarise(self.key.owner, partial(self._run_call, call)):
+            self._call = call
+        else:
             self._remind(_POOL_FULL_SECONDS)
+
+    def _count_interruption(self, incarnation: str, coverage: Coverage) -> bool:
+        """It holds the claim and has no call in hand, so one that was started has ended with its process."""
+        if not coverage.unsettled:
+            return False
+        first = coverage.unsettled[0]
+        if not self._store.reader().archives.was_started(first.number, incarnation):
+            return False
+        self._apply(incarnation, coverage, [Failed(first.number, after_interruption(first.failure))])
+        self._services.tell_session(self.key, m.Reconcile(), wake=False)
+        return True
+
+    def _hold_back(self, call: Call) -> bool:
+        """If the model is down. The archive gets the cause, for the host to see, and the wait, for the next process."""
+        outage = self._services.outage
+        hold = outage.hold(self.key)
+        if hold is None:
+            return False
+        first = call.attempt.archives[0]
+        if first.failure is None:
+            failure = held_back(hold.cause, hold.retry_after, self._clock.now(), call.model)
+            with self._store.steady(), suppress(Stale):
+                self._apply(call.incarnation, call.coverage, [Failed(first.number, failure)])
+            outage.see(self.key, (call.incarnation, first.number), failure, 0)
+            self._services.tell_session(self.key, m.Reconcile(), wake=False)
+        self._remind(hold.seconds)
+        return True
+
+    def _note_start(self, call: Call) -> None:
+        """Missing one costs only a count."""
+        with suppress(Busy, Stale, SessionNotFound), self._store.steady():
+            self._apply(call.incarnation, call.coverage, [Started(call.attempt.archives[0].number)])
 
     def _look(self) -> tuple[SessionMeta, Coverage]:
         """Of a long backlog, it reads again only the front, which is all that Phase 2 can have changed."""
@@ -152,18 +212,33 @@ class ArchiveActor(Actor):
         self._last_look = (meta.incarnation, coverage)
         return meta, coverage
 
-    def _make_call(self, call: Call) -> None:
-        """Runs in the pool, and touches nothing of the actor's."""
+    def _run_call(self, call: Call) -> None:
+        """Runs in the pool, and touches nothing of the actor's. Much may have changed while it waited for a thread."""
+        services = self._services
         answer = None
         try:
-            answer = make_call(call, self._store.reader().archives, self._services.summariser, self._clock)
+            if services.is_closed:
+                return
+            if not call.model:
+                answer = self._make_call(call)
+            elif services.outage.admit(self.key):
+                answer = self._make_call(call)
+                failure = call.attempt.archives[0].failure
+                is_retry = failure is not None and failure.attempts > 0
+                for key in services.outage.report(self.key, answer.result if answer else None, is_retry=is_retry):
+                    services.tell_recovery(m.Remind(key, "work", 0))
+        finally:
+            services.tell(self, m.Answered(answer))
+
+    def _make_call(self, call: Call) -> Answer | None:
+        on_start = partial(self._services.tell, self, m.Calling(call))
+        try:
+            return make_call(call, self._store.reader().archives, self._services.summariser, self._clock, on_start)
         except StorageError:
-            pass  # it has been logged, and says nothing about the summariser
+            return None  # it has been logged, and says nothing about the summariser
         except Exception as error:
             public_error(error)
-            answer = Answer(call, SummaryFailed("bad_answer", f"the summariser raised {type(error).__name__}"))
-        finally:
-            self._services.tell(self, m.Answered(answer))
+            return Answer(call, SummaryFailed("bad_answer", f"the summariser raised {type(error).__name__}"))
 
     def _report(self, answer: Answer) -> None:
         services, attempt = self._services, answer.call.attempt
@@ -172,8 +247,20 @@ class ArchiveActor(Actor):
         if isinstance(answer.result, SummaryFailed):
             logger.warning("session %r: %s was not summarised: %s", self.key.id, ids[0], answer.result.cause)
             services.tell_session(self.key, m.Reconcile(), wake=False)
-        else:
+        elif not self.is_left_behind:
             services.emit(m.SessionEvent("summarised", *self.key, ids))
 
     def _remind(self, seconds: float) -> None:
-        self._services.tell_recovery(m.Remind(self.key, "work", seconds))
+        services = self._services
+        if not services.is_closed:
+            services.tell_recovery(m.Remind(self.key, "work", seconds))
+        elif self._unpublished:  # recovery has stopped, so a thread of the pool keeps the time
+            self._waited_after_close += seconds
+            is_in_time = self._waited_after_close <= _PUBLISH_AFTER_CLOSE_SECONDS
+            if not (is_in_time and services.scheduler.summarise(self.key.owner, partial(self._work_after, seconds))):
+                self._unpublished = None
+
+    def _work_after(self, seconds: float) -> None:
+        """Runs in the pool."""
+        self._clock.sleep(seconds)
+        self._services.tell(self, m.Work())

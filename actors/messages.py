@@ -6,7 +6,7 @@ from typing import Literal
 
 from turnkeep.core.archive.states import Event
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.operations.summarise import Answer
+from turnkeep.core.operations.summarise import Answer, Call
 from turnkeep.core.requests import Ask
 from turnkeep.core.store.records import HintKind, Watchable
 
@@ -48,10 +48,22 @@ class Work(Reminder):
 
 
 @dataclass(frozen=True)
+class Finish:
+    """The runtime has closed: publish what has been paid for, and retire."""
+
+
+@dataclass(frozen=True)
+class Calling:
+    """From the pool: a call to a model has begun."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
 class Answered:
     """From the pool: a call to the summariser has ended."""
 
-    answer: Answer | None  # None: the archives could not be read
+    answer: Answer | None  # None: it was not made after all
 
 
 # To the RecoveryActor

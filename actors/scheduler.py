@@ -4,16 +4,19 @@ The chaos kit puts a scheduler in its place that has no threads, and runs one st
 picks.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pykka
 
 from turnkeep.actors.actor import Actor
+from turnkeep.actors.fair_queue import FairQueue
 from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.messages import Stop
 from turnkeep.actors.threads import Pool, unmasked
 from turnkeep.core import forks
+from turnkeep.core.keys import UserKey
 
 A = TypeVar("A", bound=Actor)
 
@@ -23,7 +26,8 @@ _starting = forks.guard()
 
 class Scheduler:
     def __init__(self) -> None:
-        self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=32)
+        self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=sys.maxsize)  # the queue has the bound
+        self._calls = FairQueue()
         self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 
     def start(self, kind: type[A], *args: Any) -> A:
@@ -47,13 +51,15 @@ class Scheduler:
         assert letter.reply
         return letter.reply.get(timeout=seconds)
 
-    def summarise(self, job: Callable[[], object]) -> bool:
-        """Returns False if too many are waiting."""
-        return self._summarisers.submit(job)
+    def summarise(self, owner: UserKey, job: Callable[[], object]) -> bool:
+        """Users take turns. Returns False if too many are waiting."""
+        return self._calls.put(owner, job) and self._summarisers.submit(self._calls.run_next)
 
     def call_back(self, job: Callable[[], object]) -> bool:
         """Returns False if too many are waiting."""
         return self._callbacks.submit(job)
 
     def close(self) -> None:
-        self._summarisers.clear()
+        """Runs the calls that still wait for a thread. Each finds the runtime closed, and says so at once."""
+        while self._calls.run_next():
+            pass

@@ -7,6 +7,7 @@ from pydantic import PositiveFloat
 
 from turnkeep.actors import messages as m
 from turnkeep.actors.actor import Actor
+from turnkeep.actors.outage import Outage
 from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.tally import Tally
 from turnkeep.core.keys import SessionKey
@@ -38,9 +39,12 @@ class Services(Protocol):
     options: Options
     scheduler: Scheduler
     tally: Tally
+    outage: Outage
     on_removed: list[Callable[[SessionKey, AskSession | None], object]]
     on_sweep: list[Callable[[], object]]
 
+    @property
+    def is_closed(self) -> bool: ...
     def ask_archiver(self, key: SessionKey, message: m.ChangeArchives) -> None: ...
     def tell_archiver(self, key: SessionKey, message: m.Work) -> None: ...
     def tell_session(self, key: SessionKey, message: m.Reconcile, *, wake: bool = True) -> bool: ...

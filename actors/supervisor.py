@@ -22,6 +22,7 @@ from turnkeep.actors.actor import Actor
 from turnkeep.actors.archive import ArchiveActor
 from turnkeep.actors.failures import logger
 from turnkeep.actors.mailbox import Letter, Reply
+from turnkeep.actors.outage import Outage
 from turnkeep.actors.pacing import SHORT_MESSAGES, PacingClock
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
@@ -37,6 +38,7 @@ from turnkeep.core.summary.summariser import MAX_INPUT_TOKENS, Summariser
 R = TypeVar("R")
 
 _CLOSE_SECONDS = 10
+_FINISH_SECONDS = 2  # for the built-in summariser, and for writing an answer that has come
 _DESCRIPTORS_PER_SESSION = 6  # two of its own; the rest are left to the host
 
 
@@ -163,6 +165,10 @@ class Supervisor:
 
     # What there is
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def chunk_tokens(self) -> int:
         return min(self.summariser.input_tokens(), self.options.extraction_token_budget or MAX_INPUT_TOKENS)
 
@@ -202,7 +208,7 @@ class Supervisor:
                     actor.busy.release()
 
     def close(self) -> None:
-        """Answers what is queued. A Phase 2 call in flight is dropped, and the next runtime makes it again."""
+        """Answers what is queued. An ArchiveActor that waits for a model stays, and retires when it has published."""
         with self.lock:
             self._closed = True
             sessions = list(self._sessions.values())
@@ -211,8 +217,13 @@ class Supervisor:
         self._stop([*sessions, *filter(None, [self._recovery])])
         with self.lock:  # only now, since the sessions' last requests may have needed them
             archivers = list(self._archivers.values())
-            self._archivers.clear()
-        self._stop(archivers)
+        deadline = self.store.clock.monotonic() + _FINISH_SECONDS
+        for archiver in archivers:
+            with suppress(pykka.Timeout, TurnkeepError):  # after this it starts no call, and retires once it has none
+                self.scheduler.wait(archiver, self._send(archiver, m.Finish()), self._left_until(deadline))
+                if not archiver.waits_for_model:
+                    self.scheduler.wait(archiver, archiver.stopped, self._left_until(deadline))
+            archiver.is_left_behind = True
 
     def forget_actors(self) -> None:
         """A forked child has its parent's actors but not their threads. It starts its own when first asked."""
@@ -222,13 +233,17 @@ class Supervisor:
         self._recovery = None
         self._urgent.clear()
         self.tally = Tally()
+        self.outage = Outage(self.store.clock)
 
     def _stop(self, actors: Sequence[Actor]) -> None:
         deadline = self.store.clock.monotonic() + _CLOSE_SECONDS
         letters = [self._send(actor, m.Stop()) for actor in actors]
         for actor, letter in zip(actors, letters, strict=True):
             with suppress(pykka.Timeout, TurnkeepError):
-                self.scheduler.wait(actor, letter, max(0.0, deadline - self.store.clock.monotonic()))
+                self.scheduler.wait(actor, letter, self._left_until(deadline))
+
+    def _left_until(self, deadline: float) -> float:
+        return max(0.0, deadline - self.store.clock.monotonic())
 
     def _start_session(self, key: SessionKey) -> SessionActor:
         if self._recovery is None:

@@ -6,7 +6,6 @@ The standard library's executor would queue without bound, keep the process from
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from turnkeep.actors.failures import public_error
@@ -53,13 +52,6 @@ class Pool:
             self._unfinished += 1
             self._jobs.put(job)
         return True
-
-    def clear(self) -> None:
-        """Drops the jobs that have not started."""
-        with self._lock, suppress(Empty):
-            while True:
-                if self._jobs.get_nowait() is not None:
-                    self._unfinished -= 1
 
     def finish(self, timeout: float) -> None:
         """Waits for the jobs that were accepted, and ends the threads. Submit nothing afterwards."""

@@ -192,6 +192,10 @@ class AsyncRuntime(AsyncSessions):
             self.workers.loop = asyncio.get_running_loop()
         self.sync = Runtime(*args, **kwargs)
 
+    async def close(self, wait_seconds: float = 0) -> None:
+        await asyncio.to_thread(self.workers.close)
+        await asyncio.to_thread(self.sync.close, wait_seconds)
+
     def _call_back(self, callback: Callable[[Any], Coroutine[Any, Any, object]], event: object) -> None:
         loop = self.workers.loop
         if loop and loop.is_running():

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.services import Options
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core import requests
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.dispatch import run_for_user
 from turnkeep.core.search.searcher import Searcher
@@ -25,6 +26,7 @@ from turnkeep.core.summary.summariser import Summariser
 from turnkeep.index_upkeep import IndexUpkeep
 from turnkeep.quotas import Quotas
 from turnkeep.sharding.state import check_held
+from turnkeep.waiting import pauses
 
 R = TypeVar("R")
 
@@ -75,6 +77,27 @@ class Engine:
                 with suppress(SessionNotFound):
                     self.ask(key, requests.Describe())  # so that its actor finds it gone, and lets go of it
         check_held(self.store, *owner)  # or a move took the user aside meanwhile
+
+    def wait_for_summaries(self, seconds: float) -> None:
+        """Until the sessions that it works on, and that have work due now, are covered or the time is up."""
+        options = self.supervisor.options
+        if self.supervisor.is_closed or not options.summarise:
+            return
+        keys = [hint.key for hint in self.store.hints() if hint.kind == "work"]
+        if not options.adopt:
+            keys = list(set(keys).intersection(self.supervisor.resident()))
+        for pause in pauses(seconds):
+            time.sleep(pause)
+            while keys and not self._has_uncovered(keys[-1]):
+                keys.pop()
+            if not keys:
+                return
+
+    def _has_uncovered(self, key: SessionKey) -> bool:
+        try:
+            return self.ask(key, requests.Describe()).uncovered_archives > 0
+        except TurnkeepError:  # a session that is gone or unreadable is no reason not to close
+            return False
 
     def close(self) -> None:
         self._upkeep.close()

@@ -6,18 +6,16 @@ from inspect import iscoroutinefunction
 from typing import Any, Literal, Self
 
 from turnkeep.actors import messages as m
-from turnkeep.actors.deadline import with_deadline
 from turnkeep.actors.services import Options
 from turnkeep.backend import Backend
 from turnkeep.core import policies, requests, results
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FormatName
 from turnkeep.core.keys import SessionKey, UserKey
-from turnkeep.core.summary.builtin import BuiltinSummariser
-from turnkeep.core.summary.summariser import CustomSummariser, Summariser
 from turnkeep.engine import Engine
 from turnkeep.session import Session, expect_string, new_session_id
 from turnkeep.settings import Settings
+from turnkeep.summarisers import summariser_for
 
 DEFAULT = "default"
 
@@ -143,6 +141,10 @@ class Runtime(Sessions):
         model_key: str | None = None,
         model_window: int | None = None,
         model_timeout_seconds: float | None = None,
+        model_options: dict[str, Any] | None = None,
+        fallback_model: str | None = None,
+        fallback_model_window: int | None = None,
+        fallback_model_options: dict[str, Any] | None = None,
         instructions: str | None = None,
         extraction_token_budget: int | None = None,
         summariser: Callable[[Any], Any] | None = None,
@@ -153,13 +155,28 @@ class Runtime(Sessions):
         given = locals()
         self.settings = settings = Settings.of(**{name: given[name] for name in Settings.model_fields})
         callbacks = {"committed": on_committed, "summarised": on_summarised}
+        if summariser is not None:
+            _expect_blocking("summariser", summariser)
         self.engine = Engine(
             settings.data,
-            _summariser(settings, summariser),
+            summariser_for(settings, summariser),
             Options.of(options | {"extraction_token_budget": settings.extraction_token_budget}),
             listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback is not None],
         )
         super().__init__(self.engine)
+
+    def close(self, wait_seconds: float = 0) -> None:
+        """First waits up to `wait_seconds` for the summaries that are due, which a process about to exit should do.
+
+        A call that is still in flight is published if the process lives long enough, but does not keep it alive.
+        """
+        if type(wait_seconds) not in (int, float) or not wait_seconds >= 0:
+            raise InvalidArgument(f"wait_seconds: expected a number of seconds, got {wait_seconds!r:.60}")
+        try:
+            if wait_seconds:
+                self.engine.wait_for_summaries(wait_seconds)
+        finally:
+            super().close()
 
 
 def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[m.SessionEvent], object]:
@@ -173,25 +190,6 @@ def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[
     return listener
 
 
-def _expect_blocking(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _expect_blocking(name: str, function: Callable[[Any], Any]) -> None:
     if not callable(function) or iscoroutinefunction(function):
         raise InvalidArgument(f"{name}: it runs on a thread of its own, so give a function that is not async")
-    return function
-
-
-def _summariser(settings: Settings, own: Callable[[Any], Any] | None) -> Summariser:
-    if own is not None:
-        limited = with_deadline(_expect_blocking("summariser", own), settings.model_timeout_seconds)
-        return CustomSummariser(limited, window=settings.model_window, instructions=settings.instructions)
-    if not settings.model:
-        return BuiltinSummariser()
-    from turnkeep.core.summary.llm import ModelSummariser
-
-    return ModelSummariser(
-        settings.model,
-        url=settings.model_url,
-        key=settings.model_key.get_secret_value() if settings.model_key else None,
-        window=settings.model_window,
-        instructions=settings.instructions,
-        timeout_seconds=settings.model_timeout_seconds,
-    )

@@ -1,13 +1,22 @@
 """Settings: each is an argument, or else the environment variable `TURNKEEP_<NAME>`."""
 
+import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from platformdirs import user_data_path
-from pydantic import Field, PositiveInt, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from turnkeep.core.errors import InvalidArgument
+
+
+def _from_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+# Arguments of litellm's, as a dict or as a JSON object. They may hold keys, so they are not shown.
+ModelOptions = Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_from_json), Field(repr=False)]
 
 
 class Settings(BaseSettings):
@@ -19,6 +28,10 @@ class Settings(BaseSettings):
     model_key: SecretStr | None = None
     model_window: int | None = Field(default=None, ge=1024)
     model_timeout_seconds: float = Field(default=120, gt=0)
+    model_options: ModelOptions = None
+    fallback_model: str | None = None
+    fallback_model_window: int | None = Field(default=None, ge=1024)
+    fallback_model_options: ModelOptions = None
     instructions: str | None = None
     extraction_token_budget: PositiveInt | None = None
 

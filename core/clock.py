@@ -19,6 +19,10 @@ class Clock:
         """Sixteen hex digits that nobody else will pick."""
         return os.urandom(8).hex()
 
+    def chance(self) -> float:
+        """From 0 up to 1. It draws nothing from the `random` module, which the host may have seeded."""
+        return int(self.nonce(), 16) / 2**64
+
     def paced(self, items: Sequence[T]) -> Sequence[T]:
         """`items`, for a long loop. A runtime's clock makes such a loop pause for more urgent work on other threads."""
         return items

@@ -25,7 +25,10 @@ _BAD_ANSWERS = {
     "cut_off": f'{{"facts": ["{REFUSED}", "and th',
     "looping": json.dumps({"facts": [f"{REFUSED} and so on"] * 300, "checkpoint": REFUSED}),
 }
-MODEL_FAULTS = (*_ERRORS, *_BAD_ANSWERS)
+MODEL_FAULTS = (*_ERRORS, *_BAD_ANSWERS, "retry_after")
+SIZE_FAULTS = ("timeout", "429")  # how a limit on the size of requests can show
+
+RETRY_AFTER_SECONDS = 90  # longer than any backoff
 
 _AFTER_BUILT_IN = "follows the built-in summariser"
 _GIVEN = re.compile(r"Was given (.*)")
@@ -40,7 +43,10 @@ def is_by_model_alone(overview: str) -> bool:
 
 
 class SimulatedModel(PromptedSummariser):
-    """`fault` picks one of MODEL_FAULTS for a call, or None. `inspect` sees each request."""
+    """`fault` picks one of MODEL_FAULTS for a call, or None. `inspect` sees each request.
+
+    `size_limit` is a number of tokens, and the one of SIZE_FAULTS that every longer transcript meets.
+    """
 
     name = "simulated"
 
@@ -48,6 +54,7 @@ class SimulatedModel(PromptedSummariser):
         self.prompter = Prompter(WINDOW_TOKENS, None)
         self._fault, self._inspect = fault, inspect
         self._job = Job(())
+        self.size_limit: tuple[int, str] | None = None
 
     def summarise(self, job: Job) -> Outcome:
         self._job = job
@@ -56,6 +63,10 @@ class SimulatedModel(PromptedSummariser):
     def ask(self, request: SummaryRequest) -> Reply:
         self._inspect(tokens.count(request.system + request.prompt) + request.max_tokens, request.prompt)
         fault = self._fault()
+        if not fault and self.size_limit and tokens.count(request.transcript) > self.size_limit[0]:
+            fault = self.size_limit[1]
+        if fault == "retry_after":
+            raise SummaryFailed("outage", "the model answered 429, with a Retry-After", RETRY_AFTER_SECONDS)
         if fault in _ERRORS:
             kind, cause = _ERRORS[fault]
             raise SummaryFailed("outage" if kind == "outage" else "rejected", cause)

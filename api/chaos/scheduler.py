@@ -11,6 +11,7 @@ from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.messages import Tick
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
+from turnkeep.core.keys import UserKey
 
 A = TypeVar("A", bound=Actor)
 
@@ -43,7 +44,7 @@ class SteppedScheduler(Scheduler):
                     raise
             self._serve(actor)
 
-    def summarise(self, job: Step) -> bool:
+    def summarise(self, owner: UserKey, job: Step) -> bool:
         self._jobs.append((self._now() + self._latency(), job))
         return True
 
@@ -52,7 +53,7 @@ class SteppedScheduler(Scheduler):
         return True
 
     def close(self) -> None:
-        self._jobs.clear()
+        """Its jobs stay, as calls in flight do."""
 
     def ready(self) -> list[Step]:
         """All that a thread could do next."""

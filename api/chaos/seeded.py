@@ -250,6 +250,7 @@ class _Workload:
         (self.client.erase if erases else self.client.delete)(process, name)
 
     def _retry(self, process: Process, name: str) -> None:
+        self.world.may_retry_early = True
         self.client.summarise_again(process, name, self.rng.choice((None, "archive_001", "archive_002")))
 
     def _flip_a_bit(self, process: Process, name: str) -> None:

@@ -10,7 +10,7 @@ from turnkeep.actors.failures import logger
 from turnkeep.actors.messages import Reminder
 from turnkeep.actors.services import Options
 from turnkeep.chaos.disk import Call, Coin, Platter, SimulatedDisk, os_error
-from turnkeep.chaos.model import REFUSED, THOUGHT, WINDOW_TOKENS, SimulatedModel
+from turnkeep.chaos.model import REFUSED, RETRY_AFTER_SECONDS, THOUGHT, WINDOW_TOKENS, SimulatedModel
 from turnkeep.chaos.report import Broken, Promise, Report
 from turnkeep.chaos.scheduler import SteppedScheduler
 from turnkeep.core.clock import Clock
@@ -69,6 +69,7 @@ class Process:
         self.disk = SimulatedDisk(world.platter, lambda call: world.before(self, call), world.clock.now)
         self.scheduler = SteppedScheduler(world.clock.monotonic, lambda: world.latency(), lambda: world.meanwhile())
         self.started = False
+        self.told_to_wait_until = 0.0  # by the model's Retry-After
 
     def start(self) -> None:
         world = self.world
@@ -111,6 +112,8 @@ class World:
         self.landing_share = 0.5  # of what is unsynced, at a power loss or a failed fsync
         self.on_power_loss: Callable[[], None] = lambda: None
         self.on_disk_call: Callable[[Call], None] = lambda call: None
+        self.may_retry_early = False  # the host has asked for a retry
+        self._stepping: Process | None = None
         self._broken: Broken | None = None
         self.heal()
 
@@ -193,10 +196,14 @@ class World:
 
     def step(self) -> bool:
         """One message or model call, if any is ready."""
-        ready = [step for process in self.processes.values() if process.can_run for step in process.scheduler.ready()]
+        running = [process for process in self.processes.values() if process.can_run]
+        ready = [(process, step) for process in running for step in process.scheduler.ready()]
         if ready:
+            interrupted = self._stepping
+            self._stepping, step = self.rng.choice(ready)
             with suppress(Killed):
-                self.rng.choice(ready)()
+                step()
+            self._stepping = interrupted
         return bool(ready)
 
     def run(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
@@ -225,9 +232,13 @@ class World:
     def next_model_fault(self) -> str | None:
         if fault := self.model_fault():
             self.injected(f"model_{fault}")
+        if fault == "retry_after" and self._stepping:
+            self._stepping.told_to_wait_until = self.clock.elapsed + RETRY_AFTER_SECONDS
         return fault
 
     def _inspect_request(self, size: int, prompt: str) -> None:
+        if self._stepping and self.clock.elapsed < self._stepping.told_to_wait_until and not self.may_retry_early:
+            self.fail("Bounded", f"{self._stepping.name} called the model before its Retry-After was over")
         if size > WINDOW_TOKENS:
             self.fail("Bounded", f"a request of {size} tokens went to a model whose window is {WINDOW_TOKENS}")
         if THOUGHT in prompt:

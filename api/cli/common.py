@@ -44,11 +44,34 @@ ModelKey = Annotated[
     typer.Option("--model-key", metavar="KEY", help="Its key. TURNKEEP_MODEL_KEY keeps it out of the process list."),
 ]
 ModelWindow = Annotated[int | None, typer.Option("--model-window", metavar="TOKENS", help="Its context window.")]
+ModelOptions = Annotated[
+    str | None, typer.Option("--model-options", metavar="JSON", help="More arguments for litellm, as an object.")
+]
+FallbackModel = Annotated[
+    str | None, typer.Option("--fallback-model", metavar="NAME", help="A model to ask when the first one fails.")
+]
+FallbackModelWindow = Annotated[
+    int | None, typer.Option("--fallback-model-window", metavar="TOKENS", help="Its context window.")
+]
+FallbackModelOptions = Annotated[
+    str | None,
+    typer.Option("--fallback-model-options", metavar="JSON", help="Its arguments for litellm, such as api_base."),
+]
 ExtractionTokenBudget = Annotated[
     int | None, typer.Option("--extraction-token-budget", metavar="TOKENS", help="The most that one archive holds.")
 ]
 
-_MODEL_SETTINGS = ("model", "model_url", "model_key", "model_window", "extraction_token_budget")
+_MODEL_SETTINGS = (
+    "model",
+    "model_url",
+    "model_key",
+    "model_window",
+    "model_options",
+    "fallback_model",
+    "fallback_model_window",
+    "fallback_model_options",
+    "extraction_token_budget",
+)
 
 # What a terminal would obey or reorder text by, and what UTF-8 cannot hold. Tabs and line feeds are left.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

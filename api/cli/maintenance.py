@@ -1,5 +1,6 @@
 """The commands that look after a whole store."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,14 +34,34 @@ def backup(
 
 def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Mend what can be mended safely.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="Also make two small calls to the model.")] = False,
+    model: common.Model = None,
+    model_url: common.ModelUrl = None,
+    model_key: common.ModelKey = None,
+    model_window: common.ModelWindow = None,
+    model_options: common.ModelOptions = None,
+    fallback_model: common.FallbackModel = None,
+    fallback_model_window: common.FallbackModelWindow = None,
+    fallback_model_options: common.FallbackModelOptions = None,
+    extraction_token_budget: common.ExtractionTokenBudget = None,
     data: common.Data = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Check every file of the store, and the summariser's settings. Exits with 1 if a problem remains."""
+    from tempfile import TemporaryDirectory
+
     from turnkeep import maintenance
 
-    with common.open_runtime(data) as runtime:
-        report = maintenance.doctor(runtime, fix=fix)
+    settings = common.model_settings(locals())
+    with ExitStack() as stack:
+        try:
+            runtime = common.open_runtime(data, **settings)
+        except common.NoStore:
+            if not live or data:
+                raise
+            common.warn("There is no store yet, so only the model is checked.")
+            runtime = common.open_runtime(Path(stack.enter_context(TemporaryDirectory())), create=True, **settings)
+        report = maintenance.doctor(stack.enter_context(runtime), fix=fix, live=live)
     if as_json:
         common.print_json(report)
     else:

@@ -10,6 +10,7 @@ from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.results import Reply
 from turnkeep.core.store.troubles import Trouble
 from turnkeep.maintenance.access import engine_of
+from turnkeep.maintenance.live_check import live_troubles
 from turnkeep.maintenance.settings_check import settings_troubles
 from turnkeep.runtime import Runtime, Sessions
 from turnkeep.sharding.state import slots_in_transit
@@ -18,7 +19,7 @@ Look = Callable[[], Iterable[Trouble]]
 
 
 class Finding(Reply):
-    """A `note` needs no action. `where` is a place in the store, or "settings"."""
+    """A `note` needs no action. `where` is a place in the store, "settings", or a model's name."""
 
     severity: Literal["problem", "note", "mended"]
     where: str
@@ -35,8 +36,8 @@ class Report(Reply):
     findings: list[Finding] = []  # noqa: RUF012
 
 
-def doctor(runtime: Sessions, *, fix: bool = False) -> Report:
-    """Reads all that the store holds. It changes nothing unless `fix` is set."""
+def doctor(runtime: Sessions, *, fix: bool = False, live: bool = False) -> Report:
+    """Reads all that the store holds. It changes nothing unless `fix` is set, and calls no model unless `live` is."""
     engine = engine_of(runtime)
     store = engine.store
     report = Report()
@@ -54,6 +55,8 @@ def doctor(runtime: Sessions, *, fix: bool = False) -> Report:
     examine(store.location, partial(slots_in_transit, store))
     if isinstance(runtime, Runtime):
         examine("settings", partial(settings_troubles, runtime.settings, engine.supervisor.summariser))
+    if live:
+        examine("settings", partial(live_troubles, engine.supervisor.summariser))
     report.healthy = all(finding.severity != "problem" for finding in report.findings)
     return report
 

@@ -76,6 +76,10 @@ class Failure(Persistent, frozen=True, omit_defaults=False):
     take: int = 1  # how many archives the next call may roll together
     shrink: int = 0
     bad_answers: int = 0
+    lone_outages: int = 0  # those of calls that took this archive alone
+    interruptions: int = 0  # calls in a row whose process ended first
+    retry_after: float = 0  # the seconds that the provider asked for
+    summariser: str = ""  # the one that failed
 
 
 class Unsettled(Struct, frozen=True):

@@ -50,6 +50,13 @@ class Sealed(Event):
     messages: tuple[Message, ...]
 
 
+class Started(Event):
+    """A call to a model has begun with it. The store notes that until the next event.
+
+    Whoever claims Phase 2 and finds the note knows that a process ended during that call.
+    """
+
+
 @dataclass(frozen=True)
 class Summarised(Event):
     """A call has succeeded. Of several archives that it took, only the last holds the `summary`."""
@@ -83,16 +90,19 @@ class Removed(Event):
 TRANSITIONS: dict[tuple[State, type[Event]], State] = {
     ("absent", Sealed): "pending",
     ("absent", Removed): "absent",
+    ("pending", Started): "pending",
     ("pending", Summarised): "completed",
     ("pending", Failed): "failed",
     ("pending", Retried): "pending",
     ("pending", Redone): "pending",
     ("pending", Removed): "absent",
+    ("failed", Started): "failed",
     ("failed", Summarised): "completed",
     ("failed", Failed): "failed",
     ("failed", Retried): "pending",
     ("failed", Redone): "pending",
     ("failed", Removed): "absent",
+    ("invalid", Started): "invalid",
     ("invalid", Summarised): "completed",
     ("invalid", Failed): "invalid",
     ("invalid", Retried): "invalid",

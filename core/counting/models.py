@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from turnkeep.core.summary.llm import ModelLimits, model_limits
+from turnkeep.core.summary.model_table import ModelLimits, model_limits
 
 _DEFAULT_REPLY_TOKENS = 4096
 UNKNOWN_FAMILY_MARGIN = 1.25

@@ -7,7 +7,8 @@
 None of these changes anything. An answer is for one incarnation, and the store refuses its events in another.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from zlib import crc32
 
 from msgspec import Struct
@@ -36,6 +37,7 @@ class Call(Struct, frozen=True):
     attempt: Attempt
     coverage: Coverage
     memory_types: tuple[str, ...] = ()
+    model: str = ""  # the name of the summariser, if the call is to a model or a host's own function
 
 
 class Answer(Struct, frozen=True):
@@ -52,10 +54,19 @@ def plan_call(meta: SessionMeta, coverage: Coverage, summariser: Summariser) -> 
     if attempt.degraded or not summariser.extracts_memories:
         return Call(meta.incarnation, attempt, coverage)
     policy = parse_stored(SessionConfig, meta.config).memory_policy or MemoryPolicy()
-    return Call(meta.incarnation, attempt, coverage, policy.extracted_types)
+    if attempt.archives[-1].meta.hidden and not policy.extracted_types:
+        return Call(meta.incarnation, attempt, coverage)
+    return Call(meta.incarnation, attempt, coverage, policy.extracted_types, summariser.name)
 
 
-def make_call(call: Call, archives: ArchiveReader, summariser: Summariser, clock: Clock) -> Answer:
+def make_call(
+    call: Call,
+    archives: ArchiveReader,
+    summariser: Summariser,
+    clock: Clock,
+    on_start: Callable[[], None] = lambda: None,
+) -> Answer:
+    """`on_start` runs just before a model is asked."""
     attempt = call.attempt
     contents = [archives.contents(archive.number, reasoning=False) for archive in attempt.archives]
     messages = without_named_pins([message for one in contents for message in one.messages])
@@ -65,17 +76,20 @@ def make_call(call: Call, archives: ArchiveReader, summariser: Summariser, clock
         return Answer(call, Outcome("", summariser=""), gaps)  # it needs no overview, and can give no memories
     if attempt.degraded or not messages:
         summariser = BuiltinSummariser()
+    elif call.model:
+        on_start()
+    job = _job(call, clock.paced(messages), carried)
     try:
-        return Answer(call, summariser.summarise(_job(call, clock.paced(messages), carried)), gaps)
+        return Answer(call, _summarise(summariser, job, attempt.trial_shrink), gaps)
     except SummaryFailed as failure:
         return Answer(call, failure)
 
 
-def events_of(answer: Answer, now: float) -> list[Event]:
+def events_of(answer: Answer, now: float, chance: float) -> list[Event]:
     """Newest first. The last archive's summary covers the others, and the first one's failure sets the next try."""
     numbers = [archive.number for archive in reversed(answer.call.attempt.archives)]
     if isinstance(answer.result, SummaryFailed):
-        failure = after_failure(answer.call.attempt, answer.result, now)
+        failure = after_failure(answer.call.attempt, answer.result, now, chance, answer.call.model)
         return [Failed(number, failure) for number in numbers]
     summary = _summary(answer, answer.result, now)
     return [Summarised(numbers[0], summary), *(Summarised(number, None) for number in numbers[1:])]
@@ -91,6 +105,17 @@ def tidying(coverage: Coverage) -> list[Event]:
     if coverage.hidden:
         numbers.append(coverage.hidden)
     return [Tidied(number) for number in numbers]
+
+
+def _summarise(summariser: Summariser, job: Job, trial_shrink: int) -> Outcome:
+    """`core.archive.retry` says what a trial is for."""
+    if not trial_shrink:
+        return summariser.summarise(job)
+    trial = summariser.summarise(dataclasses.replace(job, shrink=trial_shrink))
+    try:
+        return summariser.summarise(job)
+    except SummaryFailed:
+        return trial
 
 
 def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...]) -> Job:

@@ -59,6 +59,9 @@ class ArchiveReader(ArchiveRecords, Protocol):
 
     def memories(self, number: int) -> list[Memory]: ...
 
+    def was_started(self, number: int, incarnation: str) -> bool:
+        """Whether its last event was a Started, in this incarnation."""
+
 
 class OutputReader(Protocol):
     """Reads the tool outputs that one session has stored aside."""

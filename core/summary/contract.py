@@ -42,9 +42,13 @@ class Outcome:
 
 
 class SummaryFailed(Exception):
-    """`cause` is written to disk and shown to users, so it holds no key and no message text."""
+    """`cause` is written to disk and shown to users, so it holds no key and no message text.
 
-    def __init__(self, kind: FailureKind, cause: str) -> None:
+    `retry_after` is the seconds for which the provider has asked to be left alone.
+    """
+
+    def __init__(self, kind: FailureKind, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.kind = kind
         self.cause = cause
+        self.retry_after = retry_after

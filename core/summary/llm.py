@@ -1,23 +1,14 @@
-"""The summariser that asks a model through litellm, without disturbing a host that uses litellm too."""
+"""The summariser that asks a model through litellm."""
 
-import logging
-import os
-import re
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
-from turnkeep.core import forks
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.messages import tokens
 from turnkeep.core.summary.contract import SummaryFailed
+from turnkeep.core.summary.guest_litellm import as_guest
+from turnkeep.core.summary.model_errors import Extra, diagnose
+from turnkeep.core.summary.model_table import model_limits
 from turnkeep.core.summary.prompt import Prompter, SummaryRequest
 from turnkeep.core.summary.summariser import PromptedSummariser, Reply
 from turnkeep.core.values import Json
@@ -26,29 +17,17 @@ DEFAULT_WINDOW = 8192
 _DEFAULT_REPLY_TOKENS = 4096
 _MAX_REPLY_TOKENS = 16_384  # far more than an answer takes, because a model's reasoning counts against it
 
-# Without these, litellm loads .env and fetches its tables from the network.
-_LOADING_SETTINGS = {
-    "LITELLM_MODE": "PRODUCTION",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-}
-_TOKENIZER_MODULE = "litellm.litellm_core_utils.default_encoding"
+_OLLAMA = ("ollama/", "ollama_chat/")
+_RESERVED_OPTIONS = ("model", "messages", "stream")
 
-_TOO_LONG = re.compile(r"context[ _](?:length|size|window)|too (?:long|many tokens)", re.IGNORECASE)
-_NO_SCHEMA = re.compile(r"response_format|json_schema|json_object|response_schema|structured output", re.IGNORECASE)
-# Some providers answer 400 to these. No shorter prompt would help, and they end when someone sets them right.
-_SET_UP = re.compile(
-    r"credit balance|billing|quota|api[ _]key|provider not provided|(?:invalid|unknown|not a valid) model"
-    r"|model.{0,80}(?:not found|not exist|decommissioned)",
-    re.IGNORECASE,
-)
-
-_loading = forks.guard()
-_running_calls: set[int] = set()  # by thread
-_calling = ContextVar("turnkeep_is_calling_litellm", default=False)
+# A server that cuts a prompt to its window says so only by its count. Tokenizers differ, but by less than this.
+_LEAST_SHARE_READ = 0.6
+_MOST_TOKENS_UNREAD = 500
 
 
 class ModelSummariser(PromptedSummariser):
+    """`options` are arguments of `litellm.completion`, and take the place of turnkeep's own."""
+
     def __init__(
         self,
         model: str,
@@ -58,136 +37,99 @@ class ModelSummariser(PromptedSummariser):
         window: int | None = None,
         instructions: str | None = None,
         timeout_seconds: float = 120,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
+        options = dict(options or {})
+        for name in _RESERVED_OPTIONS:
+            if name in options:
+                raise InvalidArgument(f"model options: turnkeep sets {name!r} itself, so leave it out")
         self.name = model
-        self._url, self._key, self._timeout_seconds = url, key, timeout_seconds
-        self._takes_schema = True
         limits = model_limits(model)
+        self.window = window or limits.max_input_tokens or DEFAULT_WINDOW
+        self._arguments: Json = {
+            "model": model,
+            "api_base": url,
+            "api_key": key,
+            "timeout": timeout_seconds,
+            "drop_params": True,
+            "num_retries": 0,
+            "max_retries": 0,
+            "caching": False,
+            "no-log": True,
+        }
+        if model.startswith(_OLLAMA):
+            # Ollama cuts prompts to a small window unless it is told another, and sets memory aside for all of that.
+            self.window = window or _whole_number(options, "num_ctx") or min(self.window, DEFAULT_WINDOW)
+            self._arguments["num_ctx"] = self.window
+        self._arguments |= options
         reply_tokens = min(limits.max_output_tokens or _DEFAULT_REPLY_TOKENS, _MAX_REPLY_TOKENS)
-        self.prompter = Prompter(window or limits.max_input_tokens or DEFAULT_WINDOW, instructions, reply_tokens)
+        self.prompter = Prompter(self.window, instructions, reply_tokens)
+
+        # A model that is not listed may spend any limit on reasoning, or refuse the very argument.
+        self._extras: frozenset[Extra] = frozenset()
+        if limits.max_output_tokens and not options.keys() & {"max_tokens", "max_completion_tokens"}:
+            self._extras |= {"limit"}
+        if "response_format" not in options:
+            self._extras |= {"schema"}
 
     def ask(self, request: SummaryRequest) -> Reply:
-        schema = {"type": "json_schema", "json_schema": {"name": "summary", "schema": request.schema, "strict": True}}
-        options: Json = {"response_format": schema} if self._takes_schema else {}
+        """If the provider may have refused an extra, it asks again at once without that."""
+        extras = self._extras
+        while True:
+            try:
+                return self._reply(request.messages, _extra_arguments(request, extras))
+            except SummaryFailed:
+                raise
+            except Exception as error:
+                diagnosis = diagnose(error)
+            if diagnosis.without not in extras:
+                raise diagnosis.failure
+            extras -= {diagnosis.without}
+            if diagnosis.is_sure:
+                self._extras -= {diagnosis.without}
+
+    def chat(self, messages: list[Json], tools: list[Json]) -> Reply:
+        """Sends a context as an agent would, for the doctor. Raises only SummaryFailed."""
         try:
-            with _as_guest() as litellm:
-                response = litellm.completion(
-                    model=self.name,
-                    messages=request.messages,
-                    max_tokens=request.max_tokens,
-                    api_base=self._url,
-                    api_key=self._key,
-                    timeout=self._timeout_seconds,
-                    drop_params=True,
-                    num_retries=0,
-                    max_retries=0,
-                    metadata={"model_group": self.name},  # as a router says it: the caller does the retrying
-                    caching=False,
-                    cache={"no-cache": True, "no-store": True},
-                    **{"no-log": True},
-                    **options,
-                )
-            choice, usage = response.choices[0], response.usage
+            return self._reply(messages, {"tools": tools})
+        except SummaryFailed:
+            raise
         except Exception as error:
-            raise self._failure(error, sent_schema=bool(options)) from None
+            diagnosis = diagnose(error)
+        raise diagnosis.failure
+
+    def _reply(self, messages: list[Json], extra_arguments: Json) -> Reply:
+        arguments = {
+            "metadata": {"model_group": self.name},  # as a router says it: the caller does the retrying
+            "cache": {"no-cache": True, "no-store": True},
+            **extra_arguments,
+            **self._arguments,
+        }
+        sent = sum(tokens.count(message["content"]) for message in messages if isinstance(message.get("content"), str))
+        with as_guest() as litellm:
+            response = litellm.completion(messages=messages, **arguments)
+        choice = response.choices[0]
+        read = response.usage.prompt_tokens or 0
+        if 0 < read < sent * _LEAST_SHARE_READ and sent - read > _MOST_TOKENS_UNREAD:
+            cause = f"the model read only {read:,} of about {sent:,} tokens; check the model window"
+            raise SummaryFailed("rejected", cause)
         if choice.finish_reason in ("length", "content_filter"):
             raise SummaryFailed("bad_answer", f"the model's answer was cut off ({choice.finish_reason})")
-        return Reply(choice.message.content or "", usage.prompt_tokens or 0, usage.completion_tokens or 0)
-
-    def _failure(self, error: Exception, sent_schema: bool) -> SummaryFailed:
-        """litellm's own words can hold the key or the prompt, so only the class and the status are passed on."""
-        status, words = getattr(error, "status_code", None), str(error)[:2000]
-        what = type(error).__name__ + (f" ({status})" if isinstance(status, int) else "")
-        if status in (400, 413, 422, 500) and _TOO_LONG.search(words):
-            return SummaryFailed("rejected", f"the model found the prompt too long; check the model window: {what}")
-        if status in (401, 403, 404) or (status == 400 and _SET_UP.search(words)):
-            return SummaryFailed("outage", f"the model call was refused; check its name, URL, key and credit: {what}")
-        if status in (400, 422) and sent_schema and _NO_SCHEMA.search(words):
-            self._takes_schema = False
-            return SummaryFailed("outage", f"the model takes no response schema, so the next try sends none: {what}")
-        return SummaryFailed("rejected" if status in (400, 413, 422) else "outage", f"the model call failed: {what}")
+        return Reply(choice.message.content or "", read, response.usage.completion_tokens or 0)
 
 
-@contextmanager
-def _as_guest() -> Iterator[Any]:
-    """litellm for one call, which logs and prints nothing and leaves the host's settings as they were."""
-    mark = _calling.set(True)
-    try:
-        with _loading:
-            litellm = _load()
-        retries, had_tokenizer = litellm.num_retries, _TOKENIZER_MODULE in sys.modules
-        cache_setting = {"TIKTOKEN_CACHE_DIR": os.environ.get("TIKTOKEN_CACHE_DIR")}
-        try:
-            with _without_banners(litellm):
-                yield litellm
-        except Exception:
-            if litellm.num_retries is None:  # any failed call clears the host's setting
-                litellm.num_retries = retries
-            raise
-        finally:
-            # Loading it sets that variable. Once forgotten, it sets it again for a host that comes to need it.
-            if not had_tokenizer and _TOKENIZER_MODULE in sys.modules:
-                sys.modules.pop(_TOKENIZER_MODULE, None)
-                _restore(cache_setting)
-    finally:
-        _calling.reset(mark)
+def _extra_arguments(request: SummaryRequest, extras: frozenset[Extra]) -> Json:
+    arguments: Json = {}
+    if "limit" in extras:
+        arguments["max_tokens"] = request.max_tokens
+    if "schema" in extras:
+        schema = {"name": "summary", "schema": request.schema, "strict": True}
+        arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return arguments
 
 
-@cache
-def _load() -> Any:
-    logging.getLogger("LiteLLM").addFilter(lambda _: not _calling.get())
-    before = {name: os.environ.get(name) for name in _LOADING_SETTINGS}
-    os.environ.update(_LOADING_SETTINGS)
-    try:
-        import litellm
-
-        with suppress(ImportError, AttributeError):  # it would fetch this table at the first call to Anthropic
-            import_module("litellm.anthropic_beta_headers_manager").get_unsupported_headers("anthropic")
-    finally:
-        _restore(before)
-    return litellm
-
-
-def _restore(environment: dict[str, str | None]) -> None:
-    for name, value in environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
-@contextmanager
-def _without_banners(litellm: Any) -> Iterator[None]:
-    """Stops the advice that litellm prints when a call fails, for as long as any call of turnkeep's is running.
-
-    Its only switch for that is global. The set of running calls serves as the true value, so that a value that the host
-    sets meanwhile is told apart, and left alone.
-    """
-    call = threading.get_ident()
-    with _loading:
-        _running_calls.add(call)
-        if litellm.suppress_debug_info is False:
-            litellm.suppress_debug_info = _running_calls
-    try:
-        yield
-    finally:
-        with _loading:
-            _running_calls.remove(call)
-            if not _running_calls and litellm.suppress_debug_info is _running_calls:
-                litellm.suppress_debug_info = False
-
-
-class ModelLimits(msgspec.Struct, frozen=True):
-    max_input_tokens: int | None = None
-    max_output_tokens: int | None = None
-
-
-@cache
-def model_limits(model: str) -> ModelLimits:
-    """From the table in litellm's wheel, which takes milliseconds to read where the import takes seconds."""
-    spec = find_spec("litellm")
-    assert spec and spec.origin, "litellm is a dependency"
-    data = Path(spec.origin).with_name("model_prices_and_context_window_backup.json").read_bytes()
-    table = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    entry = table.get(model) or table.get(model.partition("/")[2])
-    return msgspec.json.decode(entry, type=ModelLimits, strict=False) if entry else ModelLimits()
+def _whole_number(options: Json, name: str) -> int | None:
+    value = options.get(name)
+    if value is not None and type(value) is not int:
+        raise InvalidArgument(f"model options: {name} must be a whole number")
+    return value

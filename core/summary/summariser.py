@@ -81,7 +81,7 @@ class CustomSummariser(PromptedSummariser):
         try:
             answer = self.function(request)
         except SummaryFailed as failure:
-            raise SummaryFailed(failure.kind, mask(failure.cause)) from None
+            raise SummaryFailed(failure.kind, mask(failure.cause), failure.retry_after) from None
         except Exception as error:  # its text may hold a key or a message
             kind = type(error).__name__
             raise SummaryFailed(

@@ -11,6 +11,10 @@ services:
       TURNKEEP_MODEL_URL:
       TURNKEEP_MODEL_KEY:
       TURNKEEP_MODEL_WINDOW:
+      TURNKEEP_MODEL_OPTIONS:
+      TURNKEEP_FALLBACK_MODEL:
+      TURNKEEP_FALLBACK_MODEL_WINDOW:
+      TURNKEEP_FALLBACK_MODEL_OPTIONS:
     ports: ["127.0.0.1:1933:1933"]
     volumes: ["data:/data"]
     read_only: true

@@ -127,7 +127,7 @@ def test_anything_commits_with_no_request_over_the_window(runtime, model, chat):
 
 
 def test_a_model_with_a_smaller_window_than_claimed_gets_shorter_excerpts(runtime, model):
-    model.window = 2200
+    model.window = 1200
     session = runtime.session("s")
     session.append(user(words(5000)))
     session.commit().wait()
@@ -136,7 +136,7 @@ def test_a_model_with_a_smaller_window_than_claimed_gets_shorter_excerpts(runtim
 
 
 def test_an_input_that_is_always_rejected_is_degraded_and_blocks_nothing(runtime, model):
-    model.fail(400, when="POISON", times=4)
+    model.fail(400, when="POISON", times=8)  # each of four requests, with the schema and without
     session = runtime.session("s")
     session.append(user("POISON"))
     session.commit().wait()
@@ -211,7 +211,9 @@ def test_a_slow_worker_is_left_alone_and_a_killed_one_is_taken_over(data, model)
             assert model.requests == []
             worker.kill()
             session.wait()
-            assert len(model.requests) == 3 and states(session) == ["completed"] * 3
+            assert states(session) == ["completed"] * 3
+            [retry] = model.requests  # it takes the archives that have queued up, as any retry does
+            assert all(f"FACT-q{n}" in retry.prompt for n in range(3))
 
 
 def test_working_memory_off_never_covers_an_earlier_failure(runtime, model):

@@ -24,11 +24,8 @@ def test_a_full_pool_refuses_a_job_and_runs_the_others_in_order(blocked):
     assert ran == [0, 1]
 
 
-def test_clearing_drops_what_waits_and_makes_room(blocked):
+def test_a_job_that_fails_does_not_end_its_thread(blocked):
     (pool, release), ran = blocked, []
-    for _ in range(2):
-        assert pool.submit(partial(ran.append, "dropped"))
-    pool.clear()
     assert pool.submit(lambda: 1 / 0)
     assert pool.submit(partial(ran.append, "after a job that failed"))
     release.set()

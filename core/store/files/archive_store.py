@@ -6,20 +6,33 @@
 
 Each change has one step that makes it count. A new archive is built in `.staging`, and counts from its rename. A
 removed one goes the same way backwards. A summary counts from its `.done`, which is written last.
+
+`.started` is there during a call to a model. It has only to outlast the process, so it is not synced.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from turnkeep.core.archive.coverage import ArchiveMeta, Failure
-from turnkeep.core.archive.states import Event, Failed, Sealed, State, Summarised, Summary
+from turnkeep.core.archive.states import Event, Failed, Sealed, Started, State, Summarised, Summary
 from turnkeep.core.errors import Stale
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.disk import Disk, File, Machine, replace_file, write_file
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
-from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, INCOMING, LOG, MEMORIES, META, OVERVIEW, REASONING
+from turnkeep.core.store.files.layout import (
+    DONE,
+    FAILED,
+    HISTORY,
+    INCOMING,
+    LOG,
+    MEMORIES,
+    META,
+    OVERVIEW,
+    REASONING,
+    STARTED,
+)
 from turnkeep.core.store.files.lines import document, documents
 from turnkeep.core.store.files.meta import read_meta
 from turnkeep.core.store.files.reader import FolderReader
@@ -77,7 +90,11 @@ class FileArchiveStore:
         if incarnation != (meta.incarnation if meta else LOST):
             raise Stale("the session was rewound or deleted meanwhile; try again")
         path = f"{self._history}/{archive_id(event.number)}"
+        if not isinstance(event, Sealed) and self.disk.stamp(f"{path}/{STARTED}"):
+            self.disk.remove(f"{path}/{STARTED}")
         match state:
+            case _ if isinstance(event, Started):
+                self._note_start(path, incarnation)
             case "absent":
                 self._remove(path)
             case "pending" if isinstance(event, Sealed):
@@ -103,6 +120,11 @@ class FileArchiveStore:
             self.disk.rename(path, self._staging)
         self.disk.sync_dir(self._history)
         self.disk.remove(self._staging)
+
+    def _note_start(self, path: str, incarnation: str) -> None:
+        self._restore_folder(path)
+        with closing(self.disk.open(f"{path}/{STARTED}", create=True)) as file:
+            file.write(0, incarnation.encode())
 
     def _set_failure(self, path: str, failure: Failure | None) -> None:
         if failure is None:

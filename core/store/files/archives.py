@@ -7,7 +7,7 @@ from turnkeep.core.archive.coverage import DAMAGED_DONE, ArchiveMeta, Done, Fail
 from turnkeep.core.keys import archive_id, archive_number
 from turnkeep.core.store.files.disk import Machine, names_in, read_optional
 from turnkeep.core.store.files.errors import reports_disk_errors
-from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, LOG, MEMORIES, META, OVERVIEW, REASONING
+from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, LOG, MEMORIES, META, OVERVIEW, REASONING, STARTED
 from turnkeep.core.store.files.lines import from_line, has_checksum, read_document, read_marker
 from turnkeep.core.store.files.recovery import Scan, gaps_in, scan
 from turnkeep.core.store.records import Contents
@@ -65,6 +65,9 @@ class Archives:
         if data is None:
             return None
         return read_marker(data, Failure) or Failure()
+
+    def was_started(self, number: int, incarnation: str) -> bool:
+        return self._read(number, STARTED) == incarnation.encode()
 
     def overview(self, number: int, done: Done) -> str | None:
         data = self._read(number, OVERVIEW)

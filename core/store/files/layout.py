@@ -22,6 +22,7 @@ LOCK = ".lock"
 OVERVIEW = ".overview.md"
 DONE = ".done"
 FAILED = ".failed.json"
+STARTED = ".started"
 REASONING = ".reasoning.jsonl"
 MEMORIES = "memories.jsonl"
 

@@ -27,7 +27,7 @@ from turnkeep.actors.messages import ChangeArchives
 from turnkeep.actors.services import Options
 from turnkeep.core.archive import states
 from turnkeep.core.archive.coverage import Failure
-from turnkeep.core.archive.states import Failed, Redone, Removed, Retried, Summarised, Tidied
+from turnkeep.core.archive.states import Failed, Redone, Removed, Retried, Started, Summarised, Tidied
 from turnkeep.core.errors import Stale
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.engine import Engine
@@ -40,6 +40,7 @@ NEW_FAILURE = Failure("the model is down again", attempts=3)
 STATES = ("absent", "pending", "failed", "invalid", "completed")
 EVENTS = {
     "Sealed": chunk(1, WHOLE, has_reasoning=True),
+    "Started": Started(1),
     "Summarised": Summarised(1, NEW),
     "Failed": Failed(1, NEW_FAILURE),
     "Retried": Retried(1),
@@ -52,16 +53,19 @@ EVENTS = {
 EXPECTED = {
     ("absent", "Sealed"): ("pending", None, None, True),
     ("absent", "Removed"): ("absent", None, None, False),
+    ("pending", "Started"): ("pending", None, None, True),
     ("pending", "Summarised"): ("completed", NEW, None, False),
     ("pending", "Failed"): ("failed", None, NEW_FAILURE, True),
     ("pending", "Retried"): ("pending", None, None, True),
     ("pending", "Redone"): ("pending", None, None, True),
     ("pending", "Removed"): ("absent", None, None, False),
+    ("failed", "Started"): ("failed", None, FAILURE, True),
     ("failed", "Summarised"): ("completed", NEW, None, False),
     ("failed", "Failed"): ("failed", None, NEW_FAILURE, True),
     ("failed", "Retried"): ("pending", None, None, True),
     ("failed", "Redone"): ("pending", None, None, True),
     ("failed", "Removed"): ("absent", None, None, False),
+    ("invalid", "Started"): ("invalid", ALTERED, FAILURE, False),
     ("invalid", "Summarised"): ("completed", NEW, None, False),
     ("invalid", "Failed"): ("invalid", ALTERED, NEW_FAILURE, False),
     ("invalid", "Retried"): ("invalid", ALTERED, None, False),

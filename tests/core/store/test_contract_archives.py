@@ -20,7 +20,7 @@ from support.store_steps import (
     summary,
     visit,
 )
-from turnkeep.core.archive.states import Failed, Redone, Removed, Retried, Summarised, Tidied
+from turnkeep.core.archive.states import Failed, Redone, Removed, Retried, Started, Summarised, Tidied
 from turnkeep.core.errors import Stale
 from turnkeep.core.store.interface import Busy
 
@@ -44,6 +44,22 @@ def test_a_reader_does_not_wait_for_a_session_that_has_begun(store, other, sessi
         apply(other, Failed(1, FAILURE), "failed")
         session.look_at_archives()
         assert session.state.coverage.unsettled[0].failure == FAILURE
+
+
+def test_a_start_is_noted_for_its_incarnation_until_the_next_event(store, other):
+    make_archived(store)
+    incarnation = store.reader(KEY).meta().incarnation
+
+    def started(number=1, incarnation=incarnation):
+        return other.archives(KEY).reader().archives.was_started(number, incarnation)
+
+    for event, state in [(Failed(1, FAILURE), "failed"), (Summarised(1, summary("Done.")), "completed")]:
+        before = everything(store)
+        apply(store, Started(1), "failed" if before["archives"][0]["failure"] else "pending")
+        assert (started(), started(2), started(incarnation="another")) == (True, False, False)
+        assert everything(store) == before
+        apply(store, event, state)
+        assert not started()
 
 
 def test_each_state_has_its_own_records_and_no_others(store, other):

@@ -8,6 +8,7 @@ import pytest
 
 from support.fake_model import ERROR_TEXT, FakeModel
 from support.summaries import chat, job, reply, step, user
+from turnkeep.core.summary import model_table
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.llm import ModelSummariser
 
@@ -59,10 +60,10 @@ def test_the_schema_bounds_every_list_and_string(model):
         *((s, "rejected") for s in (400, 413, 422)),
     ],
 )
-def test_an_error_costs_one_request_and_prints_nothing(model, status, kind, capfd):
+def test_an_error_is_not_repeated_and_prints_nothing(model, status, kind, capfd):
     model.fail(status)
     assert failure_of(summariser(model)).kind == kind
-    assert len(model.requests) == 1
+    assert [bool(request.schema) for request in model.requests] == ([True, False] if status in (400, 422) else [True])
     assert capfd.readouterr() == ("", "")
 
 
@@ -80,18 +81,19 @@ def test_a_model_name_with_no_provider_is_an_outage_not_a_bad_input(model, capfd
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_model_that_takes_no_schema_is_asked_without_one_next_time(model):
+def test_a_model_that_takes_no_schema_is_asked_without_one_from_then_on(model):
     model.fail(400, times=1, reason="This response_format type is unavailable")
     model.answer({"facts": ["Fine."]})
     asking = summariser(model)
-    assert failure_of(asking).kind == "outage"
     assert "Fine." in asking.summarise(WORK).overview
-    assert [bool(request.schema) for request in model.requests] == [True, False]
+    assert "Fine." in asking.summarise(WORK).overview
+    assert [bool(request.schema) for request in model.requests] == [True, False, False]
 
 
 def test_a_stalled_model_times_out(model):
     model.stall()
-    assert failure_of(summariser(model, timeout_seconds=0.2)).kind == "outage"
+    failure = failure_of(summariser(model, timeout_seconds=0.2))
+    assert (failure.kind, failure.cause) == ("outage", "the model did not answer in time")
     assert len(model.requests) == 1
 
 
@@ -126,6 +128,12 @@ def test_the_window_comes_from_litellms_table():
     assert (
         ModelSummariser("openai/unheard-of").input_tokens() == ModelSummariser("x", window=8192).input_tokens() < 8192
     )
+
+
+def test_the_copy_of_the_table_has_litellms_figures():
+    installed = model_table.installed_limits()
+    for model in ("gpt-4", "gpt-4o", "azure/o3"):
+        assert model_table.model_limits(model) == installed[model]
 
 
 GUEST = """
