@@ -1,7 +1,7 @@
 """Making a session's conversation a host's list of messages, and asking how far it is that already."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -160,7 +160,7 @@ def _branch_seqs(session: OpenSession) -> frozenset[int]:
     return aligner.branch_seqs[1]
 
 
-def _forms(session: OpenSession, messages: Iterable[Message]) -> list[Form]:
+def _forms(session: OpenSession, messages: Sequence[Message]) -> list[Form]:
     return [stored_form(restore(session.store, message)) for message in session.clock.paced(messages)]
 
 
