@@ -1,11 +1,17 @@
-"""Flipped bits. One in a derived file costs nothing. Any other costs at most its own line, and is reported."""
+"""Damage to what is stored.
+
+A flipped bit in a derived file costs nothing. Any other costs at most its own line, and is reported. A log that is cut
+at a line, one whose tail is zeroed, and a deleted `history/` cost more, and every message that they cost is in a gap.
+"""
 
 from turnkeep.chaos import checks
 from turnkeep.chaos.client import Client
 from turnkeep.chaos.report import Broken
+from turnkeep.chaos.world import World
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.files import ids
-from turnkeep.core.store.files.layout import DONE, FAILED, LOG, META, OVERVIEW, session_dir
+from turnkeep.core.store.files.layout import DONE, FAILED, HISTORY, LOG, META, OVERVIEW, session_dir
+from turnkeep.session import Session
 
 
 def flip_in_derived(client: Client, name: str) -> None:
@@ -42,9 +48,77 @@ def flip_anywhere(client: Client, name: str) -> None:
         raise Broken("Lossless", f"after the damage and a commit, the history is [{' '.join(page.message_ids)}]")
 
 
+def lose_messages(client: Client, name: str) -> None:
+    """The last act of a run. The runtime that acknowledged the messages looks first, and then new ones do."""
+    world = client.world
+    world.lose_power()
+    process = world.start("A")
+    if client.read_history(process, name) is None:
+        return
+    session = client.session(process, name)
+    ids = [client.compose(checks.QUERY) for _ in range(3)]
+    world.note(f"A: {name}: append {' '.join(ids)}")
+    for batch in (ids[:1], ids[1:]):
+        session.append([client.sent[id] for id in batch], ids=batch)
+    world.run(1)
+    before = session.page(limit=10_000).message_ids
+    world.rng.choice((_cut_log, _zero_tail, _delete_history))(world, _folder(world, name))
+    client.damaged.add(name)
+    _check_reported(session, before)
+    world.note("A is killed, and starts again")
+    process.kill()
+    session = client.session(world.start("A"), name)
+    _check_reported(session, before)
+
+    id = client.compose(checks.QUERY)
+    world.note(f"A: {name}: append {id}, and commit")
+    session.append(client.sent[id], ids=[id])
+    session.commit()
+    if not world.run(200, until=lambda: not session.info().uncovered_archives):
+        raise Broken("Self-healing", f"lost messages keep {name} from being summarised")
+    world.lose_power()
+    _check_reported(client.session(world.start("A"), name), [*before, id])
+
+
+def _check_reported(session: Session, acknowledged: list[str]) -> None:
+    page = session.page(limit=10_000)
+    spans = [range(gap.first_seq, gap.last_seq + 1) for gap in page.gaps if gap.first_seq and gap.last_seq]
+    for seq, id in enumerate(acknowledged, 1):
+        if id not in page.message_ids and not any(seq in span for span in spans):
+            raise Broken("Lossless", f"{id} is lost, and no gap reports it")
+    if session.info().total_message_count != len(acknowledged):
+        raise Broken("Lossless", "the seqs of lost messages are given to new ones")
+
+
+def _cut_log(world: World, folder: str) -> None:
+    log = world.platter.blob(f"{folder}/{LOG}")
+    lines = log.data.splitlines(keepends=True)
+    kept = world.rng.randrange(max(1, len(lines)))
+    log.durable = log.data = b"".join(lines[:kept])
+    world.injected("cut_log", f" after line {kept}")
+
+
+def _zero_tail(world: World, folder: str) -> None:
+    log = world.platter.blob(f"{folder}/{LOG}")
+    kept = world.rng.randrange(max(1, len(log.data.rstrip())))
+    log.durable = log.data = log.data[:kept].ljust(len(log.data), b"\0")
+    world.injected("zeroed_tail", f" from byte {kept}")
+
+
+def _delete_history(world: World, folder: str) -> None:
+    holder = world.platter.folder(folder)
+    world.platter.change(((holder, HISTORY, None),), holder.changed_at + 1)
+    world.platter.sync(holder)
+    world.injected("deleted_history")
+
+
+def _folder(world: World, name: str) -> str:
+    return session_dir(world.root, SessionKey("default", "default", name))
+
+
 def _flip(client: Client, name: str, file_names: tuple[str, ...]) -> bool:
     world = client.world
-    files = world.platter.files(session_dir(world.root, SessionKey("default", "default", name)))
+    files = world.platter.files(_folder(world, name))
     choices = [(path, blob) for path, blob in files if path.endswith(file_names) and blob.data and not blob.dirty]
     if not choices:
         return False

@@ -82,6 +82,8 @@ class _Workload:
         self.client.settle()
         if rng.random() < 0.3:
             damage.flip_anywhere(self.client, rng.choice(self.names))
+        elif rng.random() < 0.4:
+            damage.lose_messages(self.client, rng.choice(self.names))
 
     def _some(self, choices: Sequence[Any]) -> list[Any]:
         return [choice for choice in choices if self.rng.random() < 0.6]

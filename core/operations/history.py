@@ -18,7 +18,7 @@ _PAGE_CHARS = 64 * 2**20
 
 def read_history(session: OpenSession, request: ReadHistory) -> Page:
     store = session.store
-    end = session.state.head if request.through is None else message_named(store, request.through).seq
+    end = session.state.last_stored if request.through is None else message_named(store, request.through).seq
     after = 0
     if request.after is not None:
         after = message_named(store, request.after).seq
@@ -55,7 +55,7 @@ def message_at(store: SessionStore, seq: int, *, reasoning: bool = False) -> Mes
 
 def last_message_id(store: SessionStore) -> str | None:
     """That of the newest message, live or archived. None if there is none."""
-    head = store.state.head
+    head = store.state.last_stored
     newest = message_at(store, head, reasoning=head > store.state.archived) if head else None
     return newest.id if newest else None
 

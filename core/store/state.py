@@ -77,6 +77,13 @@ class SessionState:
         return total([self.newest_archive.usage, *(message.usage for message in unarchived)])
 
     @property
+    def last_stored(self) -> int:
+        """The head, unless the newest messages have been lost: then the seq before them."""
+        if self.live.messages:
+            return max(self.archived, self.live.messages[-1].seq)
+        return self.archived
+
+    @property
     def last_message_at(self) -> float:
         """When the newest message was appended, or if that is archived, when it was. 0 for an empty session."""
         if self.head > self.archived and self.live.messages:

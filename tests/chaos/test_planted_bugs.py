@@ -19,6 +19,7 @@ from turnkeep.core.operations import append, commit
 from turnkeep.core.store.files import archive_store, archives, branches, lines, log, recovery
 from turnkeep.core.store.files.disk import replace_file
 from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
+from turnkeep.core.store.files.session_lock import SessionLock
 from turnkeep.core.store.files.session_store import FileSessionStore
 from turnkeep.core.summary import prompt, summariser
 from turnkeep.core.summary.contract import SummaryFailed
@@ -193,11 +194,26 @@ def an_overview_in_a_message_of_its_own(patch):
     patch.setattr(OpenAIChat, "merge", lambda self, earlier, later: None)
 
 
+def never_noting_the_head(patch):
+    patch.setattr(SessionLock, "raise_head", lambda self, seq: None)
+
+
+def lowering_the_head_without_an_fsync(patch):
+    patch.setattr(SessionLock, "lower_head", SessionLock.raise_head)
+
+
+def never_lowering_the_head(patch):
+    patch.setattr(SessionLock, "lower_head", lambda self, seq: None)
+
+
 BUGS = [
     (sending_every_field, seeds, {"Accepted"}),
     (an_overview_in_a_message_of_its_own, seeds, {"Accepted"}),
     (branching_after_the_log_is_cut, crashes("sync"), {"Faithful"}),
     (leaving_branches_where_they_were, crashes("switch"), {"Faithful", "Lossless"}),
+    (never_noting_the_head, seeds, {"Lossless"}),
+    (never_lowering_the_head, seeds, {"Lossless"}),
+    (lowering_the_head_without_an_fsync, seeds, {"Lossless"}),
     (a_new_epoch_at_every_read, seeds, {"Stable"}),
     (refusing_every_small_budget, seeds, {"Bounded"}),
     (shortening_everything_away, seeds, {"Whole"}),

@@ -9,7 +9,7 @@ from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import World
 from turnkeep.core.clock import Clock
 from turnkeep.core.store.files.disk import LocalDisk, Machine
-from turnkeep.core.store.files.recovery import scan
+from turnkeep.core.store.files.recovery import MISSING, scan
 from turnkeep.core.store.files.session_lock import SessionLock
 from turnkeep.core.store.files.store import FileStore
 
@@ -160,7 +160,7 @@ def test_a_missing_log_is_a_gap_for_good(data):
     for _ in range(2):
         with Runtime(data) as runtime:
             runtime.session("s").append(HELLO)
-            assert [gap.cause for gap in runtime.session("s").info().gaps] == ["the live log is missing"]
+            assert [gap.cause for gap in runtime.session("s").info().gaps] == ["the live log is missing", MISSING]
 
 
 def test_a_fork_can_be_deleted_from_a_full_disk(client):

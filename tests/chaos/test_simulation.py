@@ -40,7 +40,8 @@ def test_seeds_meet_every_fault_and_operation_and_break_no_promise():
         run_seed(seed, report)
     disk = {"kill", "power_loss", "io_error", "write_error", "sync_error", "disk_full", "bit_flip", "actor_death"}
     model = {f"model_{fault}" for fault in (*MODEL_FAULTS, "never_answers")}
-    assert set(passed(report).faults) == disk | model | {"clock_jump", "repeated_file_event"}
+    lost = {"cut_log", "zeroed_tail", "deleted_history"}
+    assert set(passed(report).faults) == disk | model | lost | {"clock_jump", "repeated_file_event"}
     assert set(report.operations) >= {"append", "commit", "reset", "rewind", "fork", "delete", "context", "history"}
     assert set(report.operations) >= {"sync", "switch", "branches"}
 

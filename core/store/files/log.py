@@ -43,15 +43,15 @@ class Log:
     def create(self) -> None:
         self._disk.open(self._path, create=True).close()
 
-    def load(self) -> Scan | None:
-        """None if the file is missing."""
+    def load(self, head: int) -> Scan | None:
+        """None if the file is missing. All through the seq `head` is known to have been durable."""
         self.close()
         try:
             self._file = self._disk.open(self._path)
         except FileNotFoundError:
             return None
         self._end = self._unproven = 0
-        return self._take(self._disk.read(self._path))
+        return self._take(self._disk.read(self._path), head)
 
     def read_new(self) -> Scan | None:
         """What another process has appended, or None if none has."""
@@ -129,9 +129,9 @@ class Log:
         self._file.write(self._end, self._tail)
         self._size = self._end + len(self._tail)
 
-    def _take(self, data: bytes) -> Scan:
+    def _take(self, data: bytes, head: int = 0) -> Scan:
         assert self._file
-        found = scan(data, may_be_torn=True, clock=self._clock)
+        found = scan(data, may_be_torn=True, head=head, clock=self._clock)
         if found.messages:
             self._file.sync()  # its writer may have died before its own
             self._unproven = found.end - found.last_batch

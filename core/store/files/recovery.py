@@ -16,11 +16,14 @@ did not land still holds what was there before: zeros, or the tabs with which th
 occurs in a line, as JSON escapes both. So a torn write either stops short or has holes, and this decides it:
 
     The tail                                                  Is
+    has a line that is known to have been durable             kept, through the last such line
     has a line that begins and ends as one, but is wrong      damage, through the end of that line's batch
     has a hole of zeros or tabs                               torn
     is good lines, and the rest of their batch is absent      torn
     is good lines, then one that stops before its checksum    torn
     is anything else                                          damage
+
+Damage can look like a torn write. The session then still reports what is missing, since it has noted its head.
 
 Bytes that are dropped for either reason are returned in `unreadable`, and the session sets them aside before it writes.
 """
@@ -39,6 +42,8 @@ from turnkeep.core.store.files.lines import BOM, CHECKSUM, CHECKSUM_BYTES, from_
 
 # JSON's white space, and never part of a line: inside one, it shows where a write did not land.
 PADDING = b"\t"
+
+MISSING = "messages are missing or unreadable"
 
 _RUN = re.compile(rb"[^\t\r\0]+|\0+")
 _ENDING = re.compile(rb',"crc":"[0-9a-f]{8}"}')
@@ -71,8 +76,11 @@ class _Piece(NamedTuple):
     end: int
 
 
-def scan(data: bytes, *, may_be_torn: bool, clock: Clock = _UNPACED) -> Scan:
-    """Only the live log `may_be_torn`: every other file is synced before it gets its name."""
+def scan(data: bytes, *, may_be_torn: bool, head: int = 0, clock: Clock = _UNPACED) -> Scan:
+    """Only the live log `may_be_torn`: every other file is synced before it gets its name.
+
+    All through the seq `head` is known to have been durable.
+    """
     found = Scan()
     tail: list[_Piece] = []  # all since the last complete batch
     batch_start = 0  # the seq at which the batch in `tail` began
@@ -96,7 +104,8 @@ def scan(data: bytes, *, may_be_torn: bool, clock: Clock = _UNPACED) -> Scan:
             tail = []
             lines_seen = 0
 
-    acknowledged = _acknowledged_part(data, tail)
+    durable = [count for count, piece in enumerate(tail, 1) if piece.message and piece.message.seq <= head]
+    acknowledged = max([_acknowledged_part(data, tail), *durable])
     _keep(found, data, tail[:acknowledged])
     tail = tail[acknowledged:]
     if tail and may_be_torn and _looks_torn(data, tail):
@@ -117,7 +126,7 @@ def gaps_in(found: Scan, where: str, first_seq: int, last_seq: int | None = None
         expected = max(expected, message.seq + 1)
     if last_seq is not None and expected <= last_seq:
         missing.append((expected, last_seq))
-    gaps: list[GapFields] = [(where, "messages are missing or unreadable", *span) for span in missing]
+    gaps: list[GapFields] = [(where, MISSING, *span) for span in missing]
     if found.damaged_places > len(missing):
         gaps.append((where, "unreadable bytes were skipped", None, None))
     return gaps

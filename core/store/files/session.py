@@ -18,11 +18,14 @@ or messages that are both in an archive and in the log. The next write calls `re
 
 Whoever made a name or wrote a line may have died before syncing it. A load therefore syncs what it has read, so that
 nothing is ever acknowledged on top of something that a power loss could still take away.
+
+A log that has lost its end looks like one that was never longer. So the lock also notes the head, and a load that finds
+less reports the rest as a gap. The head stays where it was, so the lost seqs are not given to other messages.
 """
 
 import os
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -37,14 +40,14 @@ from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Machine, ensure_dir, read_optional, write_file
 from turnkeep.core.store.files.errors import reports_session_errors
-from turnkeep.core.store.files.layout import DAMAGED, INCOMING, LOG, META, session_dir
+from turnkeep.core.store.files.layout import DAMAGED, HISTORY, INCOMING, LOG, META, session_dir
 from turnkeep.core.store.files.listing import tell_listers
 from turnkeep.core.store.files.log import Log
 from turnkeep.core.store.files.lookup import Lookup
 from turnkeep.core.store.files.meta import read_meta, write_meta
 from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.reader import lost_meta
-from turnkeep.core.store.files.recovery import Scan, gaps_in
+from turnkeep.core.store.files.recovery import MISSING, Scan, gaps_in
 from turnkeep.core.store.files.replacing import finish_swap
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_lock import SessionLock
@@ -182,12 +185,31 @@ class SessionFolder:
     def _write_log(self, messages: Sequence[Message]) -> None:
         state = self.state
         self._announce()
-        self.log.rewrite(without_batches(messages))
+        with self._replacing_log(messages):
+            self.log.rewrite(without_batches(messages))
         self._lock.trust_log()
         state.live = Timeline(self.clock.paced(messages))
         state.needs_repair = False
         state.changes += 1
         state.version += 1
+
+    @contextmanager
+    def _replacing_log(self, messages: Sequence[Message], archived: int | None = None) -> Iterator[None]:
+        """Keeps the note of the head true. Whatever makes `messages` the live log does it, durably, inside this.
+
+        `archived` is the last seq in an archive afterwards, if the archives are replaced as well.
+        """
+        if archived is None:
+            meta = self.state.meta
+            newest = self.archives.meta(self.archives.count(meta.archives))  # they may have just changed
+            archived = max(meta.archived, newest.last_seq)
+        head = max(archived, messages[-1].seq if messages else 0)
+        takes_back = head < self.state.last_stored
+        if takes_back:
+            self._lock.lower_head(head)
+        yield
+        if head > self._lock.head:
+            self._lock.raise_head(head)
 
     def _write_meta(self, meta: SessionMeta) -> None:
         self._announce()
@@ -223,8 +245,10 @@ class SessionFolder:
             self._lock.distrust_log()  # what failed may be the fsync of another's lines
             raise
         if found is None:
+            if self._lock.head > state.head:  # what another process appended has been lost already
+                self._load(None)
             return
-        if found.clean and not gaps_in(found, LOG, state.head + 1):
+        if found.clean and not gaps_in(found, LOG, state.head + 1, self._lock.head):
             state.extend(self.clock.paced(found.messages))
             state.version += 1
         else:
@@ -254,7 +278,7 @@ class SessionFolder:
         created = False
         meta = read_meta(self.disk, self.folder)
         count = self.archives.count(meta.archives) if meta else self.archives.count_by_listing()
-        if meta is None and (count or self._has_remains()):
+        if meta is None and (count or self._lock.head or self._has_remains()):
             state.unsaved_gaps.append((META, "the session's policies are missing or unreadable", None, None))
             meta = lost_meta(self.key)
         elif meta is None:
@@ -304,7 +328,7 @@ class SessionFolder:
 
     def _read_log(self) -> Scan:
         try:
-            found = self.log.load()
+            found = self.log.load(self._lock.head)
         except OSError:
             self._lock.distrust_log()
             raise
@@ -330,14 +354,16 @@ class SessionFolder:
         messages = found.messages
         if not newest.rebuilt:  # or nothing says which of them are carried
             messages = still_live(messages, state.archived, newest.carry)
-        saved = set(state.meta.gaps)
-        state.unsaved_gaps += [gap for gap in gaps_in(found, LOG, state.archived + 1) if gap not in saved]
+        gaps = gaps_in(found, LOG, state.archived + 1, self._lock.head)
+        if newest.last_seq < state.archived:
+            gaps.append((HISTORY, MISSING, newest.last_seq + 1, state.archived))
+        state.unsaved_gaps += [gap for gap in gaps if gap not in state.meta.gaps]
         self._unreadable = found.unreadable
         state.live = Timeline()
         state.head = state.archived
         state.had_query = newest.had_query
         state.extend(self.clock.paced(messages))
-        state.head = max(state.head, state.archived)
+        state.head = max(state.head, state.archived, self._lock.head)
         state.needs_repair = (
             self._lock.log_is_suspect
             or len(messages) < len(found.messages)

@@ -5,13 +5,20 @@
     byte 32          SUSPECT   "!" from a failed write to the log until the log has been written afresh
     byte 33          WANTED    "?" while somebody has been kept waiting
     byte 34          LISTED    "+" while a listing wants to hear of the next change: see `listing`
+    bytes 48 to 63   HEAD      the seq of the newest message that is known to be durable, and its complement
 
-These *signals* are never synced. After a power loss, nobody remembers anything to compare them with.
+The first three are the *signals*. They are never synced: after a power loss, nobody remembers anything to compare them
+with.
+
+HEAD shows that a log has lost its end, which the log cannot show itself. It may be too low, but is never too high. So
+it is raised after the log's fsync, and needs none of its own; and it is lowered, and synced, before messages are taken
+back.
 
 flock is not fair: a busy process takes the lock again before one that polls for it has woken. So one that waits sets
 WANTED, and a process that finds it set lets go once, for longer than the other's pause.
 """
 
+import struct
 from contextlib import closing, suppress
 
 from turnkeep.core.store.files import locks
@@ -24,6 +31,9 @@ _SUSPECT = slice(32, 33)
 _SIGNAL_BYTES = 33
 _WANTED = 33
 _LISTED = 34
+_HEAD_START = 48
+_HEAD = struct.Struct("<qq")
+_LOCK_BYTES = _HEAD_START + _HEAD.size
 
 
 class SessionLock:
@@ -36,6 +46,7 @@ class SessionLock:
         self._file: File = machine.disk.open(self._path, create=create)
         self.signals = b""
         self.is_listed = False
+        self._head = b""
 
     def acquire(self) -> None:
         file = self._file
@@ -57,15 +68,36 @@ class SessionLock:
 
     def read_signals(self) -> bool:
         """Returns whether somebody is waiting."""
-        data = self._file.read(0, _LISTED + 1)
+        data = self._file.read(0, _LOCK_BYTES)
         self.signals = data[:_SIGNAL_BYTES].ljust(_SIGNAL_BYTES, b"\0")
-        self.is_listed = data[_LISTED:] == b"+"
+        self.is_listed = data[_LISTED : _LISTED + 1] == b"+"
+        self._head = data[_HEAD_START:]
         return data[_WANTED:_LISTED] == b"?"
 
     def set_listed(self, is_listed: bool) -> None:
         if is_listed != self.is_listed:
             self._file.write(_LISTED, b"+" if is_listed else b" ")
             self.is_listed = is_listed
+
+    @property
+    def head(self) -> int:
+        """0 if none has been noted, or the note is damaged."""
+        if len(self._head) != _HEAD.size:
+            return 0
+        seq: int
+        seq, complement = _HEAD.unpack(self._head)
+        return seq if seq == ~complement else 0
+
+    def raise_head(self, seq: int) -> None:
+        """All through `seq` is durable, so a failure here must not fail the write."""
+        try:  # noqa: SIM105  (`suppress` would cost every append as much as the write does)
+            self._write_head(seq)
+        except OSError:
+            pass
+
+    def lower_head(self, seq: int) -> None:
+        self._write_head(seq)
+        self._file.sync()
 
     def unlock(self) -> None:
         self._file.unlock()
@@ -98,6 +130,10 @@ class SessionLock:
     def _write(self, where: slice, value: bytes) -> None:
         self._file.write(where.start, value)
         self.signals = self.signals[: where.start] + value + self.signals[where.stop :]
+
+    def _write_head(self, seq: int) -> None:
+        self._head = _HEAD.pack(seq, ~seq)
+        self._file.write(_HEAD_START, self._head)
 
     def _set_wanted(self, value: bytes) -> None:
         with suppress(OSError):

@@ -58,6 +58,7 @@ class FileSessionStore(SessionFolder):
             self._lock.distrust_log()
             self.log.undo()
             raise
+        self._lock.raise_head(messages[-1].seq)
         self.state.extend(self.clock.paced(messages))
         self.state.version += 1
 
@@ -68,6 +69,7 @@ class FileSessionStore(SessionFolder):
         except OSError:
             self._lock.distrust_log()
             raise
+        self._lock.raise_head(self.state.head)
 
     @reports_session_errors
     def replace_live(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
@@ -101,8 +103,9 @@ class FileSessionStore(SessionFolder):
             self.leave_hint("work")  # so that a swap which a crash cuts short is finished with nobody asking
             with locks.hold_folder(machine, self.folder, wait=True):
                 self._write_meta(replace(self.state.meta, incarnation=self.clock.nonce()))
-                self.disk.rename(copy, f"{self.folder}/{INCOMING}")
-                finish_swap(machine, self.folder, trash.folder)
+                with self._replacing_log(snapshot.live, snapshot.meta.archived):
+                    self.disk.rename(copy, f"{self.folder}/{INCOMING}")
+                    finish_swap(machine, self.folder, trash.folder)
         self.reload()
 
     @reports_session_errors
@@ -228,7 +231,8 @@ class FileSessionStore(SessionFolder):
         changed = files.changed_files(branching.branches, branching.shelve, branching.unshelve)
         set_aside(self.root.machine, self.folder, [b"\n".join(lines) for lines in files.unreadable.values()])
         self._write_outputs(branching.outputs)
-        files.replace_with_log(changed, documents(self.clock.paced(without_batches(live))))
+        with self._replacing_log(live):
+            files.replace_with_log(changed, documents(self.clock.paced(without_batches(live))))
 
     def _write_outputs(self, outputs: Sequence[Output]) -> None:
         """An output is durable before the line that names it."""

@@ -98,6 +98,8 @@ class SessionCheck:
             fields = (gap.where, gap.cause, gap.first_seq, gap.last_seq)
             if gap.where == LOG and "missing" in gap.cause:
                 yield self._gap(log, fields)
+            elif gap.where == HISTORY:
+                yield self._gap(files.archives.folder, fields)
             elif gap.where == LOG and fields in files.state.meta.gaps:
                 self._lost = True
                 yield note(log, "Unreadable bytes were once set aside, in damaged/. They may have been a message.")
@@ -106,9 +108,12 @@ class SessionCheck:
         if not files.disk.stamp(log):
             return
         found = scan(read_optional(files.disk, log) or b"", may_be_torn=True) if files.state.needs_repair else Scan()
-        if found.damaged_places:
+        has_lost_its_end = any(gap[0] == LOG and gap[3] == files.state.head for gap in files.state.unsaved_gaps)
+        if found.damaged_places or (found.torn and has_lost_its_end):
             self._lost = True
             yield Trouble(log, "The live log has lines that cannot be read.", "Set them aside in damaged/.", repair)
+        elif has_lost_its_end:
+            yield Trouble(log, "The live log has been cut short.", "Put the loss on record.", repair)
         elif found.torn:
             yield Trouble(
                 log,
