@@ -106,6 +106,7 @@ class Actor(pykka.ThreadingActor):
         elif letter.reply:
             letter.fail(public_error(failure))
         self.after_letter(letter)
+        letter.message = None  # pykka keeps the last letter for as long as the actor is idle
 
     def on_receive(self, message: Letter) -> None:
         self.serve(message)

@@ -47,7 +47,7 @@ class Reply:
         self._bell.put(None)
 
     def get(self, timeout: float) -> Any:
-        """Raises the actor's error, or pykka.Timeout."""
+        """Hands the answer over, once, so that the letter does not keep it. Raises its error, or pykka.Timeout."""
         if self._outcome is None:
             try:
                 self._bell.get(timeout=timeout)
@@ -55,6 +55,7 @@ class Reply:
                 raise pykka.Timeout(f"{timeout} seconds") from None
         assert self._outcome
         value, error = self._outcome
+        self._outcome = None
         if error is not None:
             raise error
         return value

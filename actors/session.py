@@ -15,10 +15,12 @@ from turnkeep.core import requests
 from turnkeep.core.archive.states import Event
 from turnkeep.core.errors import Conflict, SessionNotFound, Stale
 from turnkeep.core.keys import SessionKey
+from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.operations import reconcile
 from turnkeep.core.operations.append import append_together
 from turnkeep.core.operations.dispatch import run_on_session
 from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.operations.weight import Scale
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Appended
 from turnkeep.core.store.records import Watchable
@@ -27,6 +29,8 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 _MAX_TRIES = 20  # of an operation whose writes keep losing to another process's
+_WEIGHT_STEP_BYTES = 2**16  # of growth, between looks at the weight of all sessions
+_NOTHING = Timeline()
 _NO_SETTINGS = SessionConfig.model_construct()
 
 
@@ -35,6 +39,8 @@ class SessionActor(Actor):
         super().__init__(services.options.mailbox_limit)
         self.key = key
         self.used_at: float | None = None  # None: only recovery has wanted it
+        self.weight = 0  # about how many bytes of memory its messages take
+        self._scales = (Scale(), Scale())  # for the live messages, and for those that contexts are made from
         self._services = services
         self._store = services.store.session(key)
         self._session = OpenSession(self._store, self)
@@ -63,6 +69,10 @@ class SessionActor(Actor):
 
     def close(self) -> None:
         self._store.close()
+        # pykka's actor and its ref refer to each other, so what it kept would stay until the next collection.
+        self._store = self._services.store.session(self.key)
+        self._session = OpenSession(self._store, self)
+        self._scales = (Scale(), Scale())
         self._watch(())
 
     def _perform(self, operation: Callable[[OpenSession, T], R], request: T, create: SessionConfig | None) -> R:
@@ -76,6 +86,7 @@ class SessionActor(Actor):
                 answer = operation(self._session, request)
                 if store.state.changes != self._followed_changes:
                     self._follow_up()
+                self._weigh()
                 return answer
             except SessionNotFound:
                 self._forget()
@@ -86,6 +97,15 @@ class SessionActor(Actor):
                 self._forget()
             finally:
                 store.end()
+
+    def _weigh(self) -> None:
+        """Has others retired if it has grown. Where the two timelines overlap, it errs on the high side."""
+        live, shown = self._store.state.live, self._session.contexts.timeline
+        before = self.weight
+        self.weight = self._scales[0].weigh(live)
+        self.weight += self._scales[1].weigh(_NOTHING if shown is live else shown)
+        if self.weight // _WEIGHT_STEP_BYTES > before // _WEIGHT_STEP_BYTES:
+            self._services.retire_for_memory()
 
     def _forget(self) -> None:
         self._store.forget()

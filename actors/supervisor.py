@@ -191,6 +191,16 @@ class Supervisor:
         for key in list(self._archivers):
             self.retire_archiver(key)
 
+    def retire_for_memory(self) -> None:
+        """The least recently used go first. Those that are busy stay, and so does the one that asks."""
+        with self.lock:
+            excess = sum(actor.weight for actor in self._sessions.values()) - self.options.max_resident_bytes
+            for actor in list(self._sessions.values()):
+                if excess <= 0:
+                    break
+                if self._retire(actor):
+                    excess -= actor.weight
+
     def retire_archiver(self, key: SessionKey) -> None:
         """Unless it has work."""
         with self.lock:

@@ -44,6 +44,8 @@ class Engine:
     ) -> None:
         self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
         self.store.open()
+        if self.store.is_read_only:
+            options = options.model_copy(update={"summarise": False})
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
         self._upkeep = IndexUpkeep(self.supervisor)

@@ -113,6 +113,14 @@ class DiskFull(StorageError):
     status = 507
 
 
+class ReadOnly(StorageError):
+    """The store can be read but not written, as on a mounted backup."""
+
+    code = "FAILED_PRECONDITION"
+    status = 409
+    retryable = False
+
+
 class Timeout(Unavailable, TimeoutError):
     code = "DEADLINE_EXCEEDED"
     status = 504

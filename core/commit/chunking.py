@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
 from turnkeep.core.commit.retention import Plan
-from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.message import PAGE_BYTES, Message
 from turnkeep.core.messages.pins import Unpins, pinned_after
 from turnkeep.core.messages.turns import Timeline, newest
 
@@ -22,9 +22,9 @@ class Chunk(Struct, frozen=True):
 
 
 def chunks_of(live: Timeline, plan: Plan, archived: int, budget: int, unpins: Unpins = ()) -> list[Chunk]:
-    """What `plan` archives, as chunks of about `budget` tokens at most. A larger unit gets a chunk to itself.
+    """What `plan` archives, as chunks of about `budget` tokens, and PAGE_BYTES, at most.
 
-    `archived` is the last seq that is in an archive already.
+    A larger unit gets a chunk to itself. `archived` is the last seq that is in an archive already.
     """
     position = live.position_after(archived)
     first = live.unit_of(position) if position < len(live.messages) else len(live.units)
@@ -61,10 +61,13 @@ def _edges(live: Timeline, first: int, boundary: int, budget: int) -> Iterator[i
         anchor = _anchor_split_at(live, start)
         return budget if anchor is None else budget - min(live.units[anchor].cost, budget // 2)
 
+    sizes = (sum(message.size for message in unit.messages) for unit in live.units[:boundary])
+    bytes_before = list(accumulate(sizes, initial=0))
     start = first
     while True:
         furthest = bisect_right(live.costs, live.costs[start] + room_from(start)) - 1
-        edge = max(start + 1, furthest)
+        furthest_by_bytes = bisect_right(bytes_before, bytes_before[start] + PAGE_BYTES) - 1
+        edge = max(start + 1, min(furthest, furthest_by_bytes))
         if edge >= boundary:
             return
         # The Turn that this edge would split goes whole into the next chunk, if it fits in one.

@@ -60,6 +60,11 @@ class ContextReader:
         self._incarnation = ""
         self._archived = 0
 
+    @property
+    def timeline(self) -> Timeline:
+        """The messages that it holds in memory, as of the last read."""
+        return self._timeline
+
     def read(self, request: ReadContext, *, shared: bool = False) -> Context:
         """`shared` skips the copies, for a caller that only serialises the messages."""
         state = self._state

@@ -19,10 +19,12 @@ from turnkeep.core.messages.parts import (
     with_hidden_tokens,
 )
 from turnkeep.core.persistent import Persistent
-from turnkeep.core.values import Json, copier, removed
+from turnkeep.core.values import Json, copier, encode, removed
 
 MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpoint"]
 
+# The most that a page of messages, or an archive, holds. Only a single message, or a single unit, may be larger.
+PAGE_BYTES = 16 * 2**20
 
 T = TypeVar("T")
 
@@ -98,6 +100,11 @@ class Message(Persistent, frozen=True, dict=True):
     def copy_body(self) -> Callable[[], Json]:
         """A function that gives a fresh deep copy of the body."""
         return copier(self.body)
+
+    @property
+    def size(self) -> int:
+        """The bytes of its body as JSON."""
+        return len(encode(self.body))
 
     @property
     def calls(self) -> list[Call]:

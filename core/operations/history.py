@@ -1,19 +1,17 @@
 """Reading the whole history, archived or not, with stored outputs put back."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from turnkeep.core.commit.tool_outputs import restored
 from turnkeep.core.errors import Damaged, NotFound
 from turnkeep.core.formats import FORMATS
-from turnkeep.core.messages.message import Message
+from turnkeep.core.messages.message import PAGE_BYTES, Message
 from turnkeep.core.messages.views import copies_in_format, unlinked
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.requests import ReadHistory
 from turnkeep.core.results import Page
 from turnkeep.core.store.interface import SessionStore
-
-# A page ends early once it holds this much stored output.
-_PAGE_CHARS = 64 * 2**20
 
 
 def read_history(session: OpenSession, request: ReadHistory) -> Page:
@@ -25,7 +23,7 @@ def read_history(session: OpenSession, request: ReadHistory) -> Page:
     elif request.last is not None:
         after = max(0, end - request.last)
     count = max(0, min(request.limit, end - after))
-    messages = with_outputs(store, messages_after(store, after, count, reasoning=request.reasoning))
+    messages = page_after(store, after, count, whole=True, reasoning=request.reasoning)
     while messages and messages[-1].seq > end:  # a gap has let later ones in
         messages.pop()
     if not request.reasoning and FORMATS[request.format].itemised:
@@ -62,31 +60,34 @@ def last_message_id(store: SessionStore) -> str | None:
 
 def messages_after(store: SessionStore, seq: int, limit: int, *, reasoning: bool = False) -> list[Message]:
     """As they are stored: with a preview for each output that was stored aside."""
+    return list(islice(_oldest_first(store, seq, reasoning), limit))
+
+
+def page_after(store: SessionStore, seq: int, limit: int, *, whole: bool, reasoning: bool = False) -> list[Message]:
+    """As many as fit in PAGE_BYTES, and at least one. `whole` gives them as they were appended, outputs and all."""
+    page: list[Message] = []
+    size = 0
+    for message in islice(_oldest_first(store, seq, reasoning), limit):
+        if whole:
+            message = restore(store, message)
+        size += message.size
+        if page and size > PAGE_BYTES:
+            break
+        page.append(message)
+    return page
+
+
+def _oldest_first(store: SessionStore, seq: int, reasoning: bool) -> Iterator[Message]:
+    """Those after `seq`. Each archive is opened only when it is reached."""
     state = store.state
     count = state.coverage.count
-    messages: list[Message] = []
-    number = store.archives.holding(seq + 1, count) if seq < state.archived else count + 1
-    while number <= count and len(messages) < limit:
-        messages += [message for message in store.contents(number, reasoning=reasoning).messages if message.seq > seq]
-        number += 1
-    start = state.live.position_after(max(seq, state.archived))
-    messages += state.live.messages[start : start + max(0, limit - len(messages))]
-    del messages[limit:]
-    if reasoning:
-        return messages
-    return [message.without_reasoning() for message in messages]
-
-
-def with_outputs(store: SessionStore, messages: list[Message]) -> list[Message]:
-    """The same as they were appended, or as many of them as make one page."""
-    whole = list(messages)
-    chars = 0
-    for index in [index for index, message in enumerate(messages) if message.stored]:
-        if chars > _PAGE_CHARS:
-            return whole[:index]
-        chars += sum(stored.chars for stored in messages[index].stored)
-        whole[index] = restore(store, messages[index])
-    return whole
+    first = store.archives.holding(seq + 1, count) if seq < state.archived else count + 1
+    archives = (store.contents(number, reasoning=reasoning).messages for number in range(first, count + 1))
+    live = state.live.messages
+    positions = range(state.live.position_after(max(seq, state.archived)), len(live))
+    for message in chain(chain.from_iterable(archives), (live[position] for position in positions)):
+        if message.seq > seq:
+            yield message if reasoning else message.without_reasoning()
 
 
 def restore(store: SessionStore, message: Message) -> Message:

@@ -44,7 +44,7 @@ class LocateMessage(Ask[Located | None]):
 
 @dataclass(frozen=True)
 class ReadMessages(Ask[list[Message]]):
-    """Those after a seq, without reasoning. `whole` puts stored outputs back, and may then give fewer."""
+    """A page of those after a seq, without reasoning. `whole` puts stored outputs back."""
 
     after: int
     limit: int
@@ -77,8 +77,7 @@ def locate_message(session: OpenSession, request: LocateMessage) -> Located | No
 
 
 def read_messages(session: OpenSession, request: ReadMessages) -> list[Message]:
-    messages = history.messages_after(session.store, request.after, request.limit)
-    return history.with_outputs(session.store, messages) if request.whole else messages
+    return history.page_after(session.store, request.after, request.limit, whole=request.whole)
 
 
 def read_stored_archive(session: OpenSession, request: ReadStoredArchive) -> StoredArchive:

@@ -1,5 +1,8 @@
 """Operations on all the sessions of one user. They run on the caller's thread, and ask the sessions that they need."""
 
+import heapq
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -37,18 +40,40 @@ def read_task(sessions: Sessions, owner: UserKey, request: requests.ReadTask) ->
 
 
 def list_tasks(sessions: Sessions, owner: UserKey, request: requests.ListTasks) -> list[Task]:
-    """Newest first. A session cannot have a task that is newer than its last change, which bounds the search."""
+    """Newest first. Only a session that can add to the answer is opened."""
     if request.task_type not in (None, "session_commit"):
         return []
-    candidates = [(request.resource_id, 0.0)] if request.resource_id else sessions.store.sessions(owner)
     found: list[Task] = []
-    for id, changed_at in sorted(candidates, key=lambda candidate: -candidate[1]):
-        if len(found) == request.limit and changed_at + _CLOCK_SLACK_SECONDS < found[-1].created_at:
+    for id, committed_at in _last_commits(sessions.store, owner, request):
+        if len(found) == request.limit and committed_at <= found[-1].created_at:
             break
         with suppress(SessionNotFound):
             found += sessions.ask(owner.session(id).checked(), tasks.ListSessionTasks(request.limit, request.status))
         found = sorted(found, key=lambda task: -task.created_at)[: request.limit]
     return found
+
+
+def _last_commits(store: Store, owner: UserKey, request: requests.ListTasks) -> Iterator[tuple[str, float]]:
+    """The sessions that may have such tasks, each with the time of its last commit, newest first."""
+    if request.resource_id:
+        yield request.resource_id, math.inf
+        return
+    if request.status in (None, "completed"):
+        changes = sorted(store.sessions(owner), key=lambda change: -change[1])
+    else:  # a session with unfinished work has a hint
+        changes = [(hint.key.id, math.inf) for hint in store.hints() if hint.kind == "work" and hint.key.owner == owner]
+    # No commit is newer than its session's last change. So one is given once all that changed after it are looked at.
+    waiting: list[tuple[float, str]] = []
+    for id, changed_at in [*changes, ("", -math.inf)]:
+        while waiting and -waiting[0][0] > changed_at + _CLOCK_SLACK_SECONDS:
+            negated_time, newest = heapq.heappop(waiting)
+            yield newest, -negated_time
+        if id:
+            reader = store.reader(owner.session(id))
+            meta = reader.meta()
+            count = reader.archive_count(meta) if meta else 0
+            if count:
+                heapq.heappush(waiting, (-reader.archives.meta(count).at, id))
 
 
 def search(sessions: Sessions, owner: UserKey, request: requests.Search) -> list[Hit]:

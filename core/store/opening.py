@@ -6,13 +6,17 @@ from contextlib import AbstractContextManager
 from turnkeep.core.clock import Clock
 from turnkeep.core.store.files.backups import new_backup
 from turnkeep.core.store.files.disk import Machine
+from turnkeep.core.store.files.read_only import ReadOnlyDisk, is_read_only
 from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.store.interface import Store
 
 
 def store_at(location: str | os.PathLike[str], clock: Clock | None = None) -> Store:
-    """The store that a host's `data` names. Nothing is touched until it is opened."""
-    return FileStore(location, Machine(clock=clock or Clock()))
+    """The store that a host's `data` names. Nothing is changed until it is opened."""
+    clock = clock or Clock()
+    if is_read_only(os.path.expanduser(location)):
+        return FileStore(location, Machine(ReadOnlyDisk(), clock, read_only=True))
+    return FileStore(location, Machine(clock=clock))
 
 
 def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractContextManager[Store]:

@@ -34,7 +34,9 @@ def new_backup(source: Store, destination: str | os.PathLike[str]) -> Iterator[F
     original = source.root if isinstance(source, FileStore) else None
     if original and _is_inside(path, os.path.realpath(original.path)):
         raise InvalidArgument(f"destination: {path} is inside the store; name a folder outside it")
-    machine = original.machine if original else Machine()
+    machine = Machine()
+    if original and not original.machine.read_only:
+        machine = original.machine
     with disk_errors():
         try:
             make_dirs(machine.disk, path)

@@ -153,6 +153,7 @@ class Machine:
 
     disk: Disk = field(default_factory=LocalDisk)
     clock: Clock = field(default_factory=Clock)
+    read_only: bool = False  # the disk refuses every change, so a read must try none
 
 
 def write_file(disk: Disk, path: str, data: bytes) -> None:

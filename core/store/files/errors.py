@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from turnkeep.core.errors import DiskFull, SessionNotFound, StorageError, TurnkeepError
+from turnkeep.core.errors import DiskFull, ReadOnly, SessionNotFound, StorageError, TurnkeepError
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.files.disk import Disk
 
@@ -28,7 +28,13 @@ class OfSession(Protocol):
 S = TypeVar("S", bound=OfSession)
 
 
+def read_only_error() -> ReadOnly:
+    return ReadOnly("the store is read-only, so nothing was changed; to write, copy it to a disk that you can write to")
+
+
 def storage_error(error: OSError) -> StorageError:
+    if error.errno == errno.EROFS:
+        return read_only_error()
     _logger.warning("the disk failed: %s", error.strerror)
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull("the disk is full; free some space and try again")

@@ -14,6 +14,7 @@ from urllib.parse import quote
 import msgspec
 
 from turnkeep.core import forks
+from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Damaged
 from turnkeep.core.search.index import Cursor, NoSuchUser
 from turnkeep.core.store.files import locks
@@ -48,7 +49,7 @@ class IndexFile:
             try:
                 with (
                     locks.hold_folder(self._machine, self.sessions_folder, wait=True) as present,
-                    _connections.free_one(),
+                    connections.free_one(),
                 ):
                     if not present:
                         raise FileNotFoundError(errno.ENOENT, "the user has been erased")
@@ -154,17 +155,22 @@ class IndexFile:
         db = sqlite3.connect(f"file:{quote(os.fsencode(self.path))}?mode=rw", uri=True, isolation_level=None)
         try:
             db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version == 0:
-                db.executescript(SCHEMA % int(self._machine.clock.nonce()[:7], 16))
-            elif version != VERSION:
-                raise sqlite3.DatabaseError("another version made it")
-            db.execute("BEGIN")
+            begin(db, self._machine.clock)
         except BaseException:
             db.close()
             raise
         return db
 
 
+def begin(db: sqlite3.Connection, clock: Clock) -> None:
+    """Starts a transaction, after making the tables if they are missing."""
+    version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version == 0:
+        db.executescript(SCHEMA % int(clock.nonce()[:7], 16))
+    elif version != VERSION:
+        raise sqlite3.DatabaseError("another version made it")
+    db.execute("BEGIN")
+
+
 # A fork waits until no connection is open, or the child would inherit SQLite's mutexes held.
-_connections = forks.Slots(_MAX_OPEN)
+connections = forks.Slots(_MAX_OPEN)

@@ -22,6 +22,7 @@ from contextlib import closing, suppress
 from operator import attrgetter
 from zlib import crc32
 
+from turnkeep.core import forks
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files.disk import Disk, Machine, read_optional
@@ -83,13 +84,14 @@ class Listings:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._reset()
+        forks.in_child(self, Listings._reset)
+
+    def _reset(self) -> None:
         self._by_folder: dict[str, _Listing] = {}  # least recently used first
         self._lock = threading.Lock()
-        self._pid = os.getpid()
 
     def recent(self, user_folder: str) -> list[Listed]:
-        if self._pid != os.getpid():  # a forked child may find any of the locks held
-            self._by_folder, self._lock, self._pid = {}, threading.Lock(), os.getpid()
         with self._lock:
             listing = self._by_folder.pop(user_folder, None)
             if listing is None:

@@ -1,6 +1,8 @@
 """Finds a session's messages by id or by archive, and remembers the last archive that it opened."""
 
+import weakref
 from collections.abc import Callable, Hashable
+from typing import ClassVar
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
@@ -9,9 +11,14 @@ from turnkeep.core.store.files.disk import Disk
 from turnkeep.core.store.files.ids import IdIndex
 from turnkeep.core.store.records import Contents
 
+_LARGE_BYTES = 256 * 1024
+
 
 class Lookup:
     """Good until the session is loaded again. `report` is told of the gaps in what is opened."""
+
+    # A large archive is remembered by only one session of the process: the last to open one.
+    _last_with_large: ClassVar[weakref.ref["Lookup"] | None] = None
 
     def __init__(self, disk: Disk, folder: str, archives: Archives, report: Callable[..., None]) -> None:
         self._disk, self._folder, self._archives, self._report = disk, folder, archives, report
@@ -25,10 +32,22 @@ class Lookup:
     def contents(self, number: int, *, reasoning: bool = False, as_of: int = 0) -> Contents:
         """Reasoning goes once an archive is covered, so it is only remembered while `as_of` stays the same."""
         wanted = (number, as_of if reasoning else None)
-        if self._opened is None or self._opened[0] != wanted:
-            self._opened = (wanted, self._archives.contents(number, reasoning=reasoning))
-            self._report(*self._opened[1].gaps)
-        return self._opened[1]
+        opened = self._opened  # another session's thread may clear it
+        if opened and opened[0] == wanted:
+            return opened[1]
+        self._forget_archive()
+        contents = self._archives.contents(number, reasoning=reasoning)
+        if sum(message.size for message in (*contents.carried, *contents.messages)) > _LARGE_BYTES:
+            other = Lookup._last_with_large and Lookup._last_with_large()
+            if other:
+                other._forget_archive()
+            Lookup._last_with_large = weakref.ref(self)
+        self._opened = (wanted, contents)
+        self._report(*contents.gaps)
+        return contents
+
+    def _forget_archive(self) -> None:
+        self._opened = self._opened_ids = None
 
     def find(self, id: str, live: Timeline, archives: int) -> Message | None:
         if live is not self._live:
@@ -40,11 +59,16 @@ class Lookup:
             return self._live_ids.get(id)
         for number in self.index(archives).candidates(id):
             contents = self.contents(number)
-            if self._opened_ids is None or self._opened_ids[0] is not contents:
-                self._opened_ids = (contents, {message.id: message for message in contents.messages})
-            if id in self._opened_ids[1]:
-                return self._opened_ids[1][id]
+            ids = self._opened_ids
+            if ids is None or ids[0] is not contents:
+                ids = self._opened_ids = (contents, {message.id: message for message in contents.messages})
+            if id in ids[1]:
+                return ids[1][id]
         return None
+
+    def forget_live(self) -> None:
+        """The live log has been replaced, and its old messages are not to be kept in memory."""
+        self._live, self._live_ids, self._live_count = None, {}, 0
 
     def index(self, archives: int) -> IdIndex:
         if self._index is None:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from turnkeep.core.errors import UnsupportedFormat
@@ -12,15 +13,19 @@ from turnkeep.core.persistent import Persistent
 from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.disk import Machine, ensure_dir, folders_in, make_dirs, names_in, replace_file
 from turnkeep.core.store.files.hints import Hints
+from turnkeep.core.store.files.index import IndexFile
 from turnkeep.core.store.files.layout import FORMAT, HINTS, LOCK, META, TRASH, USERS, session_dir, unescape, user_dir
 from turnkeep.core.store.files.lines import read_marker
 from turnkeep.core.store.files.meta import read_meta
+from turnkeep.core.store.files.passing_index import PassingIndex
 from turnkeep.core.store.files.trash import Trash
 from turnkeep.core.store.records import HintKind
 from turnkeep.core.values import encode
 
 FORMAT_VERSION = 2
 FORMAT_MARKER = b'{"version":%d}\n' % FORMAT_VERSION
+
+_MAX_PASSING_INDEXES = 8
 
 ERASING = "erasing."  # how the name begins that a user's folder has while it is being erased
 
@@ -44,9 +49,19 @@ class Root:
         self.clock = machine.clock
         self.hints = Hints(machine, f"{path}/{HINTS}")
         self.trash = Trash(machine, f"{path}/{TRASH}")
+        self._passing_index = lru_cache(_MAX_PASSING_INDEXES)(partial(PassingIndex, machine))
+
+    def search_index(self, owner: UserKey) -> IndexFile:
+        folder = user_dir(self.path, *owner)
+        if self.machine.read_only:
+            return self._passing_index(folder)
+        return IndexFile(self.machine, folder)
 
     def open(self) -> None:
         """Makes the store if it is missing, and makes it ready for writing."""
+        if self.machine.read_only:
+            self.format_version()
+            return
         disk = self.disk
         marker = f"{self.path}/{FORMAT}"
         if not disk.stamp(marker):

@@ -125,6 +125,7 @@ class SessionFolder:
                 if lock.try_acquire() and lock.only_phase_2_since(known) and self.log.read_new() is None:
                     self.log.trim()
         self.forget()
+        vars(self).pop("_lookup", None)  # it refers back to this, which would leave the messages to the collector
 
     def look_at_archives(self) -> None:
         count = self.state.coverage.count
@@ -154,7 +155,7 @@ class SessionFolder:
     def repair(self) -> None:
         """Leaves a log that is whole, trimmed and known to be on the disk."""
         state = self.state
-        if not state.needs_repair:
+        if not state.needs_repair or self.root.machine.read_only:  # there, the write that follows fails by itself
             return
         self._announce()
         if any(self._unreadable):
@@ -189,6 +190,7 @@ class SessionFolder:
             self.log.rewrite(without_batches(messages))
         self._lock.trust_log()
         state.live = Timeline(self.clock.paced(messages))
+        self._lookup.forget_live()
         state.needs_repair = False
         state.changes += 1
         state.version += 1
@@ -287,7 +289,7 @@ class SessionFolder:
         state.adopt(meta)
 
         found = self._read_log()
-        if not created:
+        if not created and not self.root.machine.read_only:
             self._sync_names()
         state.coverage = survey(self.archives, count)
         state.newest_archive = self.archives.meta(count)

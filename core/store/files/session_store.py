@@ -16,7 +16,7 @@ from turnkeep.core.store.files.branches import BranchFiles
 from turnkeep.core.store.files.disk import names_in
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
 from turnkeep.core.store.files.index import IndexFile
-from turnkeep.core.store.files.layout import INCOMING, user_dir
+from turnkeep.core.store.files.layout import INCOMING
 from turnkeep.core.store.files.lines import documents
 from turnkeep.core.store.files.loading import load_snapshot, write_session
 from turnkeep.core.store.files.outputs import Outputs
@@ -34,7 +34,7 @@ class FileSessionStore(SessionFolder):
         return FolderReader(self.root.machine, self.key, self.folder)
 
     def search_index(self) -> IndexFile:
-        return IndexFile(self.root.machine, user_dir(self.root.path, *self.key.owner))
+        return self.root.search_index(self.key.owner)
 
     @reports_session_errors
     def branches(self) -> list[Branch]:

@@ -34,6 +34,7 @@ class FileStore:
         self.location = os.path.abspath(os.path.expanduser(folder))
         self.root = Root(self.location, machine)
         self.clock = machine.clock
+        self.is_read_only = machine.read_only
         self._machine = machine
         self._disk = machine.disk
         self._listings = Listings(machine)
@@ -46,6 +47,8 @@ class FileStore:
             raise InvalidArgument(f"data: cannot use {self.location}: {error.strerror}") from None
 
     def is_usable(self) -> bool:
+        if self.is_read_only:
+            return os.access(self.location, os.R_OK)
         return os.access(self.root.hints.folder, os.R_OK | os.W_OK)
 
     def session(self, key: SessionKey) -> FileSessionStore:
@@ -58,7 +61,7 @@ class FileStore:
         return FolderReader(self._machine, key, session_dir(self.location, key))
 
     def search_index(self, owner: UserKey) -> IndexFile:
-        return IndexFile(self._machine, user_dir(self.location, *owner))
+        return self.root.search_index(owner)
 
     @reports_disk_errors
     def users(self) -> list[UserKey]:

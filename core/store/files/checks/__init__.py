@@ -9,7 +9,7 @@ from turnkeep.core.errors import PermissionDenied
 from turnkeep.core.store.files.checks import store
 from turnkeep.core.store.files.checks.session import SessionCheck
 from turnkeep.core.store.files.checks.unreadable import or_unreadable
-from turnkeep.core.store.files.errors import disk_errors
+from turnkeep.core.store.files.errors import disk_errors, read_only_error
 from turnkeep.core.store.files.root import Place, Root
 from turnkeep.core.store.interface import AskSession
 from turnkeep.core.store.troubles import Check, Trouble
@@ -31,6 +31,8 @@ class _PlainCheck:
 
 def checks_of(root: Root, ask: AskSession, *, repairing: bool) -> Iterator[Check]:
     with disk_errors():
+        if repairing and root.machine.read_only:
+            raise read_only_error()
         owner = store.owner_of(root)
         if repairing and owner != os.geteuid():
             raise PermissionDenied(f"mend the store as its owner, user {owner}, who could not read what you wrote")

@@ -12,12 +12,12 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.store import troubles
 from turnkeep.core.store.files import ids
 from turnkeep.core.store.files.checks.branches import branch_troubles
-from turnkeep.core.store.files.checks.read_only import LookingDisk
 from turnkeep.core.store.files.checks.unreadable import or_unreadable
 from turnkeep.core.store.files.disk import Machine, read_optional
 from turnkeep.core.store.files.layout import HISTORY, LOG, META, REASONING, session_dir
 from turnkeep.core.store.files.meta import read_meta
 from turnkeep.core.store.files.outputs import Outputs
+from turnkeep.core.store.files.read_only import LookingDisk
 from turnkeep.core.store.files.recovery import Scan, scan
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_store import FileSessionStore
@@ -34,7 +34,7 @@ class SessionCheck:
     """A Check. It reads the folder for itself, since an actor would trust what it remembers."""
 
     def __init__(self, root: Root, key: SessionKey, ask: AskSession) -> None:
-        self._root = Root(root.path, Machine(LookingDisk()))
+        self._root = root if root.machine.read_only else Root(root.path, Machine(LookingDisk()))
         self._key = key
         self._ask = ask
         self.where = session_dir(root.path, key)

@@ -26,6 +26,8 @@ def owner_of(root: Root) -> int:
 
 def permissions(root: Root) -> Iterator[Trouble]:
     """The store's own folder is left as its owner made it. It may hold other files, or be a mount point."""
+    if root.machine.read_only:  # nothing is wrong with files that were closed to writing, or copied by another user
+        return
     owner = owner_of(root)
     for name in (USERS, HINTS, TRASH):
         top = f"{root.path}/{name}"
@@ -96,7 +98,7 @@ def leftovers(root: Root) -> Iterator[Trouble]:
                 path, "This hint cannot be read.", "Remove it.", partial(reports_disk_errors(root.disk.remove), path)
             )
     free = shutil.disk_usage(root.path).free
-    if free < _LOW_SPACE_BYTES:
+    if free < _LOW_SPACE_BYTES and not root.machine.read_only:
         yield Trouble(root.path, f"The disk has {free // 2**20} MiB left.", "Free some, or see `turnkeep gc`.")
 
 
@@ -114,6 +116,8 @@ def _is_abandoned(root: Root, folder: str) -> bool:
 
 
 def index(root: Root, user_folder: str) -> Iterator[Trouble]:
+    if root.machine.read_only:  # its index is not used
+        return
     file = IndexFile(root.machine, user_folder)
     with suppress(FileNotFoundError), locks.hold_folder(root.machine, file.sessions_folder, wait=True):
         if not file.exists() or root.disk.stamp(f"{file.path}-journal") or _is_sound(file.path):
