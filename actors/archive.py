@@ -47,6 +47,7 @@ class ArchiveActor(Actor):
         self.stopped = Letter(None, Reply())  # answered when it has let go of everything
         self.is_left_behind = False  # by a runtime that has closed, whose host expects no more callbacks
         self._call: Call | None = None  # in the pool
+        self._is_finishing = False
         self._waited_after_close = 0.0
         self._unpublished: Answer | None = None  # paid for, so it is kept until the store takes it
         self._last_look: tuple[str, Coverage] | None = None  # the incarnation and its coverage, under this claim
@@ -74,8 +75,10 @@ class ArchiveActor(Actor):
                 self._unpublished = message.answer
                 self._call = None
                 self._work()
-            case m.Work() | m.Finish() if self._call is None:
+            case m.Work() if self._call is None:
                 self._work()
+            case m.Finish():
+                self._finish()
 
     def recover(self) -> None:
         self._last_look = None
@@ -114,7 +117,7 @@ class ArchiveActor(Actor):
     def _work(self) -> None:
         try:
             self._publish()
-            if not self._services.is_closed:
+            if not self._is_finishing:
                 self._start_next_call()
         except Busy as busy:
             self._remind(busy.seconds)
@@ -123,6 +126,14 @@ class ArchiveActor(Actor):
             self._remind(RETRY_SECONDS)
         if not self.has_work:
             self._store.release()
+
+    def _finish(self) -> None:
+        """A call that is due still begins, or runtimes that each live for a moment would never make one."""
+        try:
+            if self._call is None:
+                self._work()
+        finally:
+            self._is_finishing = True
 
     def _publish(self) -> None:
         """Safe to repeat. An answer for another incarnation is dropped."""
@@ -161,7 +172,8 @@ class ArchiveActor(Actor):
         call = plan_call(meta, coverage, services.summariser)
         if call.model and self._hold_back(call):
             return
-        if services.scheduler.summarise(self.key.owner, partial(self._run_call, call)):
+        on_dropped = partial(services.tell, self, m.Answered(None))
+        if services.scheduler.summarise(self.key.owner, partial(self._run_call, call), on_dropped):
             self._call = call
         else:
             self._remind(_POOL_FULL_SECONDS)
@@ -217,8 +229,6 @@ class ArchiveActor(Actor):
         services = self._services
         answer = None
         try:
-            if services.is_closed:
-                return
             if not call.model:
                 answer = self._make_call(call)
             elif services.outage.admit(self.key):
@@ -257,7 +267,8 @@ class ArchiveActor(Actor):
         elif self._unpublished:  # recovery has stopped, so a thread of the pool keeps the time
             self._waited_after_close += seconds
             is_in_time = self._waited_after_close <= _PUBLISH_AFTER_CLOSE_SECONDS
-            if not (is_in_time and services.scheduler.summarise(self.key.owner, partial(self._work_after, seconds))):
+            later = partial(self._work_after, seconds)
+            if not (is_in_time and services.scheduler.summarise(self.key.owner, later, partial(self._work_after, 0))):
                 self._unpublished = None
 
     def _work_after(self, seconds: float) -> None:

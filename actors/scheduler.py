@@ -20,13 +20,17 @@ from turnkeep.core.keys import UserKey
 
 A = TypeVar("A", bound=Actor)
 
+_CALLS_AT_ONCE = 8
+
 # pykka's registry has a lock. A fork waits for a start in progress, or the child would inherit that lock held.
 _starting = forks.guard()
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self._summarisers = Pool("turnkeep-summariser", workers=8, backlog=sys.maxsize)  # the queue has the bound
+        self._summarisers = Pool(
+            "turnkeep-summariser", workers=_CALLS_AT_ONCE, backlog=sys.maxsize
+        )  # the queue has the bound
         self._calls = FairQueue()
         self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 
@@ -51,15 +55,14 @@ class Scheduler:
         assert letter.reply
         return letter.reply.get(timeout=seconds)
 
-    def summarise(self, owner: UserKey, job: Callable[[], object]) -> bool:
+    def summarise(self, owner: UserKey, job: Callable[[], object], on_dropped: Callable[[], object]) -> bool:
         """Users take turns. Returns False if too many are waiting."""
-        return self._calls.put(owner, job) and self._summarisers.submit(self._calls.run_next)
+        return self._calls.put(owner, job, on_dropped) and self._summarisers.submit(self._calls.run_next)
 
     def call_back(self, job: Callable[[], object]) -> bool:
         """Returns False if too many are waiting."""
         return self._callbacks.submit(job)
 
     def close(self) -> None:
-        """Runs the calls that still wait for a thread. Each finds the runtime closed, and says so at once."""
-        while self._calls.run_next():
-            pass
+        """Drops the calls that would have to wait for a thread."""
+        self._calls.drop_beyond(_CALLS_AT_ONCE)

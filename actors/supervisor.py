@@ -223,7 +223,6 @@ class Supervisor:
             self._closed = True
             sessions = list(self._sessions.values())
             self._sessions.clear()
-        self.scheduler.close()
         self._stop([*sessions, *filter(None, [self._recovery])])
         with self.lock:  # only now, since the sessions' last requests may have needed them
             archivers = list(self._archivers.values())
@@ -231,6 +230,9 @@ class Supervisor:
         for archiver in archivers:
             with suppress(pykka.Timeout, TurnkeepError):  # after this it starts no call, and retires once it has none
                 self.scheduler.wait(archiver, self._send(archiver, m.Finish()), self._left_until(deadline))
+        self.scheduler.close()
+        for archiver in archivers:
+            with suppress(pykka.Timeout):
                 if not archiver.waits_for_model:
                     self.scheduler.wait(archiver, archiver.stopped, self._left_until(deadline))
             archiver.is_left_behind = True

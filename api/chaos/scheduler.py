@@ -44,7 +44,7 @@ class SteppedScheduler(Scheduler):
                     raise
             self._serve(actor)
 
-    def summarise(self, owner: UserKey, job: Step) -> bool:
+    def summarise(self, owner: UserKey, job: Step, on_dropped: Step) -> bool:
         self._jobs.append((self._now() + self._latency(), job))
         return True
 

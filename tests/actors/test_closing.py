@@ -61,6 +61,18 @@ def test_a_call_in_flight_at_close_is_published_and_not_repeated_and_no_other_be
     assert slow.calls.empty() and not called_back
 
 
+def test_runtimes_that_each_live_for_one_request_make_the_call_once(data, slow):
+    with Runtime(data, summarise=False) as reader:
+        session = commit(reader)
+        for n in range(30):
+            with Runtime(data, summariser=slow) as runtime:
+                runtime.session("s").append(turns(1, start=n))
+        slow.next_call()
+        slow.let_through()
+        session.wait(30)
+    assert slow.calls.empty()
+
+
 def test_an_answer_that_comes_after_close_waits_for_a_busy_session(data, slow):
     with Runtime(data, summariser=slow) as first:
         key = commit(first).key
