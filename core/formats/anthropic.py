@@ -31,7 +31,7 @@ from turnkeep.core.formats.base import (
     role_of,
     text_at,
 )
-from turnkeep.core.formats.cache_marks import blocks_of, with_cache_breakpoints
+from turnkeep.core.formats.cache_marks import blocks_of, with_cache_breakpoints, with_newest_marks
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 
@@ -156,6 +156,7 @@ class Anthropic(Format):
                 rest[index] = {"role": "user", "content": said}
         if rest and _ends_in_space(rest[-1]):
             rest[-1] = _stripped(rest[-1])
+        rest = with_newest_marks(leading, rest)
         if len(leading) == 1 and isinstance(leading[0], str):
             return leading[0], rest
         return [_as_text(block) for content in leading for block in blocks_of(content)] or None, rest

@@ -38,6 +38,29 @@ def with_cache_breakpoints(system: Any, messages: list[Json], tools: Sequence[An
     return marked_system or system, marked
 
 
+def with_newest_marks(system: list[Any], messages: list[Json]) -> list[Json]:
+    """The messages less the oldest of the host's own marks, if they have piled up to more than a request may have.
+
+    `system` is the content of each system message. Its marks stay.
+    """
+    marked = [
+        (index, position)
+        for index, message in enumerate(messages)
+        if type(message["content"]) is list
+        for position, block in enumerate(message["content"])
+        if block.get("cache_control")
+    ]
+    if not marked:
+        return messages
+    room = _MOST_MARKS - len(_marks_on(block for content in system for block in blocks_of(content)))
+    messages = messages.copy()
+    for index, position in marked[: max(0, len(marked) - room)]:
+        content = list(messages[index]["content"])
+        content[position] = _unmarked(content[position])
+        messages[index] = {**messages[index], "content": content}
+    return messages
+
+
 def blocks_of(content: Any) -> list[Json]:
     """A message's content as a list of blocks."""
     if isinstance(content, str):

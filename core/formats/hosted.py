@@ -50,6 +50,8 @@ def unhosted(piece: Piece, format: Format) -> Piece:
             part = Text(part.text)
         elif isinstance(part, Call | Result) and part.source and format.link(part.source).caller:
             part = replace(part, source={key: value for key, value in part.source.items() if key != "caller"})
+        elif type(part) is Text and part.source and "citations" in part.source:  # they point into hosted results
+            part = replace(part, source={key: value for key, value in part.source.items() if key != "citations"})
         parts.append(part)
     if tuple(parts) == piece.parts:
         return piece

@@ -190,6 +190,12 @@ def test_cache_breakpoints_leave_room_for_those_on_tools_and_keep_the_hour(runti
         assert session.context(tools=tools, cache_breakpoints=True).system[0]["cache_control"] == expected
 
 
+def test_the_oldest_of_a_hosts_own_marks_give_way(runtime):
+    marked = [text("Go.") | {"cache_control": MINUTES}]
+    messages = sent(holding(runtime, "anthropic", [system(marked), *[user(marked), reply("Yes.")] * 5]))
+    assert ["cache_control" in message["content"][0] for message in messages[::2]] == [False, False, True, True, True]
+
+
 EFFORT = {"role": "system", "content": [], "output_config": {"effort": "low"}}
 MORE_TOOLS = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "ls"}]}
 

@@ -139,3 +139,18 @@ def test_once_the_cut_has_moved_it_moves_between_turns(runtime):
         epochs.add(context.epoch)
         session.append(answer(context))
     assert len(epochs) > 4 and broken_turns <= 1
+
+
+def test_an_automatic_commit_waits_for_the_end_of_a_turn_with_thinking(runtime):
+    session = runtime.session("s", format="anthropic", token_budget=4000)
+    for turn in range(30):
+        session.append(ask())
+        for step in range(3):
+            session.wait()
+            call = f"c{turn}_{step}"
+            session.append([answer(session.context(), call), result(call, 40)])
+        session.wait()
+        context = session.context()
+        assert thoughts(context) >= 3
+        session.append(answer(context))
+    assert len(session.archives()) > 2
