@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from turnkeep.actors.services import Options
-from turnkeep.chaos import checks, editing
+from turnkeep.chaos import checks, editing, secrets
 from turnkeep.chaos.accepted import accepted
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.model import THOUGHT
@@ -39,6 +39,7 @@ class Client:
         self.sent: dict[str, Json] = {}
         self.damaged: set[str] = set()  # sessions with a flipped bit
         self.lost_power = False
+        self.tells_secrets = False  # each message that it composes ends in one
         self.branch_ids: defaultdict[str, dict[int, str]] = defaultdict(dict)  # of each session, by their names here
         self._branch_names = 0
         self._writes = 0
@@ -66,6 +67,8 @@ class Client:
         id = f"{kind}{len(self.sent)}" + (f"-{answers}" if answers else "")
         role = {PINNED: "system", QUERY: "user", REPLY: "assistant", CALL: "assistant", RESULT: "tool"}[kind]
         message: Json = {"role": role, "content": id + " and so on" * (words // 3)}
+        if self.tells_secrets:
+            message["content"] += f" {secrets.secret_of(id)}"
         if kind == CALL:
             function = {"name": "look", "arguments": "{}" if len(self.sent) % 3 else '{"for": "what was cut o'}
             message["tool_calls"] = [{"id": id, "type": "function", "function": function}]
@@ -154,6 +157,24 @@ class Client:
             flushes=True,
         )
 
+    def redact(self, process: Process, name: str, id: str) -> bool:
+        done = self._write(
+            process,
+            name,
+            f"redact the secret of {id}",
+            lambda session: session.redact(secrets.secret_of(id)),
+            lambda state: secrets.redacted(state, id),
+        )
+        if done:
+            reference = self.references[name]
+            # One that found nothing has written nothing, so it vouches for nothing else.
+            if all(id in state.masked for state in reference.states):
+                reference.after_power_loss = {
+                    state for state in reference.after_power_loss | reference.states if id in state.masked
+                }
+            secrets.check_gone(self.world, name, reference.states)
+        return done
+
     def _note_branch(self, name: str, made: int, synced: Synced) -> None:
         if synced.branch_id:
             self.branch_ids[name][made] = synced.branch_id
@@ -164,7 +185,7 @@ class Client:
             name,
             "branches",
             editing.read_branches,
-            lambda state, lines: editing.wrong_branches(state, lines, self.sent),
+            lambda state, lines: editing.wrong_branches(state, lines, secrets.as_stored(state, self.sent)),
         )
 
     def fork(self, process: Process, name: str, target: str, id: str | None) -> bool:
@@ -202,7 +223,9 @@ class Client:
             name,
             "history",
             lambda session: session.page(limit=10_000, reasoning=False),
-            lambda state, page: checks.history(state, page, self.sent, lost_power=self.lost_power),
+            lambda state, page: checks.history(
+                state, page, secrets.as_stored(state, self.sent), lost_power=self.lost_power
+            ),
         )
 
     def read_context(self, process: Process, name: str, budget: int = AMPLE_TOKENS) -> Context | None:
@@ -244,6 +267,7 @@ class Client:
                 raise Broken("Self-healing", f"{name} cannot be read")
             if self.session(reader, name).context(AMPLE_TOKENS, format="native").epoch != context.epoch:
                 raise Broken("Stable", f"the epoch of {name} changed between two reads, and nothing else did")
+            secrets.check_gone(world, name, self.references[name].states)
             if self._branch_names:
                 self.read_branches(reader, name)
             info = self.session(reader, name).info()

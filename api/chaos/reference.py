@@ -24,6 +24,7 @@ class State(NamedTuple):
     anchored: bool = False  # no commit may have taken the newest query out of the live log
     applied: frozenset[int] = frozenset()  # the operations under way that have taken effect
     branches: tuple[Aside, ...] = ()
+    masked: frozenset[str] = frozenset()  # the messages whose secrets have been redacted
 
     def appended(self, ids: Iterable[str], queries: Iterable[str]) -> "State":
         new = tuple(id for id in ids if id not in self.ids)

@@ -88,6 +88,17 @@ def _switch(client: Client, process: Process) -> Act:
     return lambda client, process: client.switch(process, NAME, oldest)
 
 
+def _redact(client: Client, process: Process) -> Act:
+    """Of a secret in a stored output, whose archive is summarised. The host then sends the old message again."""
+    client.tells_secrets = True
+    call = client.compose(CALL)
+    ids = [client.compose(QUERY), call, client.compose(RESULT, 300, answers=call)]
+    client.append(process, NAME, ids)
+    client.commit(process, NAME)
+    client.world.run(0)
+    return lambda client, process: client.redact(process, NAME, ids[-1]) and client.append(process, NAME, ids)
+
+
 def _fork(client: Client, process: Process) -> Act:
     client.world.model_fault = lambda: "429"
     _turn(client, process, 0)
@@ -115,6 +126,7 @@ SCENARIOS: dict[str, Callable[[Client, Process], Act]] = {
     "rewind": _rewind,
     "sync": _sync,
     "switch": _switch,
+    "redact": _redact,
     "fork": _fork,
     "delete": _delete,
     "erase": _erase,

@@ -24,7 +24,7 @@ def run_seed(seed: int, report: Report) -> list[str]:
     """Adds to `report`, and returns the steps."""
     with World(seed, report).watching() as world:
         try:
-            _Workload(world).run()
+            _Workload(world, redacts=seed % 4 == 3).run()
         except Broken as broken:
             replay = f"turnkeep chaos --seed {seed} --runs 1"
             report.failures.append(Failure(broken.promise, broken.detail, replay, world.steps))
@@ -35,7 +35,7 @@ def run_seed(seed: int, report: Report) -> list[str]:
 class _Workload:
     """Each seed leaves out some faults and some operations, so that the others get further."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, redacts: bool = False) -> None:
         self.world, self.client, self.rng = world, Client(world), world.rng
         rng = self.rng
         self.names = ["s1", "s2", "s3"][: rng.randint(1, 3)]
@@ -55,6 +55,9 @@ class _Workload:
             *self._some(rare),
             *rng.choice(([], [self._sync, self._sync, self._sync, self._switch, self._switch])),
         ]
+        if redacts:
+            self.client.tells_secrets = True
+            self.operations += [self._redact] * 3
         self.events = [self._pass_time, self._file_event, *self._some([self._jump_clock, self._stop, self._stop])]
         for name in self.names:
             if rng.random() < 0.3:
@@ -237,6 +240,11 @@ class _Workload:
         known = sorted(self.client.branch_ids[name])
         if known:
             self.client.switch(process, name, self.rng.choice(known))
+
+    def _redact(self, process: Process, name: str) -> None:
+        id = self._some_id(name)
+        if id:
+            self.client.redact(process, name, id)
 
     def _fork(self, process: Process, name: str) -> None:
         if not self.client.references[name].under_way:

@@ -11,12 +11,16 @@ _USUAL_MASK = "[redacted]"
 
 # A provider goes by the values of these keys, or they hold encoded bytes. Either way a mask would break the message.
 _STRUCTURAL: frozenset[str] = frozenset().union(
-    ("role", "type", "status", "tool_status", "name", "tool_name", "media_type", "format", "detail", "cache_control"),
+    ("role", "type", "status", "tool_status", "name", "tool_name", "media_type", "format", "detail"),
     ("id", "tool_call_id", "tool_use_id", "call_id", "tool_id", "approval_request_id"),
-    ("signature", "encrypted_content", "data", "file_data"),
+    ("signature", "encrypted_content"),
 )
+# The blocks that have no "type" to be known by. Any other object without one is the user's own data.
+_UNTYPED_BLOCKS = frozenset({"function", "function_call", "image_url", "input_audio", "file"})
 # Below these is the user's own data, in which no key has a meaning.
 _DATA = frozenset({"input", "tool_input", "arguments", "tool_output", "metadata"})
+
+_LEAST_MEANINGFUL_NUMBER = 10_000  # a smaller one in a provider's own field is an index or a count
 
 _SHORT_ESCAPES = {'"': '"', "/": "/", "\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _ESCAPE = r"\\{1,7}"  # JSON in a string of JSON has more backslashes: up to 7, at three levels
@@ -59,9 +63,11 @@ class Masker:
     def _field(self, block: Json, key: str, value: Any) -> Any:
         if key == "name" and block.get("role") in ("user", "assistant", "system") and isinstance(value, str):
             return "anonymous" if self.pattern.search(value) else value  # a speaker's name may have no brackets
-        if key in _STRUCTURAL and not (key == "data" and block.get("type") == "text"):
+        if isinstance(value, str) and (key in _STRUCTURAL or _is_encoded(block, key, value)):
             return value
-        if key in _DATA or (key in ("content", "output") and isinstance(value, dict) and "type" not in value):
+        if key in _DATA or (isinstance(value, dict) and "type" not in value and key not in _UNTYPED_BLOCKS):
+            return self.data(value)
+        if type(value) is int and value >= _LEAST_MEANINGFUL_NUMBER:
             return self.data(value)
         return self._inside(value)
 
@@ -86,6 +92,12 @@ class Masker:
         if inner != value and not self.pattern.search(to_text(inner)):
             return to_text(inner)
         return to_text({self._mask: masked})  # the text took in some of the JSON's own punctuation
+
+
+def _is_encoded(block: Json, key: str, value: str) -> bool:
+    """Whether it is the bytes of a file, or of reasoning, in base64."""
+    is_media = block.get("type") in ("base64", "redacted_thinking") or "format" in block
+    return key == "file_data" or (key == "data" and is_media)
 
 
 def strings_in(value: Any) -> Iterator[str]:

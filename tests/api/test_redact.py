@@ -128,6 +128,32 @@ def test_signed_reasoning_is_never_sent_changed_or_after_a_change(runtime, data)
     assert traces(data, CARD) == []
 
 
+def test_a_reasoning_item_that_held_it_leaves_a_valid_context(runtime, data):
+    summary = [{"type": "summary_text", "text": f"Use {CARD}"}]
+    session = runtime.session("s", format="responses")
+    session.append(
+        [
+            *user("Pay"),
+            {"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": "abc"},
+            {"type": "function_call", "id": "fc_1", "call_id": "c", "name": "pay", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "c", "output": "Paid"},
+        ]
+    )
+    session.redact(CARD)
+    assert_valid(session)
+    assert "fc_1" not in str(session.context().messages) and traces(data, CARD) == []
+
+
+def test_a_hosts_own_fields_are_masked_and_an_image_is_not(runtime):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA55512345"}}
+    own = {"name": "u55512345", "phone": 55512345, "contact": {"id": "55512345"}, "data": "55512345"}
+    session = runtime.session("s")
+    session.append({"role": "user", "content": [image], **own})
+    session.redact("55512345")
+    masked = {"name": "anonymous", "phone": "[redacted]", "contact": {"id": "[redacted]"}, "data": "[redacted]"}
+    assert list(session.history()) == [{"role": "user", "content": [image], **masked}]
+
+
 def test_a_summary_under_way_is_dropped(data):
     started, go = threading.Event(), threading.Event()
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from turnkeep.actors.services import Options
 from turnkeep.chaos.editing import read_branches
 from turnkeep.chaos.real.victims import GC_STORE, STORE
-from turnkeep.chaos.real.writers import EDITED_BATCH, SHARED_USER, ids_in, message
+from turnkeep.chaos.real.writers import EDITED_BATCH, SECRET_SESSION, SHARED_USER, ids_in, message, secret_messages
 from turnkeep.chaos.report import Broken, Report
+from turnkeep.chaos.secrets import secret_of
 from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.values import Json
@@ -36,6 +37,7 @@ class Audit:
         self._acknowledged: defaultdict[str, list[str]] = defaultdict(list)
         self._may_hold: dict[str, list[Json]] = {}
         self._lines: defaultdict[str, list[list[str]]] = defaultdict(list)  # each that a user has been told of
+        self._redactions: dict[str, bool] = {}  # whether each user's was acknowledged
         self._erased: set[str] = set()
         self._collectable: dict[str, list[str]] = {}
         self._collected: set[str] = set()
@@ -58,6 +60,10 @@ class Audit:
                 if entry.get("done"):
                     self._lines[entry["user"]].append(entry["states"][0]["first"])
                 report.operations.update(filter(None, [entry.get("done")]))
+            case "redaction":
+                self._redactions[entry["user"]] = entry["done"]
+                if entry["done"]:
+                    report.operations["redact"] += 1
             case "erased":
                 self._erased.add(entry["user"])
             case "collectable":
@@ -115,8 +121,13 @@ class Audit:
                 raise Broken("Lossless", f"{user} holds {held}, and should hold one of {states}")
             if held["first"]:
                 _check_branches(runtime.session("first", user=user, create=False), held["first"], self._lines[user])
+        masked = {user for user, done in self._redactions.items() if _is_masked(runtime, user, acknowledged=done)}
         for path in (self._scratch / STORE).rglob("*"):
-            found = _USER.findall(bytes(path) + b"\n" + (path.read_bytes() if path.is_file() else b""))
+            data = path.read_bytes() if path.is_file() else b""
+            found = _USER.findall(bytes(path) + b"\n" + data)
+            for user in masked.intersection(name.decode() for name in found):
+                if secret_of(user).encode() in data:
+                    raise Broken("Private", f"the secret of {user} was redacted, and is still in {path}")
             if left := self._erased.intersection(name.decode() for name in found):
                 raise Broken("Private", f"{min(left)} was erased, and is still in {path}")
 
@@ -141,6 +152,19 @@ class Audit:
             if int(batch) <= newest.get(writer, -1):
                 raise Broken("Lossless", f"{name} has batch {batch} of {writer} out of order")
             newest[writer] = int(batch)
+
+
+def _is_masked(runtime: Sessions, user: str, *, acknowledged: bool) -> bool:
+    """A redaction has happened whole or, unless it was acknowledged, not at all."""
+    try:
+        held = list(runtime.session(SECRET_SESSION, user=user, create=False).history())
+    except SessionNotFound:  # the user was erased
+        return acknowledged
+    if held == secret_messages("[redacted]"):
+        return True
+    if acknowledged or held != secret_messages(secret_of(user)):
+        raise Broken("Private", f"after a redaction, {user} holds {held}")
+    return False
 
 
 def _check_branches(session: Session, held: list[str], acknowledged: list[list[str]]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 from turnkeep.chaos.real.journal import Journal
+from turnkeep.chaos.secrets import secret_of
 from turnkeep.core import errors
 from turnkeep.core.values import Json
 from turnkeep.maintenance import backup, gc
@@ -16,6 +17,7 @@ from turnkeep.runtime import Sessions
 from turnkeep.session import Session
 
 SHARED_USER = "shared"
+SECRET_SESSION = "secret"
 TOKEN_BUDGET = 2000
 EDITED_BATCH = 3  # the number of the one whose message an edit puts in
 
@@ -36,6 +38,10 @@ def message(id: str) -> Json:
         call_id = id.replace(f".{batch}.2.", f".{batch}.1.")
         return {"role": "tool", "tool_call_id": call_id, "content": id + " and so on" * (600 if batch % 5 == 0 else 9)}
     return {"role": "assistant" if index else "user", "content": id + " and so on" * 20}
+
+
+def secret_messages(secret: str) -> list[Json]:
+    return [{"role": role, "content": f"It is {secret}."} for role in ("user", "assistant")]
 
 
 def batch_ids(writer: str, batch: int, size: int) -> list[str]:
@@ -124,11 +130,22 @@ class Writer:
             if ids_in(session) != before:
                 self.broken("Faithful", f"{user} switched to {before}, and holds {ids_in(session)}")
         session.commit()  # so that Phase 2 is in flight
+        self._redact(user)
         if rng.random() < 0.3:
             change("delete", session.delete, first=[])
         if rng.random() < 0.7:
             change("erase", lambda: self.runtime.erase_user(user), first=[], copy=[])
             self.journal.write("erased", user=user)
+
+    def _redact(self, user: str) -> None:
+        """In a session of its own, with the secret both in an archive that is being summarised and in the live log."""
+        session = self.runtime.session(SECRET_SESSION, user=user, token_budget=TOKEN_BUDGET)
+        session.append(secret_messages(secret_of(user)), ids=["told", "echoed"])
+        session.commit(1)
+        self.journal.write("redaction", user=user, done=False)
+        session.redact(secret_of(user))
+        self.journal.write("redaction", user=user, done=True)
+        session.append(secret_messages(secret_of(user)), ids=["told", "echoed"])
 
     def back_up(self, number: int) -> None:
         name = f"backup-{self.name}-{number}"
