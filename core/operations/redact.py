@@ -19,6 +19,7 @@ from turnkeep.core import requests
 from turnkeep.core.archive.states import Summary
 from turnkeep.core.commit.tool_outputs import recounted, set_aside
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.formats import FORMATS
 from turnkeep.core.keys import UserKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.history import restore
@@ -79,6 +80,7 @@ class _Redactor:
         self._old_outputs: set[str] = set()
         self._new_outputs: dict[str, Output] = {}  # in their place
         self._first_changed_archive: int | None = None
+        self._first_changed_seq = 0
         self.changed_ids: set[str] = set()
         self.found = False
 
@@ -124,6 +126,7 @@ class _Redactor:
         self._with_previews(masked, message)  # so that anything wrong is found before the copy begins
         self._fingerprinter.note(whole.body)
         self.changed_ids.add(message.id)
+        self._first_changed_seq = min(self._first_changed_seq or message.seq, message.seq)
         return True
 
     def _message(self, message: Message) -> Message:
@@ -132,9 +135,9 @@ class _Redactor:
             masked = self._masked(whole)
             if masked is not whole:
                 message = self._with_previews(masked, message)
-        # Signed reasoning is good only after the very messages that it was made after.
-        if self.changed_ids and signed_texts(message.parts):
-            return replace(message, prefix=REDACTED)
+        # Such reasoning is good only after the messages that it was made after, and may hold the text encrypted.
+        if self._first_changed_seq and message.seq >= self._first_changed_seq and signed_texts(message.parts):
+            return recounted(message.without_reasoning())
         return message
 
     def _masked(self, whole: Message) -> Message:
@@ -147,16 +150,14 @@ class _Redactor:
             # Any that are left here could not be read.
             stored=tuple(replace(one, values=tuple(map(masker.text, one.values))) for one in whole.stored),
         )
-        if masked == whole:
+        if masked == whole or not whole.body:
             return whole
         try:
-            is_forged = signed_texts(masked.parts) != signed_texts(whole.parts)
+            FORMATS[masked.format].parse(masked.body)
         except InvalidArgument:
             raise InvalidArgument(
                 f"text: message {whole.id!r} would be malformed without it; give more of it"
             ) from None
-        if is_forged:
-            masked = masked.without_reasoning()
         return replace(masked, digest=REDACTED)
 
     def _with_previews(self, masked: Message, before: Message) -> Message:

@@ -27,7 +27,7 @@ from turnkeep.core.messages.parts import Part, Reasoning
 from turnkeep.core.redaction.masker import Masker, strings_in
 from turnkeep.core.store.records import Redaction
 
-# Stands for a masked message's digest, and for the prefix of signed reasoning. A digest would test guesses quickly.
+# Stands for a masked message's digest. The true one would be a quick test of a guess.
 REDACTED = "redacted"
 
 _WORD_CHARACTER = re.compile(r"\w")
@@ -115,8 +115,8 @@ class _Test:
 
 
 def signed_texts(parts: Sequence[Part]) -> list[str]:
-    """The reasoning that a provider takes back only unchanged."""
-    return [part.text for part in parts if type(part) is Reasoning and part.signed]
+    """The reasoning that a provider takes back only unchanged: that which is signed, or is an item of its own."""
+    return [part.text for part in parts if type(part) is Reasoning and (part.signed or not part.path)]
 
 
 def _shape(string: str, start: int, stop: int) -> int:

@@ -128,12 +128,12 @@ def test_signed_reasoning_is_never_sent_changed_or_after_a_change(runtime, data)
     assert traces(data, CARD) == []
 
 
-def test_a_reasoning_item_that_held_it_leaves_a_valid_context(runtime, data):
-    summary = [{"type": "summary_text", "text": f"Use {CARD}"}]
+def test_encrypted_reasoning_that_has_seen_it_goes_and_leaves_a_valid_context(runtime, data):
+    summary = [{"type": "summary_text", "text": "Use their card"}]
     session = runtime.session("s", format="responses")
     session.append(
         [
-            *user("Pay"),
+            *user(f"Pay by {CARD}"),
             {"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": "abc"},
             {"type": "function_call", "id": "fc_1", "call_id": "c", "name": "pay", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "c", "output": "Paid"},
@@ -141,7 +141,7 @@ def test_a_reasoning_item_that_held_it_leaves_a_valid_context(runtime, data):
     )
     session.redact(CARD)
     assert_valid(session)
-    assert "fc_1" not in str(session.context().messages) and traces(data, CARD) == []
+    assert "fc_1" not in str(session.context().messages) and traces(data, "encrypted_content") == []
 
 
 def test_a_hosts_own_fields_are_masked_and_an_image_is_not(runtime):

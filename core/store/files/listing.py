@@ -18,6 +18,7 @@ with a new random value, which makes every lister read everything again.
 
 import os
 import threading
+from bisect import bisect_left, insort
 from contextlib import closing, suppress
 from operator import attrgetter
 from zlib import crc32
@@ -38,6 +39,8 @@ _SLOTS = 2048
 _SLOT_BYTES = 8
 _FIRST_TAIL_BYTES = 8192
 _MAX_REMEMBERED_SESSIONS = 200_000
+
+_activity = attrgetter("active_at", "id")
 
 
 def tell_listers(machine: Machine, session_folder: str, lock: SessionLock) -> None:
@@ -126,7 +129,7 @@ class _Listing:
         self._slots: dict[int, set[str]] = {}
         self._unsure: set[str] = set()  # those that have to be read, whatever their slots say
         self._listed: dict[str, Listed] = {}
-        self._in_order: list[Listed] = []
+        self._in_order: list[Listed] = []  # the least recently active first
 
     @property
     def size(self) -> int:
@@ -140,9 +143,7 @@ class _Listing:
                 self._follow_changes()
             for name in list(self._unsure):
                 self._read(name)
-            if not self._in_order:
-                self._in_order = sorted(self._listed.values(), key=attrgetter("active_at", "id"), reverse=True)
-            return self._in_order
+            return self._in_order[::-1]
 
     def _follow_names(self) -> None:
         try:
@@ -195,13 +196,12 @@ class _Listing:
             self._unsure.remove(name)
 
     def _remember(self, name: str, listed: Listed | None) -> None:
-        if listed == self._listed.get(name):
-            return
-        self._in_order = []
+        before = self._listed.pop(name, None)
+        if before:
+            del self._in_order[bisect_left(self._in_order, _activity(before), key=_activity)]
         if listed:
             self._listed[name] = listed
-        else:
-            del self._listed[name]
+            insort(self._in_order, listed, key=_activity)
 
 
 def _slot_of(name: str) -> int:
