@@ -45,7 +45,7 @@ SAMPLES = {
     requests.Commit: {"up_to_message_id": "f"},
     requests.ReadContext: {"format": "openai", "token_budget": 3000, "tools": [{"name": "shell"}]},
     requests.ReadSharedContext: {"format": "anthropic"},
-    requests.Tighten: {"window": 4096, "input_tokens": 5000, "receipt": "6:4000:8000:"},
+    requests.Tighten: {"window": 4096, "input_tokens": 5000, "receipt": "6:4000:8000::"},
     requests.ReadHistory: {"after": "c", "limit": 2, "reasoning": False},
     requests.Search: {"q": "heron"},
     requests.ListSessions: {"limit": 1, "order": "recent"},

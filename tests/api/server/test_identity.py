@@ -119,10 +119,14 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
     ids = {
         "session_id": session_id,
         "archive_id": "archive_001",
+        "branch_id": "br_0",
         "task_id": result(http.post(f"{path}/commit", headers=ADA))["task_id"],
         "tool_result_id": result(http.get(f"{path}/tool-results", headers=ADA))["tool_results"][0]["tool_result_id"],
     }
     bodies = {
+        "sync": {"messages": [], "create": False},
+        "compare": {"messages": []},
+        "tighten": {"window": 4096, "input_tokens": 5000},
         "remove": {"message_id": "m"},
         "redact": {"text": "heron"},
         "unpin": {"name": "todo"},
