@@ -8,6 +8,7 @@ from turnkeep.core.policies import TURN_FIELDS, AutoCommitPolicy, SessionConfig
 
 FIRE_SHARE = 0.7  # of the token budget: a live log this long is committed,
 KEEP_SHARE = 0.3  # and this much of it stays live
+MID_TURN_SHARE = 0.85  # how long it may grow while a commit waits for a Turn with signed reasoning to end
 
 
 class Trigger(Struct, frozen=True):
@@ -42,6 +43,8 @@ class Trigger(Struct, frozen=True):
             return True
         if not full:
             return False
+        if self.from_budget and live.costs[-1] * FIRE_SHARE < threshold * MID_TURN_SHARE and _is_reasoning(live):
+            return False
         stays = live.costs[-1] - freed
         if self.from_budget and stays < threshold:
             return freed >= threshold // 4
@@ -54,6 +57,14 @@ class Trigger(Struct, frozen=True):
             return False
         stays = live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live)
         return stays >= threshold
+
+
+def _is_reasoning(live: Timeline) -> bool:
+    """Whether the model is in mid-Turn, with signed reasoning that a new overview would make void."""
+    last = live.units[-1]
+    if last.is_anchor or not (last.waiting or last.answered):
+        return False
+    return any(unit.signed for unit in live.units[live.anchors[-1] if live.anchors else 0 :])
 
 
 def trigger_of(config: SessionConfig) -> Trigger | None:
