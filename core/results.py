@@ -202,6 +202,7 @@ class SessionInfo(Reply):
     pending_tokens: int
     uncovered_archives: int
     incarnation: str
+    forked_from: str | None = None  # the id of the session that this one is a fork of
     token_budget: int | None
     model: str | None = None
     effective_token_budget: int | None = None  # the host's, or else the model's

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.client import Client
 from turnkeep.chaos.world import Process
+from turnkeep.core.store.files.layout import FORMAT
 
 NAME, COPY = "s1", "s2"
 
@@ -99,6 +100,15 @@ def _redact(client: Client, process: Process) -> Act:
     return lambda client, process: client.redact(process, NAME, ids[-1]) and client.append(process, NAME, ids)
 
 
+def _upgrade(client: Client, process: Process) -> Act:
+    """The process that acts has to open a store of format version 1."""
+    _summarised(client, process)
+    world = client.world
+    marker = dict(world.platter.files(world.root))[f"{world.root}/{FORMAT}"]
+    marker.durable = marker.data = b'{"version":1}\n'
+    return _first_append(client, process)
+
+
 def _fork(client: Client, process: Process) -> Act:
     client.world.model_fault = lambda: "429"
     _turn(client, process, 0)
@@ -127,6 +137,7 @@ SCENARIOS: dict[str, Callable[[Client, Process], Act]] = {
     "sync": _sync,
     "switch": _switch,
     "redact": _redact,
+    "upgrade": _upgrade,
     "fork": _fork,
     "delete": _delete,
     "erase": _erase,

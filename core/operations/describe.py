@@ -41,6 +41,7 @@ def info(state: SessionState) -> SessionInfo:
         pending_tokens=pending_tokens(state),
         uncovered_archives=len(unsettled),
         incarnation=meta.incarnation,
+        forked_from=meta.forked_from[0] if meta.forked_from else None,
         token_budget=config.token_budget,
         model=config.model,
         effective_token_budget=None if budget.is_default else budget.scale.room(budget.given),

@@ -11,6 +11,7 @@ from turnkeep.core.errors import InvalidArgument, SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations import tasks
 from turnkeep.core.results import Erased, Hit, Task
+from turnkeep.core.search.copies import without_copies
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.store.interface import Store
 
@@ -77,7 +78,12 @@ def _last_commits(store: Store, owner: UserKey, request: requests.ListTasks) -> 
 
 
 def search(sessions: Sessions, owner: UserKey, request: requests.Search) -> list[Hit]:
-    return sessions.searcher.search(owner, request)
+    def best(limit: int) -> list[Hit]:
+        return sessions.searcher.search(owner, request.model_copy(update={"limit": limit}))
+
+    if request.session_id is not None:
+        return best(request.limit)
+    return without_copies(best, request.limit)
 
 
 def erase_user(sessions: Sessions, owner: UserKey, request: requests.EraseUser) -> Erased:

@@ -292,6 +292,16 @@ def test_a_backup_and_the_doctor_cover_branches(tmp_path, store, session):
     assert [gap.where for gap in session.info().gaps] == [branch]
 
 
+def test_a_fork_names_its_parent_and_search_shows_what_they_share_once(store, session):
+    session.append([q(f"heron number {n}") for n in range(3)])
+    forks = [session.fork(f"fork {n}") for n in range(5)]
+    forks[0].append(q("heron number 0"))
+    assert (session.info().forked_from, forks[0].info().forked_from) == (None, "s")
+    for limit in (4, 10):
+        assert sorted(hit.snippet[-1] for hit in store.search("heron", limit)) == ["0", "0", "1", "2"]
+    assert len(forks[1].search("heron")) == 3
+
+
 def test_the_command_line_lists_and_switches(tmp_path, session, capsys):
     session.append(chat(1))
     branch = session.sync([q("q1"), a("other")]).branch_id
