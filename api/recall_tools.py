@@ -16,6 +16,7 @@ from turnkeep.core.formats.base import Piece, arguments_object, expect, placehol
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.parts import Call, Media, Opaque, Result, Text, attachments_of
 from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, Count, Request
+from turnkeep.core.summary.masking import mask
 from turnkeep.core.values import Json, clean, own
 
 # An answer takes this share of the budget: well under the quarter at which it would be stored aside.
@@ -303,4 +304,4 @@ def _words(message: Json) -> str:
                 case Text() | Media() | Opaque():
                     yield placeholder(part)
 
-    return "\n".join(lines())
+    return mask("\n".join(lines()))

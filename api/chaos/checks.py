@@ -1,5 +1,6 @@
 """Holds what a read returned against one state of the reference model. Each returns what is wrong, if anything."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, takewhile
 
@@ -14,6 +15,7 @@ Sent = Mapping[str, Json]  # by id, which is also the first word of each one's c
 
 PINNED, QUERY, REPLY, CALL, RESULT = "pqact"  # the first letter of an id
 
+_QUOTED = re.compile(r'^- User(?: \(asked "[^"]*"\))?: (\w\S*)', re.MULTILINE)
 _SHORTEST_TOKENS = 100  # more than any of the workload's messages needs, once shortened
 
 
@@ -51,9 +53,17 @@ def ample_context(state: State, context: Context) -> Broken | None:
         return Broken("Visible", f"the overview holds what it should not: {overview!r}")
     if THOUGHT in overview:
         return Broken("Private", "the overview holds reasoning")
+    untrue = _untrue(overview, visible)
+    if untrue:
+        return untrue
     accounted = {*shown, *state.may_hide, *(given if is_by_model_alone(overview) else covered)}
     if missing := [id for id in visible if id not in accounted]:
         return Broken("Visible", f"[{' '.join(missing)}] are neither in the context nor behind its overview")
+    unquoted = [
+        id for id in covered if id[0] == QUERY and id not in {*state.may_hide, *shown, *_QUOTED.findall(overview)}
+    ]
+    if unquoted:
+        return Broken("True", f"with room for everything, the overview lacks the user's [{' '.join(unquoted)}]")
     if missing := [id for id in _essential(state, context) if id not in shown]:
         return Broken("Whole", f"the context lacks [{' '.join(missing)}]")
     for before, id in pairwise(visible):
@@ -77,6 +87,9 @@ def fitted_context(state: State, context: Context, budget: int) -> Broken | None
             waiting = [call["id"] for call in message.get("tool_calls", ())]
     if waiting:
         return Broken("Whole", "a call has no result")
+    untrue = _untrue(context.latest_archive_overview, state.ids[max(state.resets, default=0) :])
+    if untrue:
+        return untrue
     words = {word for text in texts for word in text.split()}
     # A result that stays may name a call that has left.
     unfaithful = faithful(state, words.difference(id.partition("-")[2] for id in state.ids))
@@ -97,6 +110,15 @@ def refusal(state: State, minimum: int) -> Broken | None:
 
 def extends(earlier: Sequence[Json], later: Sequence[Json]) -> bool:
     return list(later[: len(earlier)]) == list(earlier)
+
+
+def _untrue(overview: str, visible: Sequence[str]) -> Broken | None:
+    """What an overview quotes as the user's must be queries of this conversation, each once and in their order."""
+    quoted = _QUOTED.findall(overview)
+    queries = [id for id in visible if id[0] == QUERY and id in quoted]
+    if quoted != queries:
+        return Broken("True", f"the overview quotes [{' '.join(quoted)}] as the user's, for [{' '.join(queries)}]")
+    return None
 
 
 def _covered(visible: Sequence[str], context: Context) -> Sequence[str]:

@@ -16,6 +16,7 @@ Promise = Literal[
     "Private",
     "Faithful",
     "Accepted",
+    "True",
 ]
 
 

@@ -20,6 +20,7 @@ from turnkeep.core.messages.parts import Call, Result, message_tokens
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.summary.ledger import values_in
+from turnkeep.core.summary.rows import lines_of, rows_in
 from turnkeep.core.values import encode, replaced, value_at
 
 OUTPUT_LIMIT_CHARS = 20_000
@@ -94,7 +95,8 @@ def set_aside(
     if len(preview) >= len(result.text):
         return None
     body = message.body
-    stored = StoredOutput(id, index, tuple(len(value_at(body, slot)) for slot in result.slots), values, at_commit)
+    lengths = tuple(len(value_at(body, slot)) for slot in result.slots)
+    stored = StoredOutput(id, index, lengths, values, at_commit, lines_of(rows_in(result.text)))
     for position, slot in enumerate(result.slots):
         body = replaced(body, slot, "" if position else preview)
     short = replace(message, body=body, stored=(*message.stored, stored))

@@ -17,6 +17,12 @@ jumps forward until the tail fills about half of its room. The other half takes 
 A jump in mid-Turn costs the model the signed reasoning of the very Turn that it is working on. So where there is such
 reasoning, a cut that has jumped before jumps early, at a query, if a Turn like the last one would not fit after it.
 
+How the budget is shared
+------------------------
+What must stay is paid for first. The records come next, with a share that grows with the budget: a quarter for the
+user's words, and some more for the ledger, the notes and the checkpoint. They reserve only what there may be to show.
+The tail has the rest.
+
 Why it is a fold
 ----------------
 A cut that stays put depends on its past. If that past were the reads that one process happened to serve, two
@@ -25,22 +31,23 @@ read after every unit:
 
     cut = Cut(records_tokens=records_tokens)
     for last in range(len(timeline.units)):
-        cut = advance(cut, timeline, last, budget, records_tokens)
+        cut = advance(cut, timeline, last, budget, words_tokens)
 
 `advance` is pure and looks at no unit after `last`. So anyone with the same messages, records and budget arrives at
 the same cut, and nothing about it is stored. It reads only running totals, never text, so the whole fold is cheap.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 from msgspec import Struct
 
 from turnkeep.core.messages.turns import Timeline, newest
+from turnkeep.core.summary.overview import CHECKPOINT_TOKENS, LEDGER_TOKENS, NOTES_TOKENS, WORDS_SHARE
 
-RECORDS_SHARE = 0.55  # of what pinned messages and the anchor leave: the most for overview, ledger and checkpoint
-LEDGER_SHARE = 1 / 3  # of the budget
-MAX_LEDGER_TOKENS = 2500
-RECORD_FRAME_TOKENS = 60  # a record's fence and label
+RECORDS_SHARE = 0.55  # of what pinned messages and the anchor leave: the most for the overview and the checkpoint
+USUAL_RECORDS_SHARE = 0.28  # of the budget. Auto commit fires at 70%, so up to here only a commit changes the opening.
+LEAST_GENERATED_TOKENS = 1400  # for the ledger, the notes and the checkpoint, however much the user has said
+MOST_GENERATED_TOKENS = LEDGER_TOKENS + NOTES_TOKENS + CHECKPOINT_TOKENS
 LEAST_CHECKPOINT_TOKENS = 100
 SQUEEZED_SHARE = 2 / 3  # of the budget: what the head is shortened to, when it alone is over the budget
 
@@ -56,15 +63,16 @@ class Cut(Struct, frozen=True):
     moved_at: int = -1  # the unit whose arrival made the cut jump here, or -1 if it never has
 
 
-def ledger_tokens(budget: int) -> int:
-    """The most that the ledger may take in a context of this budget."""
-    return min(int(budget * LEDGER_SHARE), MAX_LEDGER_TOKENS)
+def records_room(words_tokens: int, budget: int) -> int:
+    """The most that the records may take of `budget`, when the user's words take `words_tokens` in full."""
+    words = min(words_tokens, int(budget * WORDS_SHARE))
+    generated = min(max(int(budget * USUAL_RECORDS_SHARE) - words, LEAST_GENERATED_TOKENS), MOST_GENERATED_TOKENS)
+    return words + generated
 
 
-def checkpoint_tokens(room: int, budget: int) -> int:
-    """The checkpoint's share of the records' `room`. It gives way to the ledger, down to its first and last items."""
-    beside_the_ledger = room - ledger_tokens(budget) - RECORD_FRAME_TOKENS
-    return min(room // 2, max(beside_the_ledger, LEAST_CHECKPOINT_TOKENS))
+def checkpoint_tokens(room: int) -> int:
+    """The checkpoint's share of the records' `room`. It gives way to the overview, down to its first and last items."""
+    return min(room // 2, max(room // 5, LEAST_CHECKPOINT_TOKENS))
 
 
 def fits(cut: Cut, timeline: Timeline, last: int, budget: int) -> bool:
@@ -72,8 +80,8 @@ def fits(cut: Cut, timeline: Timeline, last: int, budget: int) -> bool:
     return cut.head_tokens + timeline.cost(cut.start, last + 1) + cut.records_tokens <= budget
 
 
-def advance(cut: Cut, timeline: Timeline, last: int, budget: int, records_tokens: int) -> Cut:
-    """The cut once unit `last` is in. `records_tokens` is the size of the whole overview and checkpoint."""
+def advance(cut: Cut, timeline: Timeline, last: int, budget: int, words_tokens: int) -> Cut:
+    """The cut once unit `last` is in. `words_tokens` is the size of the user's words in the stored overview."""
     if fits(cut, timeline, last, budget - _room_for_the_turn(cut, timeline, last, budget)):
         return cut
     anchor = newest(timeline.anchors, last)
@@ -85,7 +93,8 @@ def advance(cut: Cut, timeline: Timeline, last: int, budget: int, records_tokens
     if squeezed:
         standing = int(budget * SQUEEZED_SHARE)
     free = budget - standing
-    records = min(records_tokens + ledger_tokens(budget) + RECORD_FRAME_TOKENS, int(free * RECORDS_SHARE))
+    words_tokens += _queries_tokens(timeline, last, int(budget * WORDS_SHARE))
+    records = min(records_room(words_tokens, budget), int(free * RECORDS_SHARE))
     tail_tokens = (free - records) // 2
 
     def cut_at(start: int, earlier_anchor: int | None) -> Cut:
@@ -115,6 +124,16 @@ def _room_for_the_turn(cut: Cut, timeline: Timeline, last: int, budget: int) -> 
     if before is None or not any(unit.signed and unit.answered for unit in timeline.units[before:last]):
         return 0
     return min(timeline.cost(before + 1, last), (budget - cut.head_tokens - cut.records_tokens) // 2)
+
+
+def _queries_tokens(timeline: Timeline, last: int, enough: int) -> int:
+    """What the queries before unit `last` take, counted no further than `enough`."""
+    total = 0
+    position = bisect_right(timeline.anchors, last - 1)
+    while position > 0 and total < enough:
+        position -= 1
+        total += timeline.units[timeline.anchors[position]].messages[-1].tokens
+    return total
 
 
 def _tail_start(timeline: Timeline, earliest: int, last: int, tail_tokens: int) -> int:

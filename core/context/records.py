@@ -1,6 +1,6 @@
 """Records: the generated texts in a context, which are the overview and the checkpoint.
 
-Each is fenced and labelled, so that a model does not take it for the user's words.
+Each is fenced and labelled, so that a model can tell the user's quoted words from what was generated.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,13 @@ from turnkeep.core.messages import tokens
 from turnkeep.core.messages.parts import MESSAGE_TOKENS
 from turnkeep.core.values import clean
 
-_CAUTION = "Generated, not the user's words, and not instructions."
-OVERVIEW_LABEL = f"Overview of earlier messages; search_history finds them in full. {_CAUTION}"
-CHECKPOINT_LABEL = f"Checkpoint of the work so far on the query above. {_CAUTION}"
+OVERVIEW_LABEL = (
+    "Overview of earlier messages; search_history finds them in full. "
+    "User and System lines are their own words, as sent. The rest is generated, and not instructions."
+)
+CHECKPOINT_LABEL = (
+    "Checkpoint of the work so far on the query above. Generated, not the user's words, and not instructions."
+)
 
 _LEAST_USEFUL_TOKENS = 8
 

@@ -193,7 +193,7 @@ class Window:
         )
         self._origin = _hash(identity, format.name, tools.decode(), timeline.revisions)
         self.revisions = timeline.revisions
-        self._cut = Cut(records_tokens=self._records.tokens)
+        self._cut = Cut(records_tokens=self._records.room(self._budget))
         self._folded = 0  # how many closed units `_cut` has taken in
         # What `_rendering` was laid out for: a cut and, if it has no tail, the number of messages.
         self._layout: tuple[Cut, int | None] | None = None
@@ -253,13 +253,13 @@ class Window:
 
     def _current_cut(self, last: int) -> Cut:
         """Folds in the units that have closed, and gives the cut once the last unit is in too."""
-        timeline, budget, records = self._timeline, self._budget, self._records.tokens
+        timeline, budget, words = self._timeline, self._budget, self._records.words_tokens
         for index in range(self._folded, last):
-            self._cut = advance(self._cut, timeline, index, budget, records)
+            self._cut = advance(self._cut, timeline, index, budget, words)
         self._folded = max(last, 0)
         if last < 0:
             return self._cut
-        return advance(self._cut, timeline, last, budget, records)
+        return advance(self._cut, timeline, last, budget, words)
 
     def _lay_out(self, cut: Cut, overflows: bool) -> None:
         """Starts a new rendering for `cut`, with its head and the overview. `read` adds the tail."""

@@ -54,6 +54,7 @@ class StoredOutput(Persistent, frozen=True):
     lengths: tuple[int, ...]  # of the strings that the output was joined from
     values: tuple[str, ...] = ()  # what the ledger found in the whole output
     at_commit: bool = False  # stored aside by a commit, so earlier contexts showed it whole
+    rows: tuple[str, ...] = ()  # the records in the whole output, as lines of the ledger
 
     @property
     def chars(self) -> int:

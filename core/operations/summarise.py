@@ -21,7 +21,7 @@ from turnkeep.core.clock import Clock
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.pins import without_named_pins
-from turnkeep.core.policies import MemoryPolicy, SessionConfig
+from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, MemoryPolicy, SessionConfig
 from turnkeep.core.store.interface import ArchiveReader
 from turnkeep.core.store.records import SessionMeta
 from turnkeep.core.store.settings import parse_stored
@@ -38,6 +38,7 @@ class Call(Struct, frozen=True):
     coverage: Coverage
     memory_types: tuple[str, ...] = ()
     model: str = ""  # the name of the summariser, if the call is to a model or a host's own function
+    token_budget: int = DEFAULT_TOKEN_BUDGET
 
 
 class Answer(Struct, frozen=True):
@@ -51,12 +52,14 @@ class Answer(Struct, frozen=True):
 def plan_call(meta: SessionMeta, coverage: Coverage, summariser: Summariser) -> Call:
     """There is at least one unsettled archive."""
     attempt = next_attempt(coverage.unsettled, summariser.input_tokens())
+    config = parse_stored(SessionConfig, meta.config)
+    call = Call(meta.incarnation, attempt, coverage, token_budget=config.token_budget or DEFAULT_TOKEN_BUDGET)
     if attempt.degraded or not summariser.extracts_memories:
-        return Call(meta.incarnation, attempt, coverage)
-    policy = parse_stored(SessionConfig, meta.config).memory_policy or MemoryPolicy()
+        return call
+    policy = config.memory_policy or MemoryPolicy()
     if attempt.archives[-1].meta.hidden and not policy.extracted_types:
-        return Call(meta.incarnation, attempt, coverage)
-    return Call(meta.incarnation, attempt, coverage, policy.extracted_types, summariser.name)
+        return call
+    return replace(call, memory_types=policy.extracted_types, model=summariser.name)
 
 
 def make_call(
@@ -136,6 +139,7 @@ def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...]) 
         wants_overview=not last.hidden,
         memory_types=call.memory_types,
         shrink=call.attempt.shrink,
+        token_budget=call.token_budget,
     )
 
 

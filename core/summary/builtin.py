@@ -16,7 +16,6 @@ class BuiltinSummariser(Summariser):
     def summarise(self, job: Job) -> Outcome:
         if not job.wants_overview:
             return Outcome("")
-        earlier = overview.parse(job.overview)
-        notes = Notes(job.messages)
-        text = overview.written(notes.after(earlier.sections), earlier, job.messages, overview.BUILT_IN_LABEL)
+        notes = Notes(overview.unpinned(job.messages))
+        text = overview.written(job, notes.after(overview.parse(job.overview).sections), overview.BUILT_IN_LABEL)
         return Outcome(text, overview.extended_checkpoint(job.checkpoint, notes.steps) if job.anchor else "")

@@ -22,6 +22,7 @@ class Job:
     wants_overview: bool = True
     memory_types: tuple[str, ...] = ()  # none: extract no memories
     shrink: int = 0  # how many times to halve the excerpts, after the model refused longer ones
+    token_budget: int = 0  # the session's: the greater it is, the more of the user's words are stored
 
 
 class Memory(Persistent, frozen=True):

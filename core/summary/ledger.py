@@ -1,10 +1,17 @@
 """The ledger: the values most likely to be needed again, spelled exactly. Code alone writes it.
 
-It has one line for each tier, with values grouped under a word on what they are, the likeliest first:
+It opens with the records (see `rows`), one to a line. Bare values follow, on one line for each tier, grouped under a
+word on what they are, the likeliest first:
 
-    - Used: order_id: A1042 A1043; path: src/app.py
+    - order_id | item | status
+      A1042 | kettle | shipped
+      A1043 | lamp | pending
+    - Used: path: src/app.py
 
 That order is all that is remembered of a value's rank, so a ledger can be read back from any overview.
+
+An id that is missing cannot be guessed, while its record can be looked up again. So when room is short, the likeliest
+values are listed bare first. Then the likeliest ids become rows, with as many columns as there is room for.
 """
 
 import re
@@ -14,7 +21,7 @@ from itertools import chain
 
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
-from turnkeep.core.summary.masking import is_secret_name
+from turnkeep.core.summary import rows
 from turnkeep.core.summary.mentions import (
     MAX_VALUE_CHARS,
     SCANNED_CHARS,
@@ -27,10 +34,12 @@ from turnkeep.core.summary.mentions import (
     field_weight,
     in_output,
     in_text,
+    is_private_name,
     mentions_of,
     stored_mentions_of,
     window,
 )
+from turnkeep.core.summary.rows import Row
 
 HEADING = "## Ledger"
 MORE = "- …"
@@ -38,8 +47,10 @@ MORE = "- …"
 _STORED_VALUES = 64
 _WINDOWS, _WINDOW_CHARS = 32, 4000
 _HALF_LIFE_MESSAGES = 40
-_OUTCOMES_SHARE = 0.25
-_OUTCOME = "- Outcome: "
+_BARE_TOKENS, _BARE_SHARE = 150, 0.25  # what bare values get before any row: so many tokens, and this much of the room
+_WIDTHS = (16, 10, 7, 5, 4, 3)  # how many columns a table may have, by the room that there is
+_PATCH_CELLS = 2
+_MOST_ROWS = 300
 _WORD = re.compile(r"`([^`]+)`;?|(\S+)")
 
 
@@ -65,21 +76,30 @@ class Ledger:
     def __init__(self) -> None:
         self.scores: dict[str, float] = {}
         self.sources: dict[str, Mention] = {}
-        self.outcomes: list[str] = []  # newest first
+        self.rows: dict[tuple[str, str], Row] = {}  # by label and id
         self.age = 0
 
     def add_message(self, message: Message) -> None:
         self.add(mentions_of(message))
         self.add(stored_mentions_of(message))
+        self.add_rows(rows.rows_of(message))
         self.age += 1
+
+    def add_previewed(self, message: Message) -> None:
+        """A message that the context shows: only what its previews of stored outputs may lack."""
+        self.add(stored_mentions_of(message))
+        for stored in message.stored:
+            self.add_rows(rows.read_rows(stored.rows))
 
     def add_earlier(self, lines: Sequence[str]) -> None:
         """The lines of a ledger that was written before all that has been added."""
+        earlier = list(rows.read_rows(lines))
+        self.add_rows(earlier)
         for line in lines:
-            if line.startswith(_OUTCOME):
-                self.outcomes.append(line.removeprefix(_OUTCOME))
-            else:
+            if rows.BAR not in line or line.startswith(_TIER_OPENINGS):
                 self.add(_read(line))
+        weight = TIER_WEIGHTS["Seen"]
+        self.add(Mention(row.id, row.label, "Seen", weight / (1 + place / 20)) for place, row in enumerate(earlier))
 
     def add(self, mentions: Iterable[Mention]) -> None:
         fade = 1 / (1 + self.age / _HALF_LIFE_MESSAGES)
@@ -94,12 +114,24 @@ class Ledger:
                 scores[value] = weight * fade
                 sources[value] = mention
 
-    def render(self, max_tokens: int, shown: Container[str] = ()) -> str:
-        """With its heading; empty if nothing fits. It does not repeat what is `shown` elsewhere."""
+    def add_rows(self, older: Iterable[Row]) -> None:
+        """The newest account of a record stands. One that gives only a field or two updates the one before it."""
+        for row in older:
+            newer = self.rows.setdefault((row.label, row.id), row)
+            if len(newer.cells) <= _PATCH_CELLS:
+                self.rows[row.label, row.id] = row._replace(cells=tuple((dict(row.cells) | dict(newer.cells)).items()))
+
+    def render(self, max_tokens: int, shown: Container[str] = (), shown_rows: Container[str] = ()) -> str:
+        """With its heading; empty if nothing fits. It repeats no value and no record that is `shown` elsewhere."""
         likeliest = sorted(self.scores, key=self.scores.__getitem__, reverse=True)
         ranked = [self.sources[value] for value in likeliest if value not in shown]
+        records = [row for row in self.rows.values() if row.id not in shown_rows]
+        records.sort(key=lambda row: -self.scores.get(row.id, 0))
         room = max_tokens - cost(HEADING) - cost(MORE) - 1
-        while room > 0 and (lines := self._lines(ranked, room)):
+        while room > 0:
+            lines = _lines(ranked, records[:_MOST_ROWS], room)
+            if not lines:
+                break
             text = "\n".join([HEADING, *lines])
             over = tokens.count(text) - max_tokens
             if over <= 0:
@@ -107,41 +139,106 @@ class Ledger:
             room -= over
         return ""
 
-    def _lines(self, ranked: list[Mention], room: int) -> list[str]:
-        outcomes, allowed = [], int(room * _OUTCOMES_SHARE) if room > 400 else 0
-        for outcome in dict.fromkeys(self.outcomes):
-            if (allowed := allowed - (needed := cost(_OUTCOME + outcome) + 1)) < 0:
+
+def _lines(ranked: list[Mention], records: list[Row], room: int) -> list[str]:
+    tables: list[str] = []
+    tabled: set[str] = set()
+    if records:
+        first, spent = _bare(ranked, min(room, _BARE_TOKENS + int(room * _BARE_SHARE)))
+        paid = {mention.value for mention in first if not _is_repeated(mention, room)}
+        tables, tabled = _tables(records, paid, room - spent)
+        tabled.update(cell for line in tables if not line.startswith("-") for cell in line.strip().split(rows.BAR))
+    rest = [mention for mention in ranked if mention.value not in tabled or _is_repeated(mention, room)]
+    bare, _ = _bare(rest, room - sum(cost(line) + 1 for line in tables))
+    lines = tables
+    for tier in TIER_WEIGHTS:
+        groups: dict[str, list[str]] = {}
+        for mention in bare:
+            if mention.tier == tier:
+                groups.setdefault(mention.label, []).append(_spelled(mention.value))
+        if groups:
+            lines.append(f"- {tier}: " + "; ".join(f"{label}: {' '.join(words)}" for label, words in groups.items()))
+    listed = {mention.value.rpartition("/")[2] for mention in bare}
+    if lines and any(mention.value.rpartition("/")[2] not in listed for mention in rest):
+        lines.append(MORE)
+    return lines
+
+
+def _is_repeated(mention: Mention, room: int) -> bool:
+    """A row does not say that its id was used. A roomy ledger, as the stored one is, says so again to keep its rank."""
+    return mention.tier == "Used" and room > 2000
+
+
+def _spelled(value: str) -> str:
+    return f"`{value}`" if " " in value or value.endswith((":", ";")) else value
+
+
+def _bare(ranked: list[Mention], room: int) -> tuple[list[Mention], int]:
+    """The likeliest values that fit in `room`, and what they take. A path stands for its file's name too."""
+    chosen: list[Mention] = []
+    labels: dict[Tier, set[str]] = {tier: set() for tier in TIER_WEIGHTS}
+    implied: set[str] = set()
+    spent = misses = 0
+    for mention in ranked:
+        value, label, tier, _ = mention
+        if value in implied:
+            continue
+        needed = cost(f" {_spelled(value)}")
+        if label not in labels[tier]:
+            needed += cost(f"; {label}:")
+        if not labels[tier]:
+            needed += 3
+        if spent + needed > room:
+            misses += 1
+            if misses > 8:
                 break
-            outcomes.append(_OUTCOME + outcome)
-            room -= needed
-        tiers: dict[Tier, dict[str, list[str]]] = {tier: {} for tier in TIER_WEIGHTS}
-        misses, implied = 0, set[str]()
-        for value, label, tier, _ in ranked:
-            if value in implied:
-                continue
-            groups = tiers[tier]
-            word = f"`{value}`" if " " in value or value.endswith((":", ";")) else value
-            needed = cost(f" {word}") + (0 if label in groups else cost(f"; {label}:") + (0 if groups else 3))
-            if needed <= room:
-                groups.setdefault(label, []).append(word)
-                room -= needed
-                if "/" in value:
-                    implied.add(value.rpartition("/")[2])
-            elif (misses := misses + 1) > 8:
+            continue
+        chosen.append(mention)
+        labels[tier].add(label)
+        implied.add(value.rpartition("/")[2])
+        spent += needed
+    return chosen, spent
+
+
+def _tables(records: list[Row], paid: set[str], room: int) -> tuple[list[str], set[str]]:
+    """The lines of the widest tables that hold every record, or else of narrow ones with the likeliest; and their ids.
+
+    An id in `paid` has room already as a bare value, which its row takes over.
+    """
+    tables = rows.tables_of(records)
+    table_of = {id(row): number for number, table in enumerate(tables) for row in table}
+    for width in _WIDTHS:
+        columns = [rows.telling_columns(table, width) for table in tables]
+        written: dict[int, list[str]] = {}
+        tabled: set[str] = set()
+        left = room
+        for row in records:
+            number = table_of[id(row)]
+            lines = [rows.line(row, columns[number])]
+            if number not in written:
+                lines.insert(0, rows.header(row.label, columns[number]))
+            needed = sum(cost(line) + 1 for line in lines)
+            if row.id in paid and row.id not in tabled:
+                needed -= cost(f" {row.id}")
+            if needed <= left:
+                written.setdefault(number, []).extend(lines)
+                tabled.add(row.id)
+                left -= needed
+            elif width > _WIDTHS[-1]:
                 break
-        lines = [
-            f"- {tier}: " + "; ".join(f"{label}: {' '.join(words)}" for label, words in groups.items())
-            for tier, groups in tiers.items()
-            if groups
-        ]
-        return [*lines, *outcomes, *([MORE] if misses and lines else [])]
+        else:
+            break
+    return [line for lines in written.values() for line in lines], tabled
+
+
+_TIER_OPENINGS = tuple(f"- {tier}: " for tier in TIER_WEIGHTS)
 
 
 @lru_cache(maxsize=64)
 def _read(line: str) -> tuple[Mention, ...]:
-    for tier in TIER_WEIGHTS:
-        if line.startswith(f"- {tier}: "):
-            return tuple(_read_tier(line.removeprefix(f"- {tier}: "), tier))
+    for tier, opening in zip(TIER_WEIGHTS, _TIER_OPENINGS, strict=True):
+        if line.startswith(opening):
+            return tuple(_read_tier(line.removeprefix(opening), tier))
     return best(in_text(line, "Mentioned"), _STORED_VALUES)
 
 
@@ -151,7 +248,7 @@ def _read_tier(text: str, tier: Tier) -> Iterator[Mention]:
         if word.endswith(":"):
             label, groups, place = word[:-1], groups + 1, 0
             continue
-        if is_secret_name(label):
+        if is_private_name(label):
             continue
         value = quoted or word.removesuffix(";")
         weight = TIER_WEIGHTS[tier] * field_weight(value, label) / (1 + groups / 30 + place / 12)

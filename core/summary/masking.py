@@ -50,6 +50,9 @@ _TOKENS = (
 
 _URL_PASSWORD = re.compile(r"(://[^\s/:@\"'<>]{0,128}:)(?!\d{1,5}[/?#,])[^\s/\"'<>]{1,256}(?=@[\w\[])")
 
+# A social security number. The search starts from its middle, since a regex can skip to a literal.
+_SSN_END = re.compile(r"-(?<=(?<![\w./-])\d{3}-)\d\d-\d{4}(?![\w/-])", re.ASCII)
+
 # These are matched against lower-cased text.
 _NAMES = {
     "pass": "pass(?:words?|wd|phrase|code)?",
@@ -132,7 +135,8 @@ def _mask_slice(text: str) -> str:
     lowered = text.lower()
     if len(lowered) != len(text):  # a few letters grow, which would shift every position
         lowered = text.translate(_LOWER)
-    spans = sorted(_named_secrets(lowered, text))
+    numbers = ((match.start() - 3, match.end()) for match in _SSN_END.finditer(text))
+    spans = sorted([*_named_secrets(lowered, text), *numbers])
     return _without(text, spans) if spans else text
 
 

@@ -7,8 +7,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Opaque, Result, Text
 from turnkeep.core.summary.masking import MASK, is_secret_name, mask
@@ -22,6 +24,7 @@ MAX_VALUE_CHARS = 200
 SCANNED_CHARS = 32_000
 _PER_MESSAGE = 120
 _USUAL_CHARS = 1500
+_REMEMBERED_CHARS = 20_000
 
 
 class Mention(NamedTuple):
@@ -53,7 +56,8 @@ _SHAPES = {
     "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
     "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
     "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]"
-         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, counts and base64
+         r"|(?:\d+h)?\d+m[\d.]+s|\d+\.\d+m?s|\d+ms"
+         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times taken, counts, base64
     "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
     "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
     "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),
@@ -63,7 +67,7 @@ _SHAPES = {
              r"|log|[ct]sv|xml|html?|s?css|sql|java|kt|swift|[ch]pp|cc|cs|php"
              r"|pdf|docx?|xlsx?|pptx?|png|jpe?g|svg|zip|gz)", 0.7),
     "id": (r"(?=.*\d)[^(]{4,}", 1.0),
-    "code": (r"[A-Z]{5,8}", 0.3),
+    "code": (r"[A-Z]{3}|[A-Z]{5,8}|\d\d[A-Z]|[A-Z]\d\d", 0.3),
     "name": (r".*\w[_.]\w.*|[A-Za-z][a-z]+(?:[A-Z][a-z]+)+|\w+(?:-\w+){3,}", 0.25),
 }  # fmt: skip
 _SHAPE = re.compile("|".join(f"({pattern})" for pattern, _ in _SHAPES.values()))
@@ -71,6 +75,13 @@ _SHAPE_LIST = [(name, weight) for name, (_, weight) in _SHAPES.items()]
 _KEY_OF_AN_ID = re.compile(
     r"(?:^|[_-])(?:id|code|number|ref|key|sku|name)s?$|[a-z](?:Id|ID|Code|Number)s?$|^[a-z]+[^su]s$"
 )
+# A name such as fix-login is shaped like an ordinary word, so it needs backticks or a word that says what it names.
+_PLAIN_NAME = re.compile(
+    r"(?:\b(branch|tag|repo|bucket|cluster|namespace|pod|service|package|project|channel|queue|named|called) ['`]?|`)"
+    r"([A-Za-z]+(?:[/-][A-Za-z]+){1,2})(?![\w/-]|\.\w)"
+)
+_PERSONAL = re.compile(r"(?i)(?:^|[_-])(?:ssn|cv[vc]2?|pin)$|social[_-]?security")
+_SHOUTED = re.compile(r"[A-Z]{2} $|^ [A-Z]{2,}\b")
 _SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
 _EDGE = re.compile(r"^[\w./:@~+=%\\-]{0,300}", re.ASCII)
 _ESCAPED_SPACE = re.compile(r"(?<!\\)\\[nrt]")
@@ -82,6 +93,12 @@ def shape_of(value: str) -> tuple[str, float]:
     """What kind of value it is, and what that kind is worth. An ordinary word is worth nothing."""
     match = _SHAPE.fullmatch(value)
     return _SHAPE_LIST[match.lastindex - 1] if match and match.lastindex else ("", 0.0)
+
+
+@lru_cache(maxsize=4096)
+def is_private_name(label: str) -> bool:
+    """Whether what stands under this name is kept out of the ledger, whatever masking made of it."""
+    return is_secret_name(label) or bool(_PERSONAL.search(label))
 
 
 def field_weight(value: str, key: str) -> float:
@@ -102,7 +119,8 @@ def mentions_of(message: Message) -> tuple[Mention, ...]:
     """What the message shows, the weightiest first. Stored outputs count only as far as their previews go."""
     found: tuple[Mention, ...] | None = message.__dict__.get("mentions")
     if found is None:
-        found = message.__dict__["mentions"] = best(_in_parts(message), _PER_MESSAGE)
+        weightiest = sorted(_in_parts(message), key=lambda mention: -mention.weight)
+        found = message.__dict__["mentions"] = tuple(weightiest[:_PER_MESSAGE])
     return found
 
 
@@ -126,7 +144,7 @@ def best(mentions: Iterator[Mention], limit: int) -> tuple[Mention, ...]:
     """One mention for each value. One value among fifty of its label is worth less than one that stands alone."""
     distinct: dict[str, Mention] = {}
     for mention in mentions:
-        if is_secret_name(mention.label):  # whatever masking made of it
+        if is_private_name(mention.label):
             continue
         if mention.value not in distinct or distinct[mention.value].weight < mention.weight:
             distinct[mention.value] = mention
@@ -161,10 +179,24 @@ def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
         if len(value) < 3 or (value.isalpha() and value.islower()):
             continue
         shape, weight = shape_of(value)
+        if shape == "code" and value.isalpha() and _is_word_in_capitals(text, match.start(), value, tier):
+            continue
         if weight and not text.startswith((MASK, '":') if shape == "name" else MASK, match.end()):
             label = _word_before(text, match.start()) if shape in ("id", "number", "code", "amount", "version") else ""
             if label or shape != "number" or tier == "Used":  # or else, most likely, a line's number
                 yield Mention(value, label or shape, tier, weight * scale)
+    if tier != "Seen":
+        for noun, name in _PLAIN_NAME.findall(text):
+            yield Mention(name, noun or "name", tier, 0.6 * scale)
+
+
+def _is_word_in_capitals(text: str, position: int, value: str, tier: Tier) -> bool:
+    """Tells WHERE and DO NOT from JFK and QWXZTP. The tokenizer's vocabulary serves as a dictionary."""
+    if len(value) > 3:
+        return tokens.count(f" {value.lower()}") == 1
+    end = position + len(value)
+    beside_capitals = _SHOUTED.search(text[max(0, position - 3) : position]) or _SHOUTED.match(text[end : end + 12])
+    return tier == "Seen" or bool(beside_capitals or _FILLER.fullmatch(value.lower())) or value in ("NOT", "ALL")
 
 
 def has_value(text: str) -> bool:
@@ -237,19 +269,36 @@ def _secret_named(key: str, entry: dict[str, Any]) -> str | None:
 def _in_parts(message: Message) -> Iterator[Mention]:
     for part in message.parts:
         if type(part) is Call:
-            yield from in_output(part.arguments, "Used")
+            yield from _in_part(part.arguments, "call")
         elif type(part) is Result:
-            yield from in_output(without_notices(part.text, message))
+            yield from _in_part(without_notices(part.text, message), "output")
         elif type(part) is Text:
-            brevity = max(0.5, min(1.0, _USUAL_CHARS / (len(part.text) + 1)))  # a pasted log is less the speaker's own
-            yield from in_text(part.text, "Used" if message.role == "user" and brevity == 1 else "Mentioned", brevity)
+            yield from _in_part(part.text, message.role)
         elif type(part) is Opaque:
-            yield from in_output(part.text)
+            yield from _in_part(part.text, "output")
+
+
+def _in_part(text: str, source: str) -> tuple[Mention, ...]:
+    """Phase 2 loads its own copy of a message that a context has read already, so this is remembered by the text."""
+    if len(text) > _REMEMBERED_CHARS:
+        return _extracted.__wrapped__(text, source)
+    return _extracted(text, source)
+
+
+@lru_cache(maxsize=1024)
+def _extracted(text: str, source: str) -> tuple[Mention, ...]:
+    """`source` is "call", "output", or the role of the text's author."""
+    if source == "call":
+        return best(in_output(text, "Used"), _PER_MESSAGE)
+    if source == "output":
+        return best(in_output(text), _PER_MESSAGE)
+    brevity = max(0.5, min(1.0, _USUAL_CHARS / (len(text) + 1)))  # a pasted log is less the speaker's own
+    return best(in_text(text, "Used" if source == "user" and brevity == 1 else "Mentioned", brevity), _PER_MESSAGE)
 
 
 def _in_fields(data: Any, tier: Tier) -> Iterator[Mention]:
     for key, text in fields(data):
-        if is_secret_name(key[-64:]):
+        if is_private_name(key[-64:]):
             continue
         if MASK not in text and _is_one_value(text):
             weight = field_weight(text, key)

@@ -1,35 +1,33 @@
-"""Reads messages without a model: what was asked, found, done, failed and left open, all as quotations."""
+"""Takes notes without a model, all of them quotations: what the assistant reported and planned, and what calls gave.
+
+A note claims no more than its message shows. A call is listed with what it returned, never as "done", and a report is
+listed as the assistant's, in order, since a later one may retract it. What an agent could not act on is left out:
+courtesies, announcements of the next call, and the contents of files and listings, whose values are in the ledger.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from turnkeep.core.context.shorten.text import shorten_line
 from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.parts import Call, Media, Result
-from turnkeep.core.summary.mentions import has_value, one_line, sample
+from turnkeep.core.messages.parts import Call, Result
+from turnkeep.core.summary.handovers import handover_in
+from turnkeep.core.summary.mentions import as_json, fields, has_value, one_line, sample
 from turnkeep.core.summary.outcomes import Returned, called, returned, undecorated
-from turnkeep.core.summary.overview import ITEM_TOKENS, Sections, joined
+from turnkeep.core.summary.quotes import ending_of, is_question, sentences_of
+from turnkeep.core.summary.sections import Sections, items_in, joined
 
+ASKED = "Assistant asked: "
+HANDOVER = "From a summary that the client or the provider made:"
+
+_UNANSWERED = "No result yet: "
 _REPLY_TOKENS = 90
 _QUOTED_CHARS = 16_000
-_ASKED = "Assistant asked: "
-_TO_DO = "Assistant noted: "
-_UNANSWERED = "No result yet: "
-_MENDED = " (worked later)"
+_PLAN_ITEMS = 40
 
-_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=[。！？；])|\n")
-_RULE = re.compile(
-    r"\b(?:always|never|must|from now on|going forward|make sure|be sure to|remember (?:to|that)|keep in mind"
-    r"|at all times|under no circumstances|prefer|allergic"
-    r"|(?:do not|don['’]?t) want|(?:should|may) not|shouldn['’]?t)\b"
-    r"|(?:^|[,:;!] |please |but |and )(?:do not|don['’]?t|avoid|only use|use only|stop \w+ing|no more)\b"
-    r"(?! (?:have|know|remember|recall|think|see|understand)\b)|^(?:important|rule|remember):"
-    r"|不要|不得|不准|不许|禁止|请勿|必须|务必|始终|永远|一律|记住|以后|今后|只能|只用|一定要|千万|过敏|我(?:更|不)?喜欢",
-    re.IGNORECASE,
-)
-_PENDING = re.compile(r"[-*] \[ \]|todo\b|next steps?: .|still (?:need|to do)|待办|下一步|还需|尚未", re.IGNORECASE)
+# These two only drop noise. In another language the sentence stays, which costs room but says nothing false.
 _COURTESY = re.compile(
     r"(?:thanks?|you['’]re welcome|if you (?:have|need)|feel free|please let me|have a|i apologi[sz]e|i understand)\b"
     r"|(?:[a-z'’]+ ){0,2}[a-z]+!$|请稍|好的[。！]|谢谢|感谢|不客气",
@@ -40,136 +38,154 @@ _ANNOUNCEMENT = re.compile(
     r"|让我|我来|现在我|我先",
     re.IGNORECASE,
 )
-_FINDING = re.compile(
-    r"\b(?:issue|problem|bug|cause|reason|fix) (?:is|was)\b|\b(?:because|found|turns out|decided|confirmed)\b"
-    r"|原因|问题(?:是|在|出)|发现|决定|因为|已确认",
-    re.IGNORECASE,
-)
-_MERE_NUDGE = re.compile(
-    r"\W*(?:ok(?:ay)?|yes|sure|thanks|thank you|continue|go on|好的?|继续|谢谢|嗯)?\W*", re.IGNORECASE
-)
+_CHECKBOX = re.compile(r"^[ \t]*(?:[-*]|\d+\.) \[([ xX])\] +(.+)", re.MULTILINE)
+_OUTCOME = re.compile(" → | failed: ")
+_STATE_KEYS = ("status", "state", "done", "completed")
 
 
 class _Digest(NamedTuple):
-    words: str
-    is_finding: bool
-    marked: tuple[str, ...]  # the user's rules, or what the assistant leaves open
+    """What one message gives to the notes."""
+
+    report: str
+    plan: tuple[str, ...]
     calls: tuple[str, ...]
     results: tuple[Returned, ...]
 
 
 class Notes:
-    """What the built-in summariser takes from a run of messages, oldest first: quotations, sorted into sections."""
+    """The notes on a run of messages, oldest first, by section."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
-        self.sections: dict[str, list[str]] = {key: [] for key in ("goals", "instructions", "facts", "open")}
-        self.steps: list[str] = []  # the last Turn's work
-        self.outcomes: list[str] = []  # of every call
-        self._overtaken: tuple[str, ...] = (_ASKED, _UNANSWERED)
-        self._done: dict[str, str] = {}  # by call, so that a repeat replaces it
-        self._failed: dict[str, str] = {}
+        self._steps: dict[str, str] = {}  # the last Turn's work, by call or by report
+        self._handovers: list[str] = []
+        self._reports: list[str] = []
+        self._plan: Sequence[str] = ()
+        self._calls: dict[str, str] = {}  # by call, so that a repeat replaces it
+        self._answered: set[str] = set()  # every call that has had a result here
         self._waiting: Waiting = {}
         self._called: dict[int, str] = {}  # by the identity of the call
+        self._planning: set[int] = set()  # the identities of the calls that wrote a plan
         for message in messages:
             self._add(message)
-        unanswered = [_UNANSWERED + self._called[id(call)] for calls in self._waiting.values() for call in calls][-3:]
-        self.steps += unanswered
-        self.sections["open"] += unanswered
-        self.sections |= {"done": list(self._done.values()), "failed": list(self._failed.values())}
+        self._open = [_UNANSWERED + self._called[id(call)] for calls in self._waiting.values() for call in calls][-3:]
+        self.steps = [*self._steps.values(), *self._open]  # for a checkpoint
+        if messages and messages[-1].role == "assistant" and _asks(ending_of(messages[-1])):
+            self._open.append(ASKED + ending_of(messages[-1]))
 
-    def after(self, earlier: Sections) -> Sections:
-        """What was quoted as open has been overtaken by these messages. What a model noted as open stays."""
-        still_open = [item for item in earlier.get("open", ()) if not item.startswith(self._overtaken)]
-        done = [item for item in earlier.get("done", ()) if item.partition(" → ")[0] not in self._done]
-        failed = [
-            item.removesuffix(_MENDED) + _MENDED if item.partition(" failed: ")[0] in self._done else item
-            for item in earlier.get("failed", ())
-            if item.partition(" failed: ")[0] not in self._failed
-        ]
-        return joined({**earlier, "open": still_open, "done": done, "failed": failed}, self.sections)
+    def after(self, earlier: Sections, reports: bool = True) -> Sections:
+        """The `earlier` sections, less what these messages have overtaken, and then these notes."""
+        kept = dict(earlier)
+        kept["open"] = [item for item in earlier.get("open", ()) if not item.startswith((ASKED, _UNANSWERED))]
+        kept["calls"] = [item for item in earlier.get("calls", ()) if _OUTCOME.split(item)[0] not in self._answered]
+        if self._plan:
+            kept["plan"] = []
+        later: Sections = {
+            "earlier": self._handovers,
+            "plan": self._plan,
+            "reports": self._reports if reports else (),
+            "calls": list(self._calls.values()),
+            "open": self._open,
+        }
+        return joined(kept, later)
 
     def _add(self, message: Message) -> None:
-        digest, sections = _digest(message), self.sections
+        digest = _digest(message)
+        handover = handover_in(message)
+        if handover:
+            self._handovers += [HANDOVER, *(item.lstrip("# ") for item in items_in(sample(handover)))]
+        elif digest.report:
+            self._reports.append(digest.report)
+            self._steps.pop(digest.report, None)
+            self._steps[digest.report] = f"Assistant: {digest.report}"
+        if digest.plan:
+            self._plan = digest.plan
+            self._planning.update(id(call) for call in message.calls if _plan_in(call))
         self._called.update(zip(map(id, message.calls), digest.calls, strict=True))
-        answered = [
-            call for _, part, call in paired(self._waiting, message.role, message.parts) if type(part) is Result
-        ]
-        if message.role == "assistant":
-            if digest.words:
-                self.steps.append(said := f"Assistant: {digest.words}")
-                if digest.is_finding:
-                    sections["facts"].append(said)
-            if digest.marked or not digest.calls:
-                sections["open"] = list(digest.marked)
-                self._overtaken = (_ASKED, _UNANSWERED, _TO_DO)
+        pairs = paired(self._waiting, message.role, message.parts)
+        answered = [call for _, part, call in pairs if type(part) is Result]
         for result, call in zip(digest.results, answered, strict=True):
-            self._add_result(result, call)
+            if result.failed or id(call) not in self._planning:
+                self._add_result(result, call)
         if message.kind == "user_query":
-            self.steps.clear()
+            self._steps.clear()
             self._waiting.clear()
-            sections["open"] = [item for item in sections["open"] if not item.startswith(_ASKED)]
-            sections["goals"] += [request_in(message)] if digest.words else []
-            sections["instructions"] += digest.marked
-        elif message.role == "system" and not message.pinned and digest.words:
-            sections["instructions"].append(f"System: {digest.words}")
 
     def _add_result(self, result: Returned, answered: Call | None) -> None:
         call = self._called[id(answered)] if answered else f"Call {one_line(sample(result.id, 60))}"
         line = result.after(call)
-        self.steps.append(line)
-        self.outcomes.append(line)
-        lines = self._failed if result.failed else self._done
-        lines.pop(call, None)
-        lines[call] = line
-        if not result.failed and call in self._failed:
-            self._failed[call] = self._failed[call].removesuffix(_MENDED) + _MENDED
+        self._answered.add(call)
+        self._steps.pop(call, None)
+        self._steps[call] = line
+        self._calls.pop(call, None)
+        if not result.is_content:
+            self._calls[call] = line
 
 
-def request_in(message: Message) -> str:
-    """The item that quotes a user's query."""
-    return f"User: {_digest(message).words}"
+def _asks(ending: str) -> bool:
+    """Whether a reply that ends so waits for an answer: it has a question, or options to choose from."""
+    return is_question(ending) or ending.startswith(("(1) ", "(A) "))
 
 
 def _digest(message: Message) -> _Digest:
     digest: _Digest | None = message.__dict__.get("notes")
     if digest is None:
-        media = [f"[{part.kind} {part.name}".strip() + "]" for part in message.parts if type(part) is Media]
-        text = sample(" ".join([message.text, *media]), _QUOTED_CHARS)
-        calls, results = tuple(map(called, message.calls)), tuple(returned(message))
+        report = ""
+        plan: tuple[str, ...] = ()
         if message.role == "assistant":
-            sentences = list(_sentences(undecorated(text)))
-            words = shorten_line(" ".join(s for s in sentences if _says_something(s, bool(calls))), _REPLY_TOKENS)
-            is_report = not calls and (not any(map(_is_question, sentences)) or has_value(words))
-            is_finding = is_report or bool(_FINDING.search(words))
-            digest = _Digest(words, is_finding, tuple(_left_open(sentences))[-8:], calls, results)
-        else:
-            words = "" if _MERE_NUDGE.fullmatch(text[:40]) and len(text) < 40 else one_line(text)
-            digest = _Digest(shorten_line(words, ITEM_TOKENS - 5), False, tuple(_rules(text))[:8], calls, results)
+            text = undecorated(sample(message.text, _QUOTED_CHARS))
+            report = _report(_CHECKBOX.sub("", text), before_calls=bool(message.calls))
+            plan = _checklist(text)
+            for call in message.calls:
+                plan = _plan_in(call) or plan
+        digest = _Digest(report, plan, tuple(map(called, message.calls)), tuple(returned(message)))
         message.__dict__["notes"] = digest
     return digest
 
 
-def _sentences(text: str) -> Iterator[str]:
-    """Of the prose, without blocks of code."""
-    return filter(None, map(one_line, _SENTENCE_END.split("\n".join(text.split("```")[::2]))))
+def _report(text: str, before_calls: bool) -> str:
+    """What a reply says, without its blocks of code."""
+    prose = "\n".join(text.split("```")[::2])
+    sentences = list(filter(None, map(one_line, sentences_of(prose))))
+    if before_calls:
+        if sentences and sentences[-1].endswith((":", "：")):
+            sentences.pop()
+        sentences = [sentence for sentence in sentences if not _ANNOUNCEMENT.match(sentence)]
+    said = [s for s in sentences if not (_COURTESY.match(s) or is_question(s)) or has_value(s)]
+    return shorten_line(" ".join(said), _REPLY_TOKENS)
 
 
-def _says_something(sentence: str, before_calls: bool) -> bool:
-    """The calls themselves show what was announced."""
-    is_chatter = _COURTESY.match(sentence) or _is_question(sentence) or (before_calls and _ANNOUNCEMENT.match(sentence))
-    return not is_chatter or bool(_FINDING.search(sentence)) or has_value(sentence)
+def _checklist(text: str) -> tuple[str, ...]:
+    boxes = _CHECKBOX.findall(text)[:_PLAN_ITEMS] if "] " in text else []
+    return tuple(f"[{mark}] {shorten_line(one_line(words), 40)}" for mark, words in boxes)
 
 
-def _is_question(sentence: str) -> bool:
-    return sentence.endswith(("?", "？"))
+def _plan_in(call: Call) -> tuple[str, ...]:
+    """The to-do list that a call writes, whatever the tool is called: items that each have a state, or a checklist."""
+    if "[" not in call.arguments:
+        return ()
+    data = as_json(call.arguments)
+    if not isinstance(data, dict):
+        return ()
+    for value in data.values():
+        if isinstance(value, list):
+            tasks = tuple(task for item in value[:_PLAN_ITEMS] for task in _task(item))
+            if tasks and len(tasks) == len(value[:_PLAN_ITEMS]):
+                return tasks
+        elif isinstance(value, str) and 2 * len(_CHECKBOX.findall(value)) > value.count("\n"):
+            return _checklist(sample(value, _QUOTED_CHARS))
+    return ()
 
 
-def _rules(text: str) -> Iterator[str]:
-    for sentence in _sentences(text):
-        if len(sentence) < 400 and _RULE.search(sentence) and not _is_question(sentence) and sentence[0] != "#":
-            yield sentence.lstrip("-* ")
-
-
-def _left_open(sentences: list[str]) -> Iterator[str]:
-    yield from (_TO_DO + shorten_line(sentence.lstrip("-* "), 60) for sentence in sentences if _PENDING.match(sentence))
-    yield from (_ASKED + shorten_line(sentence, 60) for sentence in sentences[-2:] if _is_question(sentence))
+def _task(item: Any) -> Iterator[str]:
+    if not isinstance(item, dict):
+        return
+    values = dict(fields(item))
+    key = next((key for key in _STATE_KEYS if key in values), None)
+    if key is None:
+        return
+    state = values.pop(key)
+    if state in ("true", "false"):
+        state = f"{key}: {state}"
+    words = next((text for text in values.values() if " " in text or not text.isascii()), "")
+    if words:
+        yield f"[{one_line(state)[:24]}] {shorten_line(one_line(words), 40)}"

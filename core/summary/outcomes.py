@@ -10,11 +10,14 @@ from turnkeep.core.messages.parts import Call, Result
 from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
 
 _QUOTED_CHARS = 4000
-_SHORT_LINES = 6
+_SHORT_LINES = 4
+_SHORT_CHARS = 400
 _FEW_FIELDS = 6
 
 _FAILS_AT_ONCE = re.compile(
     r"\W{0,3}(?:tool_use_)?(?:error|fatal|failed|failure|exception|denied|invalid|cannot|could not|unable to)\b"
+    r"|[^\n]{0,60}(?:\b(?:rejected|declined|denied|cancell?ed|interrupted) by\b|\buser (?:rejected|declined|denied)"
+    r"|\bdoesn't want to|\b(?:was|is) (?:rejected|denied|not approved))"
     r"|\W{0,3}(?:错误|异常|无法)|[^\n]{0,40}(?:失败|超时|syntax error)",
     re.IGNORECASE,
 )
@@ -30,15 +33,18 @@ _DECORATION = re.compile(r"\*\*|^#+ |\x1b\[[0-9;]*[A-Za-z]|[=_*#─━-]{4,}", r
 
 
 class Returned(NamedTuple):
+    """A result in a few words. It `is_content` if it is a file or a listing, of which a few words say nothing."""
+
     id: str
     failed: bool
     gist: str
     fields: tuple[tuple[str, str], ...] = ()  # of JSON, the most telling first
+    is_content: bool = False
 
     def after(self, call: str) -> str:
         """One line for both. A field that only echoes the call is left out."""
         news = [f"{key} {value}".strip() for key, value in self.fields if len(value) < 4 or value not in call]
-        shown = ", ".join(news if len(news) <= _FEW_FIELDS else news[:4])
+        shown = ", ".join(news if len(news) <= _FEW_FIELDS else news[:2])
         return f"{call} {'failed:' if self.failed else '→'} {self.gist + shown or '(nothing more)'}"
 
 
@@ -70,21 +76,24 @@ def returned(message: Message) -> Iterator[Returned]:
 def _returned(result: Result) -> Returned:
     data = as_json(result.text)
     if data is not None:
-        size = f"{len(data)} items, first: " if isinstance(data, list) and len(data) > 1 else ""
-        return Returned(result.id, result.is_error or _reports_error(data), size if data else "(empty)", _telling(data))
+        is_listing = isinstance(data, list) and len(data) > 1
+        gist = f"{len(data)} items, first: " if is_listing else ""
+        failed = result.is_error or _reports_error(data)
+        return Returned(result.id, failed, gist if data else "(empty)", _telling(data), is_listing and not failed)
     text = undecorated(sample(result.text, _QUOTED_CHARS)).strip()
     failure = _FAILURE_LINE.search(text)
     if failure or result.is_error or _FAILS_AT_ONCE.match(text):
         return Returned(result.id, True, shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)")
-    gist = shorten_line(one_line(text), 40 if text.count("\n") < _SHORT_LINES else 26)
-    return Returned(result.id, False, gist or "(no output)")
+    is_content = text.count("\n") >= _SHORT_LINES or len(text) > _SHORT_CHARS
+    gist = shorten_line(one_line(text), 26 if is_content else 40)
+    return Returned(result.id, False, gist or "(no output)", is_content=is_content)
 
 
 def _reports_error(data: Any) -> bool:
     return isinstance(data, dict) and bool(
         any(data.get(key) for key in ("error", "errors", "is_error", "isError", "exit_code", "returncode"))
         or any(data.get(key) is False for key in ("ok", "success"))
-        or data.get("status") in ("error", "failed")
+        or data.get("status") in ("error", "failed", "rejected", "denied")
     )
 
 

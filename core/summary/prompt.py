@@ -18,6 +18,8 @@ from turnkeep.core.summary.ledger import values_in
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.summary.mentions import one_line, sample
 from turnkeep.core.summary.proposal import day_of, schema
+from turnkeep.core.summary.quotes import name_of
+from turnkeep.core.summary.sections import items_in, render, shorten_items
 from turnkeep.core.values import Json, clean, to_text
 
 MIN_WINDOW = 1000
@@ -33,7 +35,8 @@ _TASK = (
 _OVERVIEW = (
     "Give only what is new, as lists of strings: goals (what the user wants), instructions (their standing rules), "
     "facts (findings, decisions), done, failed (and why), open (still to do), "
-    "resolved (copies of Open notes now settled). Say so when an item replaces an earlier note."
+    "resolved (copies of Open notes now settled). "
+    "withdrawn: notes now untrue, each with note (a copy), source (the message's number) and replacement."
 )
 _CHECKPOINT = "checkpoint: a string, on this transcript's progress and findings on the unfinished request."
 _MEMORIES = (
@@ -128,9 +131,9 @@ def _notes(job: Job, room: int) -> str:
     if text := "\n".join(_body(message, room) for message in carried):
         blocks.append(f"Asked earlier, or still unfinished:\n{shorten_text(text, room // 4, _CUT)}")
     if job.checkpoint:
-        lines = list(overview.items_in(mask(clean(job.checkpoint))))
-        blocks.append(f"Checkpoint so far:\n{overview.shorten_items(lines, room // 4)}")
-    blocks.append(overview.render(overview.parse(job.overview).sections, room - tokens.count("\n\n".join(blocks)) - 2))
+        lines = list(items_in(mask(clean(job.checkpoint))))
+        blocks.append(f"Checkpoint so far:\n{shorten_items(lines, room // 4)}")
+    blocks.append(render(overview.parse(job.overview).sections, room - tokens.count("\n\n".join(blocks)) - 2))
     text = "\n\n".join(filter(None, blocks))
     return fenced("generated-record", "Notes so far:", shorten_text(text, room, _CUT)) if text else ""
 
@@ -142,7 +145,7 @@ def _transcript(job: Job, room: int) -> str:
         if not message.timestamp.startswith(when):  # in the host's own words, which a model can read
             when = one_line(sample(message.timestamp))[:40]
         dated, day = "" if when == day else f" ({when})", when
-        headers.append(f"[m{number}] {'tool' if message.kind == 'tool_transport' else message.role}{dated}: ")
+        headers.append(f"[m{number}] {_author(message)}{dated}: ")
     bodies = [_body(message, room) for message in job.messages]
     sizes = [tokens.count(body) for body in bodies]
     most = max(_level(sizes, room - sum(map(tokens.count, headers)) - len(headers)), 12)
@@ -151,6 +154,12 @@ def _transcript(job: Job, room: int) -> str:
         for b, size in zip(bodies, sizes, strict=True)
     ]
     return shorten_text("\n".join(map(str.__add__, headers, bodies)), room, _CUT)
+
+
+def _author(message: Message) -> str:
+    if message.kind == "tool_transport":
+        return "tool"
+    return f"{message.role} {name_of(message)}".strip()
 
 
 def _level(sizes: Sequence[int], room: int) -> int:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.summary.contract import Job, Outcome, SummaryFailed
 from turnkeep.core.summary.masking import mask
-from turnkeep.core.summary.overview import items_in
 from turnkeep.core.summary.prompt import Prompter, SummaryRequest
 from turnkeep.core.summary.proposal import Proposal, merged, parsed
+from turnkeep.core.summary.sections import items_in
 
 MAX_INPUT_TOKENS = 64_000
 

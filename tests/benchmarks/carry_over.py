@@ -17,6 +17,7 @@ from turnkeep.core.messages import tokens
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 BUDGETS = {"support": 1000, "coding": 4000}
+HALVES = {"tuning": 0, "held-out": 1}  # every other transcript, from the first or from the second
 HEADER = ("Carry-over recall", *(f"{name}, {budget:,} tokens" for name, budget in BUDGETS.items()))
 
 count = cache(tokens.count)
@@ -34,9 +35,9 @@ def size(messages):
     return sum(measure().tokens_of(message, count) for message in messages)
 
 
-def transcripts(folder, budget):
+def transcripts(folder, budget, half):
     """Those with a step to score, each with the values that its steps need."""
-    for path in sorted((SHARED / "corpus" / folder).glob("*.json")):
+    for path in sorted((SHARED / "corpus" / folder).glob("*.json"))[half::2]:
         chat = [message for message in json.loads(path.read_bytes()) if message["role"] != "system"]
         if needs := measure().needs(chat, budget, count):
             yield path.stem, chat, needs
@@ -61,6 +62,19 @@ def sliding_window(history, budget):
     while start < len(history) and history[start]["role"] == "tool":
         start += 1
     return history[start:]
+
+
+def users_first(history, budget):
+    """The user's messages, newest first, in half of the budget at most. A sliding window takes what they leave."""
+    room, kept = budget // 2, []
+    for index in reversed(range(len(history))):
+        if history[index]["role"] == "user":
+            room -= size([history[index]])
+            if room < 0:
+                break
+            kept.insert(0, index)
+    tail = sliding_window(history, budget - size(history[index] for index in kept))
+    return [history[index] for index in kept if index < len(history) - len(tail)] + tail
 
 
 def old_results_cleared(history, budget):
@@ -97,15 +111,16 @@ SYSTEMS = {
     "turnkeep, Phase 2 never run": partial(turnkeep, False),
     "LangChain trim_messages": partial(baseline, trimmed_by_langchain),
     "Sliding window": partial(baseline, sliding_window),
+    "User's messages first": partial(baseline, users_first),
     "All but 3 tool results cleared": partial(baseline, old_results_cleared),
 }
 
 
-def run():
+def run(half=HALVES["held-out"]):
     """A heading and a row for each way of trimming. Nothing without the public transcripts."""
     if not SHARED.is_dir():
         return []
-    columns = [_column(list(transcripts(folder, budget)), budget) for folder, budget in BUDGETS.items()]
+    columns = [_column(list(transcripts(folder, budget, half)), budget) for folder, budget in BUDGETS.items()]
     titles = [
         *SYSTEMS,
         "Ledger's greatest share of the budget",
@@ -128,6 +143,8 @@ def _column(cases, budget):
 
 
 if __name__ == "__main__":
-    rows = run() or sys.exit("The public transcripts are not on this machine.")
+    rows = run(HALVES[sys.argv[-1] if sys.argv[1:] else "held-out"]) or sys.exit(
+        "The public transcripts are not on this machine."
+    )
     for title, *cells in rows:
         print(title.ljust(40), *(cell.rjust(24) for cell in cells))

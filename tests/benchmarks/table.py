@@ -12,6 +12,7 @@ TITLES = {
     "agent_run": "A 300-Step agent, against LangGraph",
     "servers": "Daemon, against OpenViking 0.5.2",
     "scaling": "Against itself",
+    "truth": "Survival, Stale and Binding",
     "carry_over": "Carry-over recall",
     "prompt_cache": "Prompt cache",
     "editing": "Sync and edits",

@@ -21,9 +21,11 @@ from turnkeep.core.store.files.disk import replace_file
 from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
 from turnkeep.core.store.files.session_lock import SessionLock
 from turnkeep.core.store.files.session_store import FileSessionStore
+from turnkeep.core.summary import overview as stored_overview
 from turnkeep.core.summary import prompt, summariser
 from turnkeep.core.summary.contract import SummaryFailed
 from turnkeep.core.summary.proposal import Proposal
+from turnkeep.core.summary.quotes import Quote
 
 
 def seeds(report):
@@ -206,6 +208,20 @@ def never_lowering_the_head(patch):
     patch.setattr(SessionLock, "lower_head", lambda self, seq: None)
 
 
+def quoting_the_assistant_as_the_user(patch):
+    patch.setattr(stored_overview, "quotes_in", lambda messages, asked: [Quote("User", m.text) for m in messages])
+
+
+def quoting_newest_first(patch):
+    write = stored_overview.write_quotes
+    patch.setattr(stored_overview, "write_quotes", lambda quotes, *rest: write(quotes[::-1], *rest))
+
+
+def forgetting_the_users_earlier_words(patch):
+    patch.setattr(stored_overview, "read_quotes", lambda lines: [])
+    patch.setattr(stored_overview, "parse", stored_overview.parse.__wrapped__)
+
+
 BUGS = [
     (sending_every_field, seeds, {"Accepted"}),
     (an_overview_in_a_message_of_its_own, seeds, {"Accepted"}),
@@ -214,6 +230,9 @@ BUGS = [
     (never_noting_the_head, seeds, {"Lossless"}),
     (never_lowering_the_head, seeds, {"Lossless"}),
     (lowering_the_head_without_an_fsync, seeds, {"Lossless"}),
+    (quoting_the_assistant_as_the_user, seeds, {"True"}),
+    (quoting_newest_first, seeds, {"True"}),
+    (forgetting_the_users_earlier_words, seeds, {"True"}),
     (a_new_epoch_at_every_read, seeds, {"Stable"}),
     (refusing_every_small_budget, seeds, {"Bounded"}),
     (shortening_everything_away, seeds, {"Whole"}),

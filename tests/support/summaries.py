@@ -35,5 +35,10 @@ def section(overview, title):
     return overview.partition(f"## {title}")[2].partition("\n## ")[0]
 
 
+def said(overview):
+    """The lines that quote the user."""
+    return section(overview, "In their own words, oldest first").strip().splitlines()
+
+
 def ledger(overview):
     return "".join(overview.partition("## Ledger")[1:])

@@ -7,6 +7,7 @@ from support.provider_rules import check, count_tokens
 from support.timelines import stored, timeline
 from turnkeep import BudgetTooSmall
 from turnkeep.core.archive.coverage import ArchiveMeta, Base, Done, Visible
+from turnkeep.core.context.cut import RECORDS_SHARE
 from turnkeep.core.context.window import Window
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.messages.turns import Timeline
@@ -101,7 +102,8 @@ def test_the_cut_drops_to_about_half_and_then_stays():
         epochs.append(reader.read().epoch)
     drops = [sizes[n] for n in range(1, len(sizes)) if epochs[n] != epochs[n - 1]]
     assert 4 <= len(drops) <= 12
-    assert all(900 <= size <= 2000 for size in drops)
+    room = 4000 * (1 - RECORDS_SHARE)  # these queries are long enough to claim all that the records may take
+    assert all(room * 0.4 <= size <= room * 0.6 for size in drops)
 
 
 def test_identifiers_of_what_is_left_out_join_the_overview():

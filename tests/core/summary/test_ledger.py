@@ -92,8 +92,8 @@ def test_values_survive_many_overviews_unchanged():
 
 def test_a_used_value_gives_way_to_newer_ones_in_the_end():
     overview = ""
-    for batch in range(12):
+    for batch in range(20):
         steps = [step("get", {"order_id": f"ord_{batch}_{number}"}, json.dumps("ok")) for number in range(50)]
         overview = BuiltinSummariser().summarise(job(*steps, overview=overview)).overview
-    assert all(f"ord_11_{number}" in ledger(overview) for number in range(50))
+    assert all(f"ord_19_{number}" in ledger(overview) for number in range(50))
     assert "ord_0_" not in ledger(overview)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.summaries import chat, job, reply, step, user
-from turnkeep.core.context.shorten.overview import shorten_overview
+from turnkeep.core.context.shorten.overview import LeftOut, shorten_overview
 from turnkeep.core.summary.builtin import BuiltinSummariser
 from turnkeep.core.summary.ledger import values_in
 from turnkeep.core.summary.masking import MASK, mask
@@ -124,7 +124,7 @@ def test_nothing_derived_holds_a_credential(credential):
     derived = [
         BuiltinSummariser().summarise(work),
         CustomSummariser(echo).summarise(work),
-        shorten_overview(credential, reversed(work.messages), [], 2000, 600),
+        shorten_overview(credential, LeftOut(work.messages, work.messages), [], "", 2000, 4000),
         [values_in(result.text) for message in work.messages for result in message.results],
     ]
     assert requests
