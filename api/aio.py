@@ -135,7 +135,7 @@ class AsyncSession:
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
             info = await self.info()
-            if not info.uncovered_archives:
+            if not info.uncovered_archives and not info.embedding:
                 return info
         raise timed_out(timeout, info.last_error)
 

@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from turnkeep.actors.messages import SessionEvent
 from turnkeep.actors.pacing import PacingClock
@@ -18,6 +18,10 @@ from turnkeep.core import requests
 from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.dispatch import run_for_user
+from turnkeep.core.results import SessionInfo
+from turnkeep.core.search.embedding_models import EmbeddingModel
+from turnkeep.core.search.embeddings import Embedder
+from turnkeep.core.search.recaller import Recaller, check_scope
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.search.terms import forget_words
 from turnkeep.core.store.interface import Store
@@ -41,18 +45,26 @@ class Engine:
         options: Options,
         scheduler: Scheduler | None = None,
         listeners: Iterable[Callable[[SessionEvent], object]] = (),
+        embedding_model: EmbeddingModel | None = None,
+        *,
+        recalls: bool = True,
     ) -> None:
+        """Without `recalls`, no context touches the search index, which needs a real disk."""
         self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
         self.store.open()
         if self.store.is_read_only:
             options = options.model_copy(update={"summarise": False})
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
-        self._upkeep = IndexUpkeep(self.supervisor)
-        self.searcher = Searcher(self.store, self.supervisor.ask, self._upkeep.before_search)
+        self._embedder = Embedder(embedding_model, self.store.clock) if embedding_model else None
+        self.upkeep = IndexUpkeep(self.supervisor, self._embedder)
+        self.searcher = Searcher(self.store, self.supervisor.ask, self.upkeep.before_search, self._embedder)
+        self._recaller = None
+        if recalls:
+            self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self._embedder)
         self._quotas = Quotas(self.store, options.user_quota_bytes) if options.user_quota_bytes else None
         # No actor refers to the engine, so it goes with the last Runtime or Session that does.
-        self._when_dropped = weakref.finalize(self, _close_in_background, self._upkeep, self.supervisor)
+        self._when_dropped = weakref.finalize(self, _close_in_background, self.upkeep, self.supervisor)
         self._when_dropped.atexit = False
         if scheduler:  # whoever brings one decides when things run
             self._when_dropped.detach()
@@ -61,7 +73,14 @@ class Engine:
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if self._quotas:
             self._quotas.check(key.owner, request)
-        return self.supervisor.ask(key, request)
+        if self._recaller and isinstance(request, requests.ReadContext):
+            return cast(R, self._recaller.read_context(key, request))
+        if isinstance(request, requests.Open):
+            check_scope(key, request.config)
+        answer = self.supervisor.ask(key, request)
+        if self._embedder and isinstance(request, requests.Describe):
+            cast(SessionInfo, answer).embedding = self.upkeep.is_embedding(key)
+        return answer
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
         try:
@@ -102,7 +121,7 @@ class Engine:
             return False
 
     def close(self) -> None:
-        self._upkeep.close()
+        self.upkeep.close()
         self.supervisor.close()
         self._when_dropped.detach()
 

@@ -1,15 +1,22 @@
-"""What is done to a search index between searches. A user who has never searched has none, and costs nothing here."""
+"""What is done to a search index between searches: removed text is taken out, and new text read ahead and embedded.
+
+Reading ahead only makes a later search quicker, so it is done for the users whom this process has lately served. A
+sweep also visits a few of the others in turn, which finishes any removal that a crash cut short. So its cost does not
+grow with the number of users.
+"""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from turnkeep.actors.messages import SessionEvent
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.actors.threads import Pool
 from turnkeep.core import forks
 from turnkeep.core.errors import Closed, StorageError, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.search.embeddings import Embedder
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.interface import AskSession
 
@@ -18,27 +25,56 @@ _REST = 9  # times as long as the work, since it takes the GIL from appends
 _MAX_REST_SECONDS = 1
 _DELETIONS_PER_REBUILD = 4  # each rewrites the full-text index, at about a quarter of the cost of building it
 _CLOSE_SECONDS = 10
+_LATELY_SECONDS = 300
+_USERS_PER_SWEEP = 20
 
 
 class IndexUpkeep:
-    """Takes removed messages out of an index at once, and lets each sweep bring it up to date in the background."""
+    """One thread at most does the background work, a slice for each user in turn."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, embedder: Embedder | None = None) -> None:
         self._supervisor = supervisor
         self._store = supervisor.store
+        self._embedder = embedder
+        self._works = supervisor.options.summarise
         self._deleter: UserKey | None = None  # the user whose sessions were last deleted
         self._deletions = 0  # of theirs, with no search between
+        self._unvisited: list[UserKey] = []  # the rest of this round of all users
         self._start()
         forks.in_child(self, IndexUpkeep._start)
         supervisor.on_removed.append(self._removed)
-        if supervisor.options.summarise:
+        if self._works:
             supervisor.on_sweep.append(self._sweep)
+        if self._works and embedder:
+            supervisor.listeners.append(self._archived)
 
     def before_search(self, owner: UserKey) -> None:
         if self._closed.is_set():
             raise Closed("this runtime is closed")
+        self.used(owner, is_behind=False)
+
+    def used(self, owner: UserKey, is_behind: bool) -> None:
+        """Their index has been read. If it `is_behind`, the work on it starts now, and otherwise at the next sweep."""
         if owner == self._deleter:
             self._deletions = 0
+        if self._works:
+            self._used_at[owner] = time.monotonic()
+            if is_behind or self._embedder:
+                self._take_up([owner])
+
+    def is_embedding(self, key: SessionKey) -> bool:
+        """Indexes the session's words, and says whether any text is still to be embedded. If so, that is under way."""
+        if not (self._embedder and self._works) or self._embedder.is_down:
+            return False
+        embedder = self._embedder
+        indexer = Indexer(self._store, self._supervisor.ask, key.owner)
+        try:
+            is_behind = indexer.read(key.id, lambda index, _: embedder.is_behind(index))
+        except TurnkeepError:  # a search will report it
+            return False
+        if is_behind:
+            self._take_up([key.owner])
+        return is_behind
 
     def close(self) -> None:
         self._closed.set()
@@ -49,6 +85,8 @@ class IndexUpkeep:
         self._pool = Pool("turnkeep-index", 1, backlog=1)
         self._closed = threading.Event()
         self._working = threading.Lock()
+        self._used_at: dict[UserKey, float] = {}
+        self._waiting: dict[UserKey, bool] = {}  # and whether an index may be made for them
 
     def _removed(self, key: SessionKey, ask: AskSession | None) -> None:
         """Runs inside the session's actor. `ask` reaches what a rewind has left, and is None after a deletion."""
@@ -61,7 +99,7 @@ class IndexUpkeep:
         if ask is None:
             self._deletions += 1
         with suppress(TurnkeepError):  # the next sweep or search finishes it
-            if self._deletions <= _DELETIONS_PER_REBUILD:
+            if ask or self._deletions <= _DELETIONS_PER_REBUILD or self._embedder:  # vectors are dear to make again
                 with suppress(StorageError):  # removing the whole index needs no free space
                     if ask:
                         indexer.trim(key.id)
@@ -70,28 +108,50 @@ class IndexUpkeep:
                     return
             indexer.index.remove()
 
-    def _sweep(self) -> None:
-        ask = self._supervisor.ask
-        indexers = [Indexer(self._store, ask, owner, in_background=True) for owner in self._store.users()]
-        indexed = [indexer for indexer in indexers if indexer.index.exists()]
-        if indexed:
-            self._pool.submit(lambda: self._work(indexed))
+    def _archived(self, event: SessionEvent) -> None:
+        self._take_up([UserKey(event.account, event.user)], may_make_index=True)
 
-    def _work(self, indexers: list[Indexer]) -> None:
+    def _sweep(self) -> None:
+        horizon = time.monotonic() - _LATELY_SECONDS
+        for owner, used_at in list(self._used_at.items()):
+            if used_at < horizon:
+                del self._used_at[owner]
+        self._unvisited = self._unvisited or self._store.users()
+        visited = self._unvisited[-_USERS_PER_SWEEP:]
+        del self._unvisited[-_USERS_PER_SWEEP:]
+        self._take_up([*self._used_at, *(owner for owner in visited if self._store.search_index(owner).exists())])
+
+    def _take_up(self, owners: list[UserKey], *, may_make_index: bool = False) -> None:
+        for owner in owners:
+            self._waiting[owner] = may_make_index or self._waiting.get(owner, False)
+        if owners:
+            self._pool.submit(self._work)  # if the pool is full, the job that waits in it will see them
+
+    def _work(self) -> None:
         with self._working:
-            if self._closed.is_set():
+            jobs: dict[UserKey, Iterator[float]] = {}
+            while not self._closed.is_set():
+                for owner in [owner for owner in list(self._waiting) if owner not in jobs]:
+                    jobs[owner] = self.slices(owner, may_make_index=self._waiting.pop(owner))
+                if not jobs:
+                    return
+                for owner, job in list(jobs.items()):
+                    seconds = next(job, None)
+                    if seconds is None:
+                        del jobs[owner]
+                    elif self._closed.wait(min(_REST * seconds, _MAX_REST_SECONDS)):
+                        return
+
+    def slices(self, owner: UserKey, *, may_make_index: bool = False) -> Iterator[float]:
+        """Brings one index up to date. After each slice, it yields how long that has held the GIL."""
+        indexer = Indexer(self._store, self._supervisor.ask, owner, in_background=True)
+        with suppress(TurnkeepError):  # a search will report it
+            if not may_make_index and not indexer.index.exists():
                 return
             start = time.monotonic()
-            for _ in _slices(indexers):
-                if self._closed.wait(min(_REST * (time.monotonic() - start), _MAX_REST_SECONDS)):
-                    return
+            cursors = indexer.cursors()
+            for _ in indexer.steps(cursors, indexer.index.stale(cursors), _SLICE_MESSAGES):
+                yield time.monotonic() - start
                 start = time.monotonic()
-
-
-def _slices(indexers: list[Indexer]) -> Iterator[None]:
-    for indexer in indexers:
-        with suppress(TurnkeepError):  # a search will report it
-            if indexer.index.exists():
-                cursors = indexer.cursors()
-                yield from indexer.steps(cursors, indexer.index.stale(cursors), _SLICE_MESSAGES)
-        yield
+            while self._embedder and self._embedder.embed_some(indexer.index):
+                yield 0  # a model works without the GIL

@@ -12,6 +12,8 @@ from turnkeep.core import policies, requests, results
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FormatName
 from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.search.embedding_models import EmbeddingModel, model_named
+from turnkeep.core.search.recaller import check_scope
 from turnkeep.engine import Engine
 from turnkeep.session import Session, expect_string, new_session_id
 from turnkeep.settings import Settings
@@ -52,13 +54,15 @@ class Sessions:
         memory_policy: policies.MemoryPolicy | dict[str, Any] | None = None,
         tool_output_limit_chars: int | None = None,
         turn_output_limit_chars: int | None = None,
+        recall: Literal["session", "user"] | None = _UNSET,
         create: bool = True,
     ) -> Session:
         """A handle on a session, which is created on first use. The settings given are then saved with it.
 
         `token_budget` is the default for reads, and sets an auto commit policy and the size of a large tool output.
         `auto_commit_policy` replaces that policy, and None turns it off. `model` is the one that contexts are for: it
-        gives the margin for its tokenizer, and the budget if there is no `token_budget`.
+        gives the margin for its tokenizer, and the budget if there is no `token_budget`. `recall` says what contexts
+        bring old messages back from: by default the session, if it has a budget.
         """
         given = {
             "title": title,
@@ -73,7 +77,11 @@ class Sessions:
         if auto_commit_policy is not _UNSET:
             config["auto_commit_policy"] = auto_commit_policy
         key = SessionKey(*self._owner(account, user), new_session_id() if session_id is None else session_id)
-        return Session(self.backend, key, format, policies.SessionConfig.of(config), create)
+        if recall is not _UNSET:
+            config["recall"] = recall
+        settings = policies.SessionConfig.of(config)
+        check_scope(key, settings)
+        return Session(self.backend, key, format, settings, create)
 
     def sessions(
         self,
@@ -145,6 +153,7 @@ class Runtime(Sessions):
         fallback_model: str | None = None,
         fallback_model_window: int | None = None,
         fallback_model_options: dict[str, Any] | None = None,
+        embedding_model: str | None = None,
         instructions: str | None = None,
         extraction_token_budget: int | None = None,
         summariser: Callable[[Any], Any] | None = None,
@@ -162,6 +171,7 @@ class Runtime(Sessions):
             summariser_for(settings, summariser),
             Options.of(options | {"extraction_token_budget": settings.extraction_token_budget}),
             listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback is not None],
+            embedding_model=_embedding_model(settings),
         )
         super().__init__(self.engine)
 
@@ -193,3 +203,13 @@ def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[
 def _expect_blocking(name: str, function: Callable[[Any], Any]) -> None:
     if not callable(function) or iscoroutinefunction(function):
         raise InvalidArgument(f"{name}: it runs on a thread of its own, so give a function that is not async")
+
+
+def _embedding_model(settings: Settings) -> EmbeddingModel | None:
+    """The summariser's URL and key serve it too, unless the two names begin with different providers."""
+    name = settings.embedding_model
+    if not name:
+        return None
+    if settings.model and settings.model.split("/")[0] != name.split("/")[0]:
+        return model_named(name, None, None)
+    return model_named(name, settings.model_url, settings.model_key.get_secret_value() if settings.model_key else None)

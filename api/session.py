@@ -268,11 +268,11 @@ class Session:
         return info
 
     def wait(self, timeout: float | None = 60) -> results.SessionInfo:
-        """Returns once every archive is covered, or raises Timeout."""
+        """Returns once every archive is covered and, with an embedding model, all text embedded. Or raises Timeout."""
         for pause in pauses(timeout):
             time.sleep(pause)
             info = self.info()
-            if not info.uncovered_archives:
+            if not info.uncovered_archives and not info.embedding:
                 return info
         raise timed_out(timeout, info.last_error)
 

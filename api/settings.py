@@ -32,6 +32,7 @@ class Settings(BaseSettings):
     fallback_model: str | None = None
     fallback_model_window: int | None = Field(default=None, ge=1024)
     fallback_model_options: ModelOptions = None
+    embedding_model: str | None = None
     instructions: str | None = None
     extraction_token_budget: PositiveInt | None = None
 

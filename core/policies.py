@@ -143,5 +143,8 @@ class SessionConfig(Budgeted):
     )
     auto_commit_policy: AutoCommitPolicy | None = None
     memory_policy: MemoryPolicy | None = None
+    recall: Literal["session", "user"] | None = Field(
+        default=None, description="What contexts recall from. Default: the session, if it has a budget."
+    )
     tool_output_limit_chars: Positive | None = Field(default=None, description="Store a longer output aside.")
     turn_output_limit_chars: Positive | None = Field(default=None, description="The same, for a Turn's together.")

@@ -77,6 +77,17 @@ class Stats(Reply):
     shortened_messages: int
 
 
+class Recalled(Reply):
+    """An old message, or a memory, that a context shows just before the query `query_id`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    query_id: str
+    kind: Literal["message", "memory"]
+    session_id: str
+    message_id: str  # of a memory, the first that it was drawn from
+
+
 class Context(Reply):
     messages: SkipValidation[list[Json]]
     system: Any = None
@@ -87,6 +98,7 @@ class Context(Reply):
     epoch: str
     covered_through: str | None
     gaps: list[Gap]
+    recalled: tuple[Recalled, ...] = ()
     receipt: str = ""  # names this context to `append` and `tighten`
 
 
@@ -201,6 +213,8 @@ class SessionInfo(Reply):
     commit_count: int
     pending_tokens: int
     uncovered_archives: int
+    embedding: bool = False  # some text is still waiting for the embedding model
+    recall: Literal["session", "user"] | None = None  # what its contexts recall from
     incarnation: str
     forked_from: str | None = None  # the id of the session that this one is a fork of
     token_budget: int | None

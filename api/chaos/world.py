@@ -75,7 +75,7 @@ class Process:
         world = self.world
         try:
             store = FileStore(world.root, Machine(self.disk, world.clock))
-            self.engine = Engine(store, world.model, self.options, self.scheduler)
+            self.engine = Engine(store, world.model, self.options, self.scheduler, recalls=False)
         except (Killed, InjectedBug, Unavailable, Overloaded):
             self.kill()
         except TurnkeepError as error:

@@ -60,6 +60,9 @@ FallbackModelOptions = Annotated[
 ExtractionTokenBudget = Annotated[
     int | None, typer.Option("--extraction-token-budget", metavar="TOKENS", help="The most that one archive holds.")
 ]
+EmbeddingModel = Annotated[
+    str | None, typer.Option("--embedding-model", metavar="NAME", help='Search by meaning too: "local", or litellm\'s.')
+]
 
 _MODEL_SETTINGS = (
     "model",
@@ -72,6 +75,7 @@ _MODEL_SETTINGS = (
     "fallback_model_options",
     "extraction_token_budget",
 )
+
 
 # What a terminal would obey or reorder text by, and what UTF-8 cannot hold. Tabs and line feeds are left.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

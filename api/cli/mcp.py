@@ -13,6 +13,7 @@ def mcp(
     fallback_model_window: common.FallbackModelWindow = None,
     fallback_model_options: common.FallbackModelOptions = None,
     extraction_token_budget: common.ExtractionTokenBudget = None,
+    embedding_model: common.EmbeddingModel = None,
     data: common.Data = None,
     url: common.Url = None,
     user: common.User = common.DEFAULT,
@@ -24,7 +25,7 @@ def mcp(
     from turnkeep.aio import AsyncSessions
     from turnkeep.mcp import serve_stdio
 
-    settings = common.model_settings(locals())
+    settings = common.model_settings(locals()) | {"embedding_model": embedding_model}
     store = common.open_sessions(data, url, user, account, create=True, summarise=True, lasting=True, **settings)
     asyncio.run(serve_stdio(AsyncSessions(store)))
 

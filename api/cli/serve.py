@@ -48,6 +48,7 @@ def serve(
     fallback_model_window: common.FallbackModelWindow = None,
     fallback_model_options: common.FallbackModelOptions = None,
     extraction_token_budget: common.ExtractionTokenBudget = None,
+    embedding_model: common.EmbeddingModel = None,
     user_quota_bytes: UserQuotaBytes = None,
     shard: Shard = None,
     log_level: LogLevel = "info",
@@ -63,6 +64,7 @@ def serve(
         shard,
         log_level,
         data=data,
+        embedding_model=embedding_model,
         user_quota_bytes=user_quota_bytes,
         **common.model_settings(locals()),
     )

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from turnkeep.core.archive.coverage import Unsettled, Visible
 from turnkeep.core.context.fit import Fit
 from turnkeep.core.context.pinned import PinnedView
+from turnkeep.core.context.recall import Recalls, waiting_query
 from turnkeep.core.context.served import Served
 from turnkeep.core.context.window import Shown, Window
 from turnkeep.core.counting.budget import Budget, budget_for
@@ -40,6 +41,7 @@ class ContextReader:
         self._state = store.state
         self._windows: dict[Hashable, Window] = {}  # least recently used first
         self.served = Served(store)
+        self._recalls = Recalls()
         self.receipt: Receipt | None = None  # of the last context that this process served
         self._budget: tuple[object, Hashable, Budget] | None = (
             None  # the last one, under the meta and read that gave it
@@ -100,8 +102,25 @@ class ContextReader:
             epoch=shown.epoch,
             covered_through=base.meta.last_id if base else None,
             gaps=state.gaps,
+            recalled=shown.recalled,
             receipt=str(receipt) if receipt else "",
         )
+
+    def recalls(self) -> Recalls:
+        """What the session has recalled, as of now."""
+        self._refresh()
+        return self._recalls
+
+    def undecided_query(self) -> Message | None:
+        """The query that recall could still be chosen for. Call `recalls` first."""
+        query = waiting_query(self._view)
+        return None if query is None or self._recalls.is_decided(query.seq) else query
+
+    def room_for_recall(self, request: ReadContext) -> tuple[int, int, bool]:
+        """See `Window.room_for_recall`. Call `recalls` first."""
+        tools = schemas_of(request.tools, self._timeline.messages) if request.tools else b""
+        budget = self.budget(request)
+        return self._window(format_named(request.format), budget.given, tools, budget.limit).room_for_recall()
 
     def budget(self, request: ReadContext) -> Budget:
         """The budget that applies to a read."""
@@ -144,12 +163,16 @@ class ContextReader:
         return window
 
     def _window(self, format: Format, budget: int, tools: bytes, limit: int) -> Window:
-        key = (format.name, budget, tools, limit)
+        recalls = self._recalls if format.for_provider else None
+        recalled = recalls.identity if recalls else ""
+        key = (format.name, budget, tools, limit, recalled, self._recalls.scope)
         window = self._windows.pop(key, None)
-        if window is None or window.revisions != self._view.revisions:
+        if window is None or window.revisions != self._view.revisions or not window.blocks.catch_up():
             # Damage changes how a context opens too, and shows as more absent messages.
-            identity = f"{self._state.meta.incarnation} {self._absent}"
-            window = Window(self._view, self._visible, identity, self._state.key.uri, format, budget, tools, limit)
+            identity = f"{self._state.meta.incarnation} {self._absent}{recalled}"
+            window = Window(
+                self._view, self._visible, identity, self._state.key.uri, format, budget, tools, limit, recalls
+            )
         self._windows[key] = window
         if len(self._windows) > _MAX_WINDOWS:
             del self._windows[next(iter(self._windows))]
@@ -168,6 +191,8 @@ class ContextReader:
         if view is not self._view:
             self._view = view
             self._windows.clear()
+        base = self._visible.base
+        self._recalls.follow(state.meta, state.config, base.meta.last_seq if base else 0)
 
     def _follow_change(self) -> None:
         """Something other than an append has happened."""

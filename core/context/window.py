@@ -10,6 +10,8 @@ A context is made in three stages:
 3. This file renders them in the host's format, in this order: the leading system messages, the overview, the rest of
    the head, the tail. The checkpoint follows the anchor whose work it describes.
 
+recall.py may put a block of old messages before a query, and then moves the cut to make room for it.
+
 The same in every process
 -------------------------
 A context is a pure function of the stored messages, the newest summary, the format, the budget and the tools. No stage
@@ -47,6 +49,7 @@ from turnkeep.core.archive.coverage import Base, Visible
 from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
 from turnkeep.core.context.media_cap import MediaCap
+from turnkeep.core.context.recall import Block, Blocks, Placed, Recalls, block_tokens
 from turnkeep.core.context.records import Record
 from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
@@ -56,6 +59,7 @@ from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.messages.parts import Text
 from turnkeep.core.messages.turns import Timeline, Unit
 from turnkeep.core.messages.views import native_view
+from turnkeep.core.results import Recalled
 from turnkeep.core.values import Json, cleaned, copier, encode
 
 # The user's first message, for a provider that wants one where the context has none.
@@ -75,6 +79,7 @@ class Shown(Struct, frozen=True):
     shortened: int  # and how many were shortened
     prefix: str
     epoch: str
+    recalled: tuple[Recalled, ...] = ()
 
 
 def _hash(*values: Any) -> str:
@@ -176,6 +181,7 @@ class Window:
         budget: int,
         tools: bytes,
         limit: int | None = None,
+        recalls: Recalls | None = None,
     ) -> None:
         """`budget` is the host's figure, and `limit` what that comes to in turnkeep's tokens."""
         self._limit = None if limit == budget else limit
@@ -195,8 +201,13 @@ class Window:
         self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.room(self._budget))
         self._folded = 0  # how many closed units `_cut` has taken in
-        # What `_rendering` was laid out for: a cut and, if it has no tail, the number of messages.
-        self._layout: tuple[Cut, int | None] | None = None
+        room = block_tokens(budget - self._reserved)
+        self.blocks = Blocks(timeline, recalls, self._budget, room, self._records.words_tokens)
+        self._placed = Placed(self._cut)  # the same fold, with recall
+        self._shown_blocks: tuple[Block, ...] = ()
+        self._recalled: tuple[Recalled, ...] = ()
+        # What `_rendering` was laid out for: a cut, its mark and, if it has no tail, the number of messages.
+        self._layout: tuple[Cut, object, int | None] | None = None
         self._media = MediaCap()  # of the messages that are shown,
         self._media_size = 0  # when the timeline had this many
         self._shown: Shown | None = None  # the last result,
@@ -209,10 +220,12 @@ class Window:
         if self._shown is not None and self._shown_size == size:
             return self._shown
         last = len(timeline.units) - 1
-        cut = self._current_cut(last)
-        overflows = not fits(cut, timeline, last, self._budget)
-        if self._layout != (cut, size if overflows else None) or self._more_media_give_way():
-            self._lay_out(cut, overflows)
+        placed = self._current_placing(last)
+        if placed.blocks != self._shown_blocks:
+            self._shown_blocks, self._recalled = placed.blocks, self.blocks.recalled(placed)
+        overflows = not fits(placed.cut, timeline, last, self._budget)
+        if self._layout != (placed.cut, placed.mark, size if overflows else None) or self._more_media_give_way():
+            self._lay_out(placed, overflows)
         rendering = self._rendering
         while self._next_unit < last:
             self._add_for_good(self._next_unit, timeline.units[self._next_unit])
@@ -232,7 +245,8 @@ class Window:
             omitted=size - rendering.messages,
             shortened=rendering.shortened,
             prefix=rendering.earlier.prefix,
-            epoch=_hash(rendering.name, rendering.rewrites, stand_in_at),
+            epoch=_hash(rendering.name, rendering.rewrites, stand_in_at, self.blocks.scope),
+            recalled=self._recalled,
         )
         self._shown, self._shown_size = shown, size
         return shown
@@ -251,25 +265,34 @@ class Window:
             self._media_size = len(self._timeline.messages)
         return self._media.given_way != before
 
-    def _current_cut(self, last: int) -> Cut:
+    def room_for_recall(self) -> tuple[int, int, bool]:
+        """The seq before which messages are worth recalling, the tokens for them, and whether any is left out now."""
+        cut = self._cut
+        for index in range(self._folded, len(self._timeline.units)):
+            cut = advance(cut, self._timeline, index, self._budget, self._records.words_tokens)
+        return self.blocks.left_out_before(cut), self.blocks.room, self._base is not None or cut.start > 0
+
+    def _current_placing(self, last: int) -> Placed:
         """Folds in the units that have closed, and gives the cut once the last unit is in too."""
         timeline, budget, words = self._timeline, self._budget, self._records.words_tokens
         for index in range(self._folded, last):
             self._cut = advance(self._cut, timeline, index, budget, words)
+            self._placed = self.blocks.advance(self._placed, self._cut, index)
         self._folded = max(last, 0)
         if last < 0:
-            return self._cut
-        return advance(self._cut, timeline, last, budget, words)
+            return self._placed
+        return self.blocks.advance(self._placed, advance(self._cut, timeline, last, budget, words), last)
 
-    def _lay_out(self, cut: Cut, overflows: bool) -> None:
-        """Starts a new rendering for `cut`, with its head and the overview. `read` adds the tail."""
+    def _lay_out(self, placed: Placed, overflows: bool) -> None:
+        """Starts a new rendering for a cut, with its head and the overview. `read` adds the tail."""
         timeline = self._timeline
         self._layout = None  # so that an error on the way leaves nothing half made
-        fitted: Fit = fit(timeline, cut, self._records, self._budget, overflows, self._reserved)
+        cut = placed.cut
+        fitted: Fit = fit(timeline, cut, self._records, self._budget - placed.reserved, overflows, self._reserved)
         only_at_size = None
         if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
             only_at_size = len(timeline.messages)
-        name = _hash(self._identity, cut, only_at_size)
+        name = _hash(self._identity, cut, only_at_size, placed.mark, placed.reserved)
         shows_all = cut.moved_at < 0 and not fitted.head and fitted.overview == self._records.overview
         if self._limit is not None and not shows_all:  # a new limit starts an epoch only if it may change what is shown
             name = _hash(name, self._limit)
@@ -295,7 +318,7 @@ class Window:
             self._rendering.add_words(fitted.overview.framed)
         for index, unit in head[leading:]:
             self._add_for_good(index, unit)
-        self._layout = (cut, only_at_size)
+        self._layout = (cut, placed.mark, only_at_size)
 
     def _add_for_good(self, index: int, unit: Unit) -> None:
         """Adds a unit to the rendering that is kept between reads."""
@@ -303,8 +326,16 @@ class Window:
         self._rendering.earlier.ids.update(call_ids(unit))
 
     def _add(self, rendering: _Rendering, index: int, unit: Unit) -> None:
-        """Renders a unit, and after it the checkpoint if this is its anchor."""
+        """Renders a unit, with what was recalled for it before, and the checkpoint after if this is its anchor."""
+        rewrites = None
+        for block in self._shown_blocks:
+            if block.unit == index:
+                rendering.add_words(block.text)
+                rendering.tokens += block.tokens
+                rewrites = rendering.rewrites
         rendering.add_unit(self._media.applied(unit), is_last=index == len(self._timeline.units) - 1)
+        if rewrites is not None:  # a block is never shown without its query, so joining the two rewrites nothing
+            rendering.rewrites = rewrites
         checkpoint = self._fit.checkpoint
         if index == self._records.anchor and checkpoint.text and self._base:
             rendering.tokens += checkpoint.tokens

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 from turnkeep.core import requests
 from turnkeep.core.commit.retention import plan_retention
+from turnkeep.core.context.recall import scope_of
 from turnkeep.core.counting.budget import budget_for
 from turnkeep.core.messages.message import iso_time
 from turnkeep.core.operations.open_session import OpenSession
@@ -40,6 +41,7 @@ def info(state: SessionState) -> SessionInfo:
         commit_count=meta.commit_count,
         pending_tokens=pending_tokens(state),
         uncovered_archives=len(unsettled),
+        recall=scope_of(config),
         incarnation=meta.incarnation,
         forked_from=meta.forked_from[0] if meta.forked_from else None,
         token_budget=config.token_budget,

@@ -4,18 +4,30 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from turnkeep.core.keys import UserKey
-from turnkeep.core.operations import delete, placement, repairs, snapshots, stored_messages, tasks, timeline, unindexed
+from turnkeep.core.operations import (
+    delete,
+    placement,
+    recall,
+    repairs,
+    snapshots,
+    stored_messages,
+    tasks,
+    timeline,
+    unindexed,
+)
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.table import OPERATIONS
 from turnkeep.core.operations.users import Sessions
 from turnkeep.core.requests import Ask, UserAsk
 from turnkeep.core.search.indexer import ReadUnindexed
+from turnkeep.core.search.recaller import ReadWithRecall
 from turnkeep.core.store import troubles
 
 R = TypeVar("R")
 
 # The messages that only turnkeep's own tools send. They have no route, so they have no row in the table.
 _INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
+    ReadWithRecall: recall.read_with_recall,
     ReadUnindexed: unindexed.read_unindexed,
     delete.DeleteIfIdle: delete.delete_if_idle,
     placement.ReadPlacement: placement.read_placement,

@@ -34,6 +34,7 @@ def read_unindexed(session: OpenSession, request: ReadUnindexed) -> Unindexed:
         incarnation=state.meta.incarnation,
         seq=state.head if is_at_head else reached,
         archived=state.archived,
+        archives=state.coverage.count,
         carried=state.newest_archive.carry,
         settled=settled,
         settled_at=_done_at(store, settled),

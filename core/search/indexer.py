@@ -23,6 +23,7 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.requests import Ask
 from turnkeep.core.search import passages
+from turnkeep.core.search.hidden import hidden_archives
 from turnkeep.core.search.index import Cursor, Index, Passage, Span
 from turnkeep.core.store.interface import ArchiveReader, AskSession, Store
 from turnkeep.core.store.records import LOST
@@ -128,7 +129,8 @@ class Indexer:
         open_recalls = page.after.recalls if page.kept else ()
         messages, recalls = passages.of_messages(self._store.clock.paced(page.messages), reader.outputs, open_recalls)
         kept_archives, memories = _new_memories(reader.archives, before if page.kept else None, page.after)
-        after = replace(page.after, recalls=recalls)
+        hidden = hidden_archives(reader.archives, before, page.after.incarnation, page.after.archives, page.kept)
+        after = replace(page.after, recalls=recalls, hidden=hidden)
         return _Change(id, before, after, page.kept, kept_archives, messages, memories, page.has_more)
 
     def _write(self, changes: list[_Change], cursors: dict[str, Cursor]) -> list[str]:
@@ -190,7 +192,7 @@ def _new_memories(archives: ArchiveReader, before: Cursor | None, after: Cursor)
         if done and known == (number, done.at):
             break
         if done and done != DAMAGED_DONE:
-            found += passages.of_memories(number, archives.memories(number))
+            found += passages.of_memories(number, archives.memories(number), done.at)
             if done.coverage:
                 number = min(number, done.coverage[0])
         number -= 1

@@ -4,17 +4,20 @@ A reply often leaves out the words of what it answers, so a message gets part of
 """
 
 import math
+from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
 from turnkeep.core.search.index import MAX_PIECES, Index, Span, unpack
-from turnkeep.core.search.passages import ASKS, SPEAKER
+from turnkeep.core.search.passages import ASKS, REPLY, SPEAKER
 from turnkeep.core.search.query import Query, Term
 
 _MAX_TERMS = 24
 _RARE = 200  # when choosing among a long query's terms, counting stops here
 _RANKED_PASSAGES = 3000  # bounds the work of a query, whatever the size of the history
 _CANDIDATES = 20  # beyond the hits asked for
+_MAX_LEFT_OUT = 50
 _UNSEEN_PASSAGES = 30  # a short history says little about which words are rare
 
 _NEIGHBOURS = {-1: 0.3, -2: 0.25, 1: 0.2, 2: 0.15}  # what a term counts for, this many messages away
@@ -28,17 +31,34 @@ _MAX_DEMAND = 8
 _PHRASE = 0.25  # two terms stand together as in the query
 _SATURATION = 0.8  # BM25's k1
 _LENGTH = 0.1  # far gentler than BM25's, so that one identifier in a page of output is still a good match
+_REPLY_LENGTH = 0.75  # BM25's own, for the assistant's prose: a long reply touches on many things
 _USUAL_TERMS = 30
 
 
 class Scope(NamedTuple):
+    """Where to look: among messages or among memories, of one session or of all."""
+
     span: Span
-    passages: int
-    left_out: Span = Span(0, 0)
-    also_left_out: frozenset[int] = frozenset()  # messages, by their first passage
+    passages: int  # how many the span has
+    left_out: tuple[Span, ...] = ()  # in order, and apart
 
     def has(self, id: int) -> bool:
-        return not self.left_out.first <= id <= self.left_out.last and _beside(id, 0) not in self.also_left_out
+        before = bisect_right(self.left_out, id, key=lambda span: span.first)
+        return not before or self.left_out[before - 1].last < id
+
+    def without(self, spans: Iterable[Span]) -> "Scope":
+        joined: list[Span] = []
+        for span in sorted([*self.left_out, *spans]):
+            if joined and span.first <= joined[-1].last + 1:
+                joined[-1] = Span(joined[-1].first, max(joined[-1].last, span.last))
+            elif span.first <= span.last:
+                joined.append(span)
+        return self._replace(left_out=tuple(joined))
+
+    @property
+    def widest_left_out(self) -> list[Span]:
+        """As many as a store is asked to leave out. `has` is the last word."""
+        return sorted(self.left_out, key=lambda span: span.first - span.last)[:_MAX_LEFT_OUT]
 
 
 class Ranked(NamedTuple):
@@ -104,13 +124,13 @@ def _candidates(index: Index, counts: dict[str, int], scope: Scope, limit: int) 
     while rare < len(terms) and (total := total + counts[terms[rare]]) <= _RANKED_PASSAGES:
         rare += 1
     if rare == len(terms):
-        return index.best([terms], scope.span, [scope.left_out], _RANKED_PASSAGES, limit)
+        return index.best([terms], scope.span, scope.widest_left_out, _RANKED_PASSAGES, limit)
     common = terms[rare : rare + 3]
     rarest = terms[: max(1, rare)]
-    found = index.best([rarest, rarest + common], scope.span, [scope.left_out], _RANKED_PASSAGES, limit)
+    found = index.best([rarest, rarest + common], scope.span, scope.widest_left_out, _RANKED_PASSAGES, limit)
     if len(common) > 1 or (rare and len(found) < limit):
         groups = [common[:1], common[1:]] if len(common) > 1 else [common]
-        found += index.best(groups, scope.span, [scope.left_out], _RANKED_PASSAGES // 4, limit // 2)
+        found += index.best(groups, scope.span, scope.widest_left_out, _RANKED_PASSAGES // 4, limit // 2)
     return found
 
 
@@ -128,6 +148,8 @@ def _read(terms: str, weights: dict[str, float]) -> _Reading:
 def _evidence(reading: _Reading, around: dict[int, _Reading], weights: dict[str, float]) -> float:
     counts, terms, length = reading
     dilution = 1 + _LENGTH * math.log(1 + length / _USUAL_TERMS)
+    if REPLY in terms:
+        dilution += _REPLY_LENGTH * max(0, length / _USUAL_TERMS - 1)
     heard = dict(counts)
     for step, other in around.items():
         share = _ANSWER if step == -1 and ASKS in other.terms else _NEIGHBOURS[step]

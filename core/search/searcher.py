@@ -8,7 +8,8 @@ from turnkeep.core.errors import Damaged
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.requests import Describe, Search
 from turnkeep.core.results import Hit
-from turnkeep.core.search import query, ranking, uris
+from turnkeep.core.search import finding, ranking, uris
+from turnkeep.core.search.embeddings import Embedder
 from turnkeep.core.search.index import Cursor, Index, NoSuchUser, Source, Span, unpack
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.search.snippets import snippet
@@ -20,22 +21,31 @@ R = TypeVar("R")
 class Searcher:
     """`before_search` is told whose index is about to be read, and may refuse by raising."""
 
-    def __init__(self, store: Store, ask: AskSession, before_search: Callable[[UserKey], None]) -> None:
+    def __init__(
+        self, store: Store, ask: AskSession, before_search: Callable[[UserKey], None], embedder: Embedder | None = None
+    ) -> None:
         self._store = store
         self._ask = ask
         self._before_search = before_search
+        self._embedder = embedder
 
     def search(self, owner: UserKey, request: Search) -> list[Hit]:
-        asked = query.parse(request.q)
         if request.session_id is not None:  # a missing session is an error
             self._ask(owner.session(request.session_id).checked(), Describe())
+        sought = finding.Sought.of(request.q, self._embedder)
 
         def look(index: Index, cursors: dict[str, Cursor]) -> list[Hit]:
             scopes = [_scope(kind == "memory", cursors, request) for kind in dict.fromkeys(request.kinds)]
-            found = [one for scope in scopes if scope for one in ranking.rank(index, asked, scope, request.limit)]
+            searched = [scope for scope in scopes if scope]
+            found = finding.find(index, sought, searched, request.limit)
+            typed = [one for one in found if _is_just_typed(one, request.q, index, cursors)]
+            if typed:  # it goes last, and lends no credit to the messages before it
+                spans = [Span(one.id, one.id) for one in typed]
+                found = finding.find(index, sought, [scope.without(spans) for scope in searched], request.limit)
+                lowest = found[-1].score if found else 1
+                found += [one._replace(score=min(one.score, lowest)) for one in typed]
             hits = []
-            for score, id, weights in sorted(found, key=lambda one: -one.score)[: request.limit]:
-                source, text = index.texts([id])[id]
+            for score, id, weights, source, text in found[: request.limit]:
                 shown = text if source.memory_type else snippet(text, weights)
                 hits.append(_hit(owner.session(index.session_id(id)), id, source, shown, score))
             return hits
@@ -75,9 +85,17 @@ def _scope(memory: bool, cursors: dict[str, Cursor], request: Search) -> ranking
     scope = ranking.Scope(Span.of(memory, cursors[request.session_id].number if request.session_id else None), count)
     asking = cursors.get(request.asking_session_id or "")
     if asking:
-        carried = frozenset(Span.of(False, asking.number, first=seq).first for seq in asking.carried)
-        return scope._replace(left_out=Span.of(False, asking.number, first=asking.archived + 1), also_left_out=carried)
+        carried = (Span.of(False, asking.number, seq, seq) for seq in asking.carried)
+        return scope.without([Span.of(False, asking.number, first=asking.archived + 1), *carried])
     return scope
+
+
+def _is_just_typed(found: finding.Found, query: str, index: Index, cursors: dict[str, Cursor]) -> bool:
+    """Whether it is the query itself, which a host has appended before it searched."""
+    if found.source.role != "user" or not finding.repeats(found.text, query):
+        return False
+    cursor = cursors.get(index.session_id(found.id))
+    return cursor is not None and cursor.seq == unpack(found.id)[2]
 
 
 def _hit(key: SessionKey, id: int, source: Source, text: str, score: float) -> Hit:

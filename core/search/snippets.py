@@ -15,6 +15,12 @@ def snippet(text: str, weights: dict[str, float]) -> str:
     text = text.strip()
     if len(text) <= SNIPPET_CHARS:
         return text
+    start, end = span_of_snippet(text, weights)
+    return ("…" if start else "") + text[start:end].strip() + ("…" if end < len(text) else "")
+
+
+def span_of_snippet(text: str, weights: dict[str, float]) -> tuple[int, int]:
+    """Where it starts and ends, in a text that is longer than a snippet."""
     found: list[tuple[int, str]] = []
     for token in _TOKEN.finditer(text):
         for term in weights.keys() & terms_of(token[0]).split():
@@ -30,4 +36,4 @@ def snippet(text: str, weights: dict[str, float]) -> str:
         start = max(start, *(text.find(space, start, start + _SLACK_CHARS) for space in " \n"))
     if end < len(text):
         end = max(text.rfind(space, end - _SLACK_CHARS, end) for space in " \n") + 1 or end
-    return ("…" if start else "") + text[start:end].strip() + ("…" if end < len(text) else "")
+    return start, end

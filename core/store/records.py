@@ -40,6 +40,31 @@ class Redaction(Persistent, frozen=True):
     places: tuple[tuple[int, int, int, int], ...]  # a string's length, the text's start and end, and a shape
 
 
+class Excerpt(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Points at a part of a passage in the search index."""
+
+    place: int
+    piece: int = 0
+    start: int = 0
+    end: int = 0  # 0: the passage's
+    is_memory: bool = False
+    session_id: str = ""  # if it is another session's,
+    incarnation: str = ""  # and what that one's was
+
+
+class Recall(Persistent, frozen=True):
+    """What was chosen for the query with this seq, the best first. See `core.context.recall`."""
+
+    query: int
+    incarnation: str
+    scope: str
+    excerpts: tuple[Excerpt, ...] = ()
+    run: int = 0  # rises whenever recalls that may still be shown are dropped
+
+    def __hash__(self) -> int:
+        return hash((self.query, self.incarnation))
+
+
 class SessionMeta(Persistent, frozen=True):
     """What is stored about a session as a whole. An append never changes it."""
 
@@ -55,6 +80,7 @@ class SessionMeta(Persistent, frozen=True):
     last_commit_at: float = 0
     last_auto_commit_at: float = 0
     gaps: tuple[GapFields, ...] = ()  # found in the live log
+    recalls: tuple[Recall, ...] = ()
     owner: tuple[str, str] | None = None  # the account and user, whose folders may not spell them out
     last_serial: int = 0  # the last that a message has been given
     departure: Departure | None = None  # of the last sync or switch that made a branch

@@ -12,10 +12,9 @@ import pytest
 
 from support.chat import call, reply, result, turns, user
 from support.daemon import eventually
-from turnkeep import Runtime, index_upkeep
+from turnkeep import Runtime
 from turnkeep.core.keys import UserKey
 from turnkeep.core.search import passages, ranking
-from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.files import index as index_file
 
 SECRET = "zq7xkw9vjp"
@@ -85,8 +84,7 @@ def test_a_sweep_reads_ahead_but_leaves_a_huge_output_to_the_search(runtime, ind
     session.append(user())
     assert session.search("question")
     session.append([*turns(150), call("c"), result("c", "row " * 100_000 + "walrus")])
-    indexer = Indexer(runtime.engine.store, runtime.engine.ask, UserKey("default", "default"), in_background=True)
-    assert len(list(index_upkeep._slices([indexer]))) > 3
+    assert len(list(runtime.engine.upkeep.slices(UserKey("default", "default")))) > 3
     assert indexed == list(range(1, 303))
     assert len(session.search("walrus")) == 1
     assert indexed == list(range(1, 304))

@@ -1,0 +1,127 @@
+"""What to recall for a query, and how it reads.
+
+Every token that is recalled is paid for in full, and brings the next jump of the cut nearer. So a question gets all
+that may bear on it, and any other message only the few passages that match it well.
+"""
+
+from collections.abc import Sequence
+
+from turnkeep.core.context.recall import Line, Lines, Scope
+from turnkeep.core.messages import tokens
+from turnkeep.core.search import finding, ranking
+from turnkeep.core.search.finding import Found, Sought
+from turnkeep.core.search.hidden import hidden_spans
+from turnkeep.core.search.index import Cursor, Index, Source, Span, passage_id, unpack
+from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
+from turnkeep.core.store.records import Excerpt
+
+_MOST = 48  # excerpts, for a question
+_FEW = 5
+_LEAST_BEST = 0.15  # the score that a question's best match needs, for anything to be recalled
+_LEAST = 0.08  # and that each other then needs
+_GOOD = 0.4
+_QUESTION_TERMS = 14  # a longer message does more than ask
+_WHOLE_CHARS = 3 * SNIPPET_CHARS // 2  # a longer passage is cut to the part that matches,
+_BEST_WHOLE = 2  # but for so many of the best, where there is room
+_LONG_EXCERPTS = 4
+_QUESTION_MARKS = ("?", "？", "؟")
+
+
+def choose(
+    index: Index,
+    own_id: str,
+    cursors: dict[str, Cursor],
+    sought: Sought,
+    query: str,
+    before: int,
+    room: int,
+    scope: Scope,
+) -> dict[Excerpt, Line]:
+    """The best first, until `room` tokens are taken. Of the session's own messages, only those `before` that seq."""
+    is_question = _is_question(query, sought)
+    most = _MOST if is_question else _FEW
+    found = finding.find(index, sought, _scopes(own_id, cursors, before, scope), most + _FEW)
+    found = [one for one in found if not one.source.pinned and not finding.repeats(one.text, query)]
+    least = _LEAST if is_question else _GOOD
+    if not found or found[0].score < _LEAST_BEST:
+        return {}
+    by_number = {cursor.number: cursor for cursor in cursors.values()}
+    chosen: dict[Excerpt, Line] = {}
+    said = set()
+    long_ones = 0
+    for one in found:
+        if one.score < least or room <= 0 or len(chosen) == most:
+            break
+        if len(one.text) > _WHOLE_CHARS:
+            long_ones += 1
+            if long_ones > _LONG_EXCERPTS and one.score < _GOOD:
+                continue
+        is_memory, number, place, piece = unpack(one.id)
+        cursor = by_number[number]
+        start, end = _span(one, may_be_long=len(chosen) < _BEST_WHOLE and len(one.text) <= room)
+        if cursor.session_id == own_id:
+            excerpt = Excerpt(place, piece, start, end, is_memory)
+        else:
+            excerpt = Excerpt(place, piece, start, end, is_memory, cursor.session_id, cursor.incarnation)
+        line = _line(excerpt, cursor, one.source, one.text)
+        if (line.day, line.text) not in said:
+            said.add((line.day, line.text))
+            chosen[excerpt] = line
+            room -= line.tokens
+    return chosen
+
+
+def read(index: Index, own_id: str, cursors: dict[str, Cursor], excerpts: Sequence[Excerpt]) -> Lines:
+    """One whose session is not among `cursors`, or has taken something back since, has None."""
+    places: dict[Excerpt, tuple[Cursor, int]] = {}
+    for excerpt in excerpts:
+        cursor = cursors.get(excerpt.session_id or own_id)
+        if cursor and excerpt.incarnation in ("", cursor.incarnation):
+            places[excerpt] = cursor, passage_id(excerpt.is_memory, cursor.number, excerpt.place, excerpt.piece)
+    texts = index.texts(id for _, id in places.values())
+    lines = {excerpt: _line(excerpt, cursor, *texts[id]) for excerpt, (cursor, id) in places.items() if id in texts}
+    return tuple(map(lines.get, excerpts))
+
+
+def _is_question(query: str, sought: Sought) -> bool:
+    return query.rstrip().endswith(_QUESTION_MARKS) and sum(t.missed for t in sought.words.terms) <= _QUESTION_TERMS
+
+
+def _scopes(own_id: str, cursors: dict[str, Cursor], before: int, scope: Scope) -> list[ranking.Scope]:
+    own = cursors[own_id]
+    shown = Span.of(False, own.number, first=before)
+    if scope == "session":
+        return [ranking.Scope(Span.of(False, own.number), own.messages).without([shown, *hidden_spans(own)])]
+    hidden = [span for cursor in cursors.values() for span in hidden_spans(cursor)]
+    messages = ranking.Scope(Span.of(False), sum(cursor.messages for cursor in cursors.values()))
+    memories = ranking.Scope(Span.of(True), sum(cursor.memories for cursor in cursors.values()))
+    return [one.without([shown, *hidden]) for one in (messages, memories) if one.passages]
+
+
+def _span(found: Found, *, may_be_long: bool) -> tuple[int, int]:
+    if may_be_long or len(found.text) <= _WHOLE_CHARS:
+        return 0, 0
+    return span_of_snippet(found.text, found.weights)
+
+
+def _line(excerpt: Excerpt, cursor: Cursor, source: Source, text: str) -> Line:
+    """Its later lines are indented, so that no text can pass for another speaker's."""
+    end = excerpt.end or len(text)
+    opens = "…" if excerpt.start or (excerpt.piece and not excerpt.is_memory) else ""
+    closes = "…" if end < len(text) else ""
+    speaker = "memory" if excerpt.is_memory else source.speaker or source.role
+    if excerpt.session_id and not excerpt.is_memory:
+        speaker = f"{speaker}, in another conversation"
+    words = "\n ".join(text[excerpt.start : end].strip().splitlines())
+    said = f"{speaker}: {opens}{words}{closes}"
+    day = source.created_at[:10]
+    return Line(
+        session_id=cursor.session_id,
+        message_id=source.message_id,
+        kind="memory" if excerpt.is_memory else "message",
+        seq=0 if excerpt.session_id or excerpt.is_memory else excerpt.place,
+        day=day,
+        order=(day, source.at, excerpt.place, excerpt.piece),
+        text=said,
+        tokens=tokens.count(said) + 1,
+    )
