@@ -47,7 +47,7 @@ class ArchiveActor(Actor):
         self.stopped = Letter(None, Reply())  # answered when it has let go of everything
         self.is_left_behind = False  # by a runtime that has closed, whose host expects no more callbacks
         self._call: Call | None = None  # in the pool
-        self._is_finishing = False
+        self._starts_calls = services.options.summarise  # until it is told to finish
         self._waited_after_close = 0.0
         self._unpublished: Answer | None = None  # paid for, so it is kept until the store takes it
         self._last_look: tuple[str, Coverage] | None = None  # the incarnation and its coverage, under this claim
@@ -117,7 +117,7 @@ class ArchiveActor(Actor):
     def _work(self) -> None:
         try:
             self._publish()
-            if not self._is_finishing:
+            if self._starts_calls:
                 self._start_next_call()
         except Busy as busy:
             self._remind(busy.seconds)
@@ -133,7 +133,7 @@ class ArchiveActor(Actor):
             if self._call is None:
                 self._work()
         finally:
-            self._is_finishing = True
+            self._starts_calls = False
 
     def _publish(self) -> None:
         """Safe to repeat. An answer for another incarnation is dropped."""

@@ -28,10 +28,8 @@ _starting = forks.guard()
 
 class Scheduler:
     def __init__(self) -> None:
-        self._summarisers = Pool(
-            "turnkeep-summariser", workers=_CALLS_AT_ONCE, backlog=sys.maxsize
-        )  # the queue has the bound
-        self._calls = FairQueue()
+        self._summarisers = Pool("turnkeep-summariser", workers=_CALLS_AT_ONCE, backlog=sys.maxsize)
+        self._calls = FairQueue()  # it bounds the pool's backlog
         self._callbacks = Pool("turnkeep-callback", workers=1, backlog=10_000)
 
     def start(self, kind: type[A], *args: Any) -> A:

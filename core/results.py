@@ -98,7 +98,7 @@ class Context(Reply):
     epoch: str
     covered_through: str | None
     gaps: list[Gap]
-    recalled: tuple[Recalled, ...] = ()
+    recalled: list[Recalled] = []
     receipt: str = ""  # names this context to `append` and `tighten`
 
 

@@ -102,7 +102,7 @@ class ContextReader:
             epoch=shown.epoch,
             covered_through=base.meta.last_id if base else None,
             gaps=state.gaps,
-            recalled=shown.recalled,
+            recalled=list(shown.recalled),
             receipt=str(receipt) if receipt else "",
         )
 

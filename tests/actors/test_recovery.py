@@ -169,11 +169,14 @@ class TestLog:
         return folder(data) / "messages.jsonl"
 
     def test_the_last_batch_cut_at_every_byte_is_dropped_whole_and_appends_go_on(self, data):
-        log = self.written(data, turns(1), turns(1, start=1))
+        lock = self.written(data, turns(1)).with_name(".lock")
+        before_the_acknowledgement = lock.read_bytes()
+        log = self.written(data, turns(1, start=1))
         whole = log.read_bytes()
         start = len(b"".join(whole.splitlines(keepends=True)[:2]))
         for length in range(start - 1, len(whole)):
             log.write_bytes(whole[:length])
+            lock.write_bytes(before_the_acknowledgement)
             with Runtime(data, summarise=False) as runtime:
                 runtime.session("s").append(user("new"))
             with Runtime(data, summarise=False) as runtime:

@@ -95,6 +95,38 @@ def test_messages_come_back_as_they_went_in(store):
     assert session.append([]).added == 0
 
 
+def test_an_edit_is_set_aside_and_can_be_brought_back(store):
+    session, edited = store.session("s"), [*turn(0), user("Another order.")]
+    assert session.sync(turns(2)).added == 8
+    found = session.compare(edited)
+    assert (found.matched, found.leaving) == (4, 4)
+    synced = session.sync(edited)
+    assert list(session.history()) == edited
+    assert [branch.branch_id for branch in session.branches()] == [synced.branch_id]
+    session.switch(synced.branch_id)
+    assert list(session.history()) == turns(2)
+
+
+def test_what_is_removed_redacted_or_unpinned_leaves_the_context(store):
+    session = store.session("s")
+    session.append(user("Todo: pay"), pinned="todo")
+    wrong, _ = session.append([user("A mistake."), user("My card is 4111 1111.")]).message_ids
+    session.remove(wrong)
+    session.redact("4111")
+    store.redact("1111")
+    session.unpin("todo")
+    assert session.context().messages == [user("My card is [redacted] [redacted].")]
+
+
+def test_a_refusal_for_length_makes_the_next_context_shorter(store):
+    session = store.session("s", token_budget=4000)
+    session.append(turns(30))
+    refused = session.context()
+    refusal = {"error": {"code": "context_length_exceeded", "message": "Your input exceeds the context window."}}
+    assert session.tighten(refusal, status=400, receipt=refused.receipt)
+    assert session.context().estimated_tokens < refused.estimated_tokens
+
+
 def test_history_is_read_from_either_end_and_in_pages(store):
     session, messages = store.session("s"), [user(str(number)) for number in range(1100)]
     ids = session.append(messages).message_ids

@@ -61,7 +61,7 @@ def test_a_block_stands_before_its_query_and_stays_for_the_epoch(runtime, format
 @pytest.mark.parametrize("question", ["ok", "Thanks, please continue.", "Which volcano is the tallest?"])
 def test_a_query_that_needs_nothing_adds_nothing(runtime, question):
     context = ask(with_a_fact(runtime), question)
-    assert (blocks(context), context.recalled, context.messages[-1]) == ([], (), user(question))
+    assert (blocks(context), context.recalled, context.messages[-1]) == ([], [], user(question))
 
 
 def test_nothing_is_added_or_written_while_nothing_is_left_out(runtime, data):
