@@ -62,7 +62,9 @@ class Engine:
         self._recaller = None
         if recalls:
             self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self._embedder)
-        self._quotas = Quotas(self.store, options.user_quota_bytes) if options.user_quota_bytes else None
+        self._quotas = None
+        if options.user_quota_bytes:
+            self._quotas = Quotas(self.store, self.supervisor.ask, options.user_quota_bytes)
         # No actor refers to the engine, so it goes with the last Runtime or Session that does.
         self._when_dropped = weakref.finalize(self, _close_in_background, self.upkeep, self.supervisor)
         self._when_dropped.atexit = False
@@ -72,7 +74,7 @@ class Engine:
 
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if self._quotas:
-            self._quotas.check(key.owner, request)
+            self._quotas.check(key, request)
         if self._recaller and isinstance(request, requests.ReadContext):
             return cast(R, self._recaller.read_context(key, request))
         if isinstance(request, requests.Open):

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnkeep.core import requests
-from turnkeep.core.errors import TooLarge
-from turnkeep.core.keys import UserKey
-from turnkeep.core.store.interface import Store
+from turnkeep.core.errors import SessionNotFound, TooLarge
+from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.store.interface import AskSession, Store
 from turnkeep.core.values import encode
 
 _MEASURE_EVERY_SECONDS = 60
@@ -28,19 +28,33 @@ class _Use:
 
 
 class Quotas:
-    def __init__(self, store: Store, limit_bytes: int) -> None:
+    def __init__(self, store: Store, ask: AskSession, limit_bytes: int) -> None:
+        self._ask = ask
         self._store = store
         self._limit = limit_bytes
         self._uses: dict[UserKey, _Use] = {}
         self._lock = threading.Lock()
 
-    def check(self, owner: UserKey, request: requests.Ask[Any]) -> None:
+    def check(self, key: SessionKey, request: requests.Ask[Any]) -> None:
         """Raises TooLarge for a request that would store more than its user has room for. Any other passes."""
+        owner = key.owner
         if isinstance(request, requests.Append):
             self._admit(owner, sum(len(encode(draft.body)) for draft in request.drafts))
+        elif isinstance(request, requests.Sync):
+            unmatched = request.drafts(self._matched(key, request))
+            if unmatched:
+                self._admit(owner, sum(len(encode(draft.body)) for draft in unmatched))
         elif isinstance(request, requests.Fork):
             self._admit(owner, 0)
             self._uses.pop(owner, None)  # its size is not known, so they are measured again
+
+    def _matched(self, key: SessionKey, sync: requests.Sync) -> int:
+        """How many messages at the start of its list are stored already."""
+        fields = {name: getattr(sync, name) for name in requests.Compare.model_fields}
+        try:
+            return int(self._ask(key, requests.Compare.model_construct(**fields)).matched)
+        except SessionNotFound:
+            return 0
 
     def _admit(self, owner: UserKey, size: int) -> None:
         """Counts about `size` more bytes against the user, or raises TooLarge."""

@@ -38,3 +38,16 @@ def test_forks_count(data):
         with pytest.raises(TooLarge):
             for _ in range(4):
                 session.fork()
+
+
+def test_a_sync_is_charged_only_for_what_is_new(data):
+    with Runtime(data, user_quota_bytes=100_000) as runtime:
+        session = runtime.session("s")
+        messages = []
+        with pytest.raises(TooLarge):
+            for _ in range(20):
+                session.sync([*messages, ten_kilobytes()])
+                messages = list(session.history())
+        assert 7 <= len(messages) <= 10
+        assert session.sync(messages).added == 0
+        assert session.sync(messages[:-1]).branch_id
