@@ -29,7 +29,6 @@ from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
 from turnkeep.index_upkeep import IndexUpkeep
 from turnkeep.quotas import Quotas
-from turnkeep.sharding.state import check_held
 from turnkeep.waiting import pauses
 
 R = TypeVar("R")
@@ -92,14 +91,12 @@ class Engine:
             raise
 
     def erase(self, owner: UserKey) -> None:
-        check_held(self.store, *owner)
         self.store.erase_user(owner)
         forget_words()  # no index stays open between searches, but the words that were last seen are cached
         for key in self.supervisor.resident():
             if key.owner == owner:
                 with suppress(SessionNotFound):
                     self.ask(key, requests.Describe())  # so that its actor finds it gone, and lets go of it
-        check_held(self.store, *owner)  # or a move took the user aside meanwhile
 
     def wait_for_summaries(self, seconds: float) -> None:
         """Until the sessions that it works on, and that have work due now, are covered or the time is up."""

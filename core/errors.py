@@ -90,7 +90,7 @@ class Stale(Overloaded):
 
 
 class NotServed(Overloaded):
-    """The user's shard is down, or their slot is elsewhere. Nothing was done. Try again shortly."""
+    """The store cannot be reached. Nothing was done. Try again shortly."""
 
     code = "UNAVAILABLE"
     status = 503

@@ -19,10 +19,6 @@ ApiKey = Annotated[
 KeysFile = Annotated[
     Path | None, typer.Option(envvar="TURNKEEP_KEYS_FILE", metavar="FILE", help="JSON with a key for each user.")
 ]
-Shard = Annotated[
-    str | None,
-    typer.Option(envvar="TURNKEEP_SHARD", metavar="NAME", help="Serve only the users of this shard's slots."),
-]
 UserQuotaBytes = Annotated[
     int | None,
     typer.Option(envvar="TURNKEEP_USER_QUOTA_BYTES", min=1, metavar="N", help="The most that one user may store."),
@@ -50,7 +46,6 @@ def serve(
     extraction_token_budget: common.ExtractionTokenBudget = None,
     embedding_model: common.EmbeddingModel = None,
     user_quota_bytes: UserQuotaBytes = None,
-    shard: Shard = None,
     log_level: LogLevel = "info",
 ) -> None:
     """Run the daemon: the HTTP API, MCP and the inspector."""
@@ -61,7 +56,6 @@ def serve(
         port,
         api_key,
         keys_file,
-        shard,
         log_level,
         data=data,
         embedding_model=embedding_model,

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from turnkeep.core.errors import Conflict, SessionNotFound, Stale
+from turnkeep.core.errors import SessionNotFound, Stale
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.operations.snapshots import CopyInto, TakeSnapshot
 from turnkeep.core.results import Reply
@@ -13,7 +13,6 @@ from turnkeep.core.store.snapshot import Snapshot
 from turnkeep.engine import Engine
 from turnkeep.maintenance.access import engine_of
 from turnkeep.runtime import Sessions
-from turnkeep.sharding.state import read_state
 
 _TRIES_WITHOUT_WAITING = 3
 
@@ -30,15 +29,12 @@ def backup(runtime: Sessions, destination: str | os.PathLike[str]) -> Backup:
     engine = engine_of(runtime)
     with backup_of(engine.store, destination) as copy:
         result = Backup(destination=copy.location)
-        shard = read_state(engine.store)
         for key in engine.store.keys():  # noqa: SIM118
             with suppress(SessionNotFound):  # it was deleted meanwhile
                 snapshot = _copy_session(engine, key, copy)
                 result.sessions += 1
                 result.messages += snapshot.head
                 result.archives += snapshot.meta.archives
-        if shard and (shard.in_transit or shard != read_state(engine.store)):
-            raise Conflict("a slot is being moved, so its users would be missing; back up once the move has finished")
     return result
 
 

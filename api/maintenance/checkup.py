@@ -13,7 +13,6 @@ from turnkeep.maintenance.access import engine_of
 from turnkeep.maintenance.live_check import live_troubles
 from turnkeep.maintenance.settings_check import settings_troubles
 from turnkeep.runtime import Runtime, Sessions
-from turnkeep.sharding.state import slots_in_transit
 
 Look = Callable[[], Iterable[Trouble]]
 
@@ -52,7 +51,6 @@ def doctor(runtime: Sessions, *, fix: bool = False, live: bool = False) -> Repor
         report.sessions += check.sessions
         report.messages += check.messages
         report.archives += check.archives
-    examine(store.location, partial(slots_in_transit, store))
     if isinstance(runtime, Runtime):
         examine("settings", partial(settings_troubles, runtime.settings, engine.supervisor.summariser))
     if live:

@@ -14,7 +14,6 @@ from turnkeep.openviking import session_files as openviking
 from turnkeep.openviking.folders import Folder, LeftBehind
 from turnkeep.openviking.importer import SnapshotBuilder
 from turnkeep.runtime import Sessions
-from turnkeep.sharding.shard import is_shard
 
 __all__ = ["Import", "check_source", "import_openviking"]
 
@@ -62,8 +61,6 @@ def import_openviking(
     """
     engine = engine_of(runtime)
     check_source(path, engine.store.location)
-    if is_shard(engine):
-        raise InvalidArgument("a shard takes only its own users; import into a plain store, and make that a shard")
     report = Import(sessions=[], left_behind=[])
     found = list(_sessions(os.path.expanduser(path), report.left_behind))
     for done, (parent, key) in enumerate(found, 1):

@@ -3,7 +3,7 @@
 1. The caller is identified from the headers.
 2. Starlette's router picks a route. It is shown the path as it was sent, and parameters are decoded afterwards, since
    an id may hold slashes.
-3. The request is admitted: this shard must serve the user, and it must be within the limits and the user's share.
+3. The request is admitted: it must be within the limits and the user's share.
 4. An endpoint runs on a worker thread. A route that is itself an ASGI application, as MCP is, runs on the event loop
    and may stream its reply; `App._mount` makes such a route.
 5. Whatever was raised becomes a failure in the envelope, and the metrics and the log record the outcome.
@@ -35,7 +35,6 @@ from turnkeep.server.metrics import Metrics
 from turnkeep.server.probes import Probes
 from turnkeep.server.routes import api_endpoints
 from turnkeep.server.shares import WORKERS, Lanes
-from turnkeep.sharding.routes import ShardRoutes
 from turnkeep.workers import Workers
 
 # These hold nobody's data, and can be read without a key.
@@ -87,15 +86,14 @@ class _Target:
 
 
 class App:
-    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections, shard: str | None = None) -> None:
+    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections) -> None:
         self._connections = connections
         self.workers = Workers(WORKERS)
         self._engine, self._keys = runtime.sync.engine, keys
-        self._shard = ShardRoutes(self._engine, shard)
         self._intake, self._lanes = Intake(), Lanes(self.workers)
         self._metrics = Metrics(self._engine.supervisor, self._intake)
         probes, mcp = Probes(self._engine, keys, self._metrics, self._lanes), _LazyMcp(self._engine, self._lanes)
-        endpoints = [*api_endpoints(), *self._shard.routes, *inspector.routes, *_own_routes]
+        endpoints = [*api_endpoints(), *inspector.routes, *_own_routes]
         routes = [
             *(self._route(endpoint) for endpoint in endpoints),
             _probe("health", probes.health),
@@ -159,16 +157,15 @@ class App:
             return
         user = exchange.caller.owner
         peer = exchange.scope["client"]
-        with self._shard.serving(exchange.caller, exchange.scope["path"], exchange.parameters):
-            self._connections.begin_serving(peer)
+        self._connections.begin_serving(peer)
+        try:
+            body = await self._intake.admit(user, exchange.headers, exchange.receive)
             try:
-                body = await self._intake.admit(user, exchange.headers, exchange.receive)
-                try:
-                    await respond(exchange, body)
-                finally:
-                    self._intake.release(user, body)
+                await respond(exchange, body)
             finally:
-                self._connections.end_serving(peer)
+                self._intake.release(user, body)
+        finally:
+            self._connections.end_serving(peer)
 
     def _record(self, exchange: Exchange, seconds: float) -> None:
         route, status = exchange.route, exchange.status

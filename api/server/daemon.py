@@ -40,7 +40,6 @@ def serve(
     port: int,
     api_key: str | None,
     keys_file: Path | None,
-    shard: str | None,
     log_level: str,
     **settings: Any,
 ) -> None:
@@ -50,7 +49,7 @@ def serve(
         log_to_stderr(log_level)
         connections = Connections(min(MAX_CONNECTIONS, _raise_descriptor_limit() // 2))
         sys.setswitchinterval(_SWITCH_SECONDS)
-        uvloop.run(_run(listener, keys, connections, shard, AsyncRuntime(**settings)))
+        uvloop.run(_run(listener, keys, connections, AsyncRuntime(**settings)))
 
 
 def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
@@ -72,11 +71,9 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
 
 
-async def _run(
-    listener: socket.socket, keys: Keys, connections: Connections, shard: str | None, runtime: AsyncRuntime
-) -> None:
+async def _run(listener: socket.socket, keys: Keys, connections: Connections, runtime: AsyncRuntime) -> None:
     async with runtime:
-        app = App(runtime, keys, connections, shard)
+        app = App(runtime, keys, connections)
         config = uvicorn.Config(
             app,
             http=cast(type[asyncio.Protocol], partial(RequestFilter, connections)),

@@ -63,9 +63,6 @@ def failure(error: TurnkeepError) -> Answer:
     headers: tuple[tuple[bytes, bytes], ...] = ()
     if error.status in (429, 503):
         headers = ((b"retry-after", b"1"),)
-        moved_to = details.get("moved_to")
-        if moved_to:  # a proxy learns a slot's new shard from it
-            headers += ((b"x-turnkeep-moved-to", moved_to.encode()),)
     elif isinstance(error, Unauthenticated):
         headers = ((b"www-authenticate", b"Bearer"),)
     elif isinstance(error, WrongMethod):

@@ -25,7 +25,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: Over 1% of requests fail. Read the log; on a shard, look for a move that was cut short.
+          summary: Over 1% of requests fail. Read the log.
       - alert: TurnkeepOverloaded
         expr: sum by (instance) (rate(turnkeep_request_seconds_count{status="429"}[5m])) > 0
         for: 10m

@@ -41,7 +41,7 @@ def test_a_bad_option_is_refused(arguments):
 
 def test_real_kills_break_no_promise_and_touch_only_a_scratch_folder(tmp_path_factory):
     own, scratch = tmp_path_factory.mktemp("own"), tmp_path_factory.mktemp("s")
-    settings = {"TURNKEEP_DATA": str(own), "TURNKEEP_SHARD": "not-for-chaos", "TMPDIR": str(scratch)}
+    settings = {"TURNKEEP_DATA": str(own), "TURNKEEP_USER_QUOTA_BYTES": "1", "TMPDIR": str(scratch)}
     command = [sys.executable, "-m", "turnkeep", "chaos", "--real", "--runs", "15", "--daemons", "1", "--json"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

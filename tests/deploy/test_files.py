@@ -12,10 +12,10 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from support.cluster import DEPLOY, OWNERS, SHIPPED
 from support.daemon import Daemon
 from turnkeep import __version__
 
+DEPLOY = Path(__file__).parents[2] / "deploy"
 KUBERNETES = DEPLOY / "kubernetes"
 KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
 MANIFESTS = [one for name in KUSTOMIZATION["resources"] for one in yaml.safe_load_all((KUBERNETES / name).read_text())]
@@ -55,17 +55,6 @@ def test_a_manifest_fits_kubernetes_schema(manifest):
     kubernetes_validate.validate(manifest, "1.34", strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(manifest | {"metadata": {"nmae": "misspelt"}}, "1.34", strict=True)
-
-
-def test_haproxy_has_one_server_for_each_pod_and_every_file_that_it_reads():
-    [shards] = [one for one in MANIFESTS if one["kind"] == "StatefulSet"]
-    pods = [f"{shards['metadata']['name']}-{number}" for number in range(shards["spec"]["replicas"])]
-    domain = f"{shards['spec']['serviceName']}.{KUSTOMIZATION['namespace']}.svc.cluster.local:1933"
-    lines = re.findall(r"^backend (\S+)|^\s+server \S+ (\S+)", (SHIPPED / "shards.cfg").read_text(), re.MULTILINE)
-    assert lines == [line for pod in pods for line in ((pod, ""), ("", f"{pod}.{domain}"))]
-    assert set(OWNERS.values()) <= set(pods)
-    generated = KUSTOMIZATION["configMapGenerator"] + KUSTOMIZATION["secretGenerator"]
-    assert {KUBERNETES / name for one in generated for name in one["files"]} == set(SHIPPED.iterdir())
 
 
 def test_the_image_is_built_from_files_that_docker_is_given_and_does_not_run_as_root():

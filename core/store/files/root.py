@@ -10,7 +10,7 @@ from typing import NamedTuple
 from turnkeep.core.errors import UnsupportedFormat
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.persistent import Persistent
-from turnkeep.core.store.files import locks
+from turnkeep.core.store.files import former_shard, locks
 from turnkeep.core.store.files.disk import Machine, ensure_dir, folders_in, make_dirs, names_in, replace_file
 from turnkeep.core.store.files.hints import Hints
 from turnkeep.core.store.files.index import IndexFile
@@ -60,7 +60,8 @@ class Root:
     def open(self) -> None:
         """Makes the store if it is missing, and makes it ready for writing."""
         if self.machine.read_only:
-            self.format_version()
+            if self.format_version() < FORMAT_VERSION:
+                former_shard.check_readable(self.disk, self.path)
             return
         disk = self.disk
         marker = f"{self.path}/{FORMAT}"
@@ -90,9 +91,10 @@ class Root:
         return found.version
 
     def _upgrade(self) -> None:
-        """Version 2 only adds to version 1, so the marker alone changes. It keeps out releases that would misread."""
+        """Version 2 only adds to version 1, so little but the marker changes. It keeps out releases that misread."""
         with locks.hold_folder(self.machine, self.path, wait=True):
             if self.format_version() < FORMAT_VERSION:
+                former_shard.make_plain(self.machine, self.path, self.keys)
                 replace_file(self.disk, f"{self.path}/{FORMAT}", FORMAT_MARKER)
 
     def make_sessions_folder(self, owner: UserKey) -> None:
@@ -145,6 +147,10 @@ class Root:
             if unheld and not self.has_session(key):
                 self.sync_absence(key)
                 self.disk.remove(path)
+
+    def keys(self) -> Iterator[SessionKey]:
+        for user_folder in self.user_folders():
+            yield from (place.key for place in self.places(user_folder) if place.key)
 
     def user_folders(self) -> Iterator[str]:
         for account in folders_in(self.disk, f"{self.path}/{USERS}"):

@@ -104,8 +104,7 @@ class FileStore:
 
     def keys(self) -> Iterator[SessionKey]:
         with disk_errors():
-            for user_folder in self.root.user_folders():
-                yield from (place.key for place in self.root.places(user_folder) if place.key)
+            yield from self.root.keys()
 
     @reports_disk_errors
     def load(self, key: SessionKey, snapshot: Snapshot) -> None:

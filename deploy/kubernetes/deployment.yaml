@@ -1,41 +1,40 @@
+# Replicas keep nothing of their own: any of them serves any request, from the database that TURNKEEP_DATA names.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: turnkeep
 spec:
-  serviceName: shards
   replicas: 3
-  podManagementPolicy: Parallel
-  persistentVolumeClaimRetentionPolicy: {whenDeleted: Retain, whenScaled: Retain}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
-    matchLabels: {app: turnkeep-shard}
+    matchLabels: {app: turnkeep}
   template:
     metadata:
-      labels: {app: turnkeep-shard}
+      labels: {app: turnkeep}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 45
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
-        fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch  # or every start would walk millions of files
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {app: turnkeep-shard}
+            matchLabels: {app: turnkeep}
       containers:
         - name: turnkeep
           image: turnkeep
           env:
-            - name: TURNKEEP_SHARD
+            # Named on its own, so that a pod without it does not start, rather than keep a store of its own.
+            - name: TURNKEEP_DATA
               valueFrom:
-                fieldRef: {fieldPath: metadata.name}
+                secretKeyRef: {name: turnkeep, key: TURNKEEP_DATA}
           envFrom:
             - secretRef: {name: turnkeep}  # TURNKEEP_API_KEY, and the summariser's settings
           ports:
@@ -44,13 +43,17 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 1
             failureThreshold: 120
-          livenessProbe:
+          livenessProbe:  # it leaves the database alone, whose outage no restart would mend
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
             httpGet: {path: /ready, port: http}
+            periodSeconds: 5
             timeoutSeconds: 10
+          lifecycle:
+            preStop:  # it goes on serving until the Service has stopped sending it requests
+              sleep: {seconds: 5}
           resources:
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 2Gi}
@@ -59,41 +62,24 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: tmp, emptyDir: {}}
-  volumeClaimTemplates:
-    - metadata:
-        name: data
-      spec:
-        accessModes: [ReadWriteOncePod]  # a block volume: the store's locks do not reach across machines
-        resources:
-          requests: {storage: 100Gi}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: shards
+  name: turnkeep
 spec:
-  clusterIP: None
-  publishNotReadyAddresses: true  # there is no other pod to prefer
-  selector: {app: turnkeep-shard}
+  selector: {app: turnkeep}
   ports:
-    - {name: http, port: 1933}
+    - {name: http, port: 1933, targetPort: http}
 ---
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
-  name: shards
+  name: turnkeep
 spec:
-  podSelector:
-    matchLabels: {app: turnkeep-shard}
-  policyTypes: [Ingress]
-  ingress:
-    - from:
-        - podSelector: {}
-        - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: monitoring}
-      ports:
-        - port: http
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: turnkeep}
