@@ -115,18 +115,21 @@ class Session:
         keep_steps: bool = True,
         ids: Sequence[str | None] | None = None,
         created_at: Sequence[str | date | None] | None = None,
+        usage: Sequence[Any] | None = None,
+        made_elsewhere: bool = False,
         expect_last: str | None = None,
         format: FormatName | None = None,
     ) -> results.Synced:
         """Makes the conversation, or all of it after the message `after`, this list. What leaves is kept on a branch.
 
         `mode="auto"` works out whether the list is the whole conversation, its later Turns, or new messages. A Turn
-        that comes back without its tool Steps keeps them, unless `keep_steps` is false. `ids` and `created_at` apply
-        to the messages that turn out to be new.
+        that comes back without its tool Steps keeps them, unless `keep_steps` is false. `ids`, `created_at` and
+        `usage` apply to the messages that turn out to be new. With `made_elsewhere`, no thinking of theirs is sent.
         """
         fields = self._list_fields(messages, after, mode, keep_steps, format)
         if isinstance(created_at, list | tuple):
             created_at = [time.isoformat() if isinstance(time, date) else time for time in created_at]
+        fields |= {"usage": usage, "made_elsewhere": made_elsewhere}
         request = requests.Sync.of(fields | {"ids": ids, "created_at": created_at, "expect_last": expect_last})
         try:
             with conflict_if_missing(expect_last):

@@ -49,6 +49,7 @@ class Append(Ask[results.Appended]):
     create: bool = False
     expect_last: str | None = None
     receipt: str | None = None  # of the context that a reply answers
+    learns: bool = True  # a reply's usage says how the provider counts this session's contexts
 
 
 EXPECT_LAST = 'Refuse with a conflict unless this is the id of the newest message. "" expects no messages.'
@@ -81,11 +82,15 @@ class Compare(_HostList, Ask[results.Compared]):
 class Sync(_HostList, Ask[results.Synced]):
     ids: list[Any] | None = Field(default=None, description="One for each message, used for those that are new.")
     created_at: list[Any] | None = Field(default=None, description="One for each message, likewise.")
+    usage: list[Any] | None = Field(default=None, description="Likewise. It adds to the totals, and moves no budget.")
+    made_elsewhere: bool = Field(
+        default=False, description="New replies followed a prompt that the list lacks: send none of their thinking."
+    )
     expect_last: str | None = Field(default=None, description=EXPECT_LAST)
 
     @model_validator(mode="after")
     def _one_for_each(self) -> Self:
-        for name, column in (("ids", self.ids), ("created_at", self.created_at)):
+        for name, column in (("ids", self.ids), ("created_at", self.created_at), ("usage", self.usage)):
             if column is not None and len(column) != len(self.messages):
                 raise ValueError(f"{name}: expected a list with one for each of the {len(self.messages)} messages")
         return self
@@ -94,7 +99,8 @@ class Sync(_HostList, Ask[results.Synced]):
         """Of the messages from this index on."""
         ids = self.ids and self.ids[start:]
         times = self.created_at and self.created_at[start:]
-        return drafts_of(self.messages[start:], self.format, ids, created_at=times, first_index=start)
+        usage = self.usage and self.usage[start:]
+        return drafts_of(self.messages[start:], self.format, ids, created_at=times, first_index=start, usage=usage)
 
 
 class ListBranches(Request, Ask[list[results.BranchInfo]]):

@@ -40,7 +40,7 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     if state.needs_repair:
         store.repair()
     batch = Batch(session)
-    receipts = [batch.take(request.drafts, request.expect_last, request.receipt) for request in appends]
+    receipts = [batch.take(request) for request in appends]
     if batch.messages:
         before_writing(session)
         store.append(state.version, batch.messages, batch.outputs)
@@ -102,6 +102,11 @@ def after_writing(session: OpenSession) -> bool:
     return False
 
 
+def _has_the_usage(draft: Draft, drafts: Sequence[Draft]) -> bool:
+    """Whether it ends the batch, or no other reply in that has usage."""
+    return draft is drafts[-1] or not any(other.usage for other in drafts if other is not draft)
+
+
 class _Receipt(NamedTuple):
     ids: list[str]
     added: int  # how many of them were new
@@ -128,11 +133,9 @@ class Batch:
         self.outputs: list[Output] = []
         self.digests: dict[str, str | None] = {}  # of the ids that this write adds
 
-    def take(self, drafts: Sequence[Draft], expect_last: str | None, context: str | None = None) -> _Receipt | Conflict:
-        """Takes all of one request or, if an id in it belongs to other content, none.
-
-        `context` is the receipt of the one that a reply among them answers.
-        """
+    def take(self, request: requests.Append) -> _Receipt | Conflict:
+        """Takes all of one request or, if an id in it belongs to other content, none."""
+        drafts, expect_last, context = request.drafts, request.expect_last, request.receipt
         new: dict[str, str | None] = {}
         for index, draft in enumerate(drafts):
             if draft.id is None:
@@ -160,8 +163,9 @@ class Batch:
             if draft.id is None or new.pop(draft.id, None):
                 ids.append(self.add(draft))
                 if draft.usage:
-                    learns = draft is drafts[-1] or not any(other.usage for other in drafts if other is not draft)
-                    self.scale = take_usage(self.session, self.messages, draft.usage, context, learns) or self.scale
+                    learns = request.learns and _has_the_usage(draft, drafts)
+                    scale = take_usage(self.session, self.earlier, self.messages, draft.usage, context, learns)
+                    self.scale = scale or self.scale
             else:
                 ids.append(draft.id)
         return _Receipt(ids, len(self.messages) - before)

@@ -12,6 +12,7 @@ from turnkeep.core.errors import NotFound
 from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.operations.append import Batch, after_writing, before_writing
+from turnkeep.core.operations.counting import take_usage
 from turnkeep.core.operations.history import last_message_id, message_at, messages_after, restore
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.rewind import archives_through, for_the_shelf, live_after, take_back
@@ -92,9 +93,14 @@ class Replacement:
         batch.id_prefix = f"msg_{session.clock.nonce()[:10]}"  # the seqs come again, and the ids must not
         batch.taken_outputs = {stored.id for message in self.old for stored in message.stored}
 
-    def add(self, draft: Draft) -> str:
-        """Returns its id."""
-        return self._batch.add(draft)
+    def add(self, draft: Draft, receipt: str | None = None) -> str:
+        """Returns its id. `receipt` is as for an append."""
+        batch = self._batch
+        batch.receipt = receipt
+        id = batch.add(draft)
+        if draft.usage:
+            take_usage(self._session, batch.earlier, batch.messages, draft.usage, None, learns=False)
+        return id
 
     def keep(self, message: Message) -> str:
         """Takes one of `old`, or one from the shelf. Returns its id."""

@@ -34,14 +34,19 @@ _KEPT_WITH_FIGURES, _KEPT_WITH_USAGE, _KEPT_BLIND = 0.95, 0.75, 0.55
 
 
 def take_usage(
-    session: OpenSession, new: list[Message], usage: Figures, receipt: str | None, learns: bool
+    session: OpenSession,
+    stored: Sequence[Message],
+    new: list[Message],
+    usage: Figures,
+    receipt: str | None,
+    learns: bool,
 ) -> Scale | None:
-    """Puts `usage` on the last of `new`, the messages about to be stored. Returns the Scale to save, if it changes.
+    """Puts `usage` on the last of `new`, which will follow the live ones, `stored`. Returns any new Scale to save.
 
     `learns` is false for an earlier reply in a batch, which is history that was made from none of these contexts.
     """
     state = session.state
-    messages = [*state.live.messages[-_RECENT_MESSAGES:], *new[-_RECENT_MESSAGES:]]
+    messages = [*stored[-_RECENT_MESSAGES:], *new[-_RECENT_MESSAGES:]]
     earlier = messages[:-1]
     if earlier and _is_same_reply(earlier[-1], messages[-1]):
         counted = [message.usage for message in earlier if message.usage and _is_same_reply(message, messages[-1])]

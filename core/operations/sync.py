@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from turnkeep.core import requests
 from turnkeep.core.errors import Conflict, unexpected_last
+from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.append import after_writing, append
@@ -69,7 +70,7 @@ def sync(session: OpenSession, request: requests.Sync) -> Synced:
     elif drafts:
         head = session.state.head
         _check_ids(session, head, (), drafts, matched)
-        appended = append(session, requests.Append(drafts))
+        appended = append(session, requests.Append(drafts, receipt=_receipt(request), learns=False))
         _learn_appended(session, request, opening, head, appended.message_ids)
         ids += appended.message_ids
         added = appended.added
@@ -78,6 +79,10 @@ def sync(session: OpenSession, request: requests.Sync) -> Synced:
         store.repair()
         store.confirm()
     return Synced(session_id=session.key.id, message_ids=ids, last_message_id=last_id, added=added, branch_id=branch_id)
+
+
+def _receipt(request: requests.Sync) -> str | None:
+    return ELSEWHERE if request.made_elsewhere else None
 
 
 def _align(session: OpenSession, request: requests.Compare | requests.Sync) -> _Aligned:
@@ -198,7 +203,7 @@ def _refill(
                 change.keep(left[position])
             ids.extend(left[position].id for position in starts[at].holders())
         else:
-            ids.append(change.add(drafts[at - first]))
+            ids.append(change.add(drafts[at - first], _receipt(request)))
             added += 1
     for position in pins:
         change.keep(left[position])
