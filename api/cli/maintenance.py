@@ -1,5 +1,7 @@
 """The commands that look after a whole store."""
 
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +12,7 @@ from turnkeep.cli import common
 from turnkeep.cli.common import counted, say
 
 if TYPE_CHECKING:
-    from turnkeep.maintenance import Report
+    from turnkeep.maintenance import Copy, Report
 
 _COLOURS = {"problem": "red", "mended": "green"}
 
@@ -30,6 +32,46 @@ def backup(
     return say(
         f"Copied {counted(copy.sessions, 'session')}, {counted(copy.messages, 'message')}, to {copy.destination}."
     )
+
+
+def copy(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Each a folder, or a database's URL.")],
+    destination: Annotated[str, typer.Argument(metavar="DESTINATION", help="The same. It is made if it is missing.")],
+    as_json: common.AsJson = False,
+) -> None:
+    """Add every session of one store to another, and check it. Exits with 1 if a session there differs.
+
+    It overwrites nothing, so after a crash, run it again.
+    """
+    from turnkeep import maintenance
+
+    with common.progress("Copying") as bar:
+        report = maintenance.copy(sources, destination, bar if sys.stderr.isatty() else _progress_in_lines())
+    if as_json:
+        common.print_json(report)
+    else:
+        _print_copy(report)
+    raise typer.Exit(1 if report.not_copied else 0)
+
+
+def _progress_in_lines() -> Callable[[int, int], None]:
+    """For a log, where a bar cannot be drawn: a line for each hundredth of the work."""
+
+    def tell(done: int, total: int) -> None:
+        if 100 * done // total > 100 * (done - 1) // total:
+            common.warn(f"{done:,} of {counted(total, 'session')}")
+
+    return tell
+
+
+def _print_copy(report: "Copy") -> None:
+    for missed in report.not_copied:
+        whose = f"session {missed.session_id!r} of user {missed.user!r} in account {missed.account!r}"
+        what = whose if missed.session_id else "a session"
+        say(common.one_line(f"Not copied: {what}, from {missed.source}: {missed.reason}."), fg="red")
+    copied = f"{counted(report.sessions, 'session')}, {counted(report.messages, 'message')}"
+    rest = f"Already there: {report.already_there:,}. Not copied: {len(report.not_copied):,}."
+    say(f"Copied and checked {copied}, to {report.destination}. {rest}")
 
 
 def doctor(
@@ -137,4 +179,4 @@ def gc(
     return say(f"Would remove {what}, and keep {found.kept:,}. Nothing was changed; add --yes to do it.")
 
 
-commands = [backup, doctor, erase, gc]
+commands = [backup, copy, doctor, erase, gc]

@@ -1,20 +1,14 @@
-"""Copying a store that is in use, one snapshot of a session at a time."""
+"""A backup: a copy of a store that is in use, in a new folder that opens only once it is whole."""
 
 import os
 from contextlib import suppress
 
-from turnkeep.core.errors import SessionNotFound, Stale
-from turnkeep.core.keys import SessionKey
-from turnkeep.core.operations.snapshots import CopyInto, TakeSnapshot
+from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.results import Reply
-from turnkeep.core.store.interface import Store
 from turnkeep.core.store.opening import backup_of
-from turnkeep.core.store.snapshot import Snapshot
-from turnkeep.engine import Engine
 from turnkeep.maintenance.access import engine_of
+from turnkeep.maintenance.copying import copy_session
 from turnkeep.runtime import Sessions
-
-_TRIES_WITHOUT_WAITING = 3
 
 
 class Backup(Reply):
@@ -31,17 +25,8 @@ def backup(runtime: Sessions, destination: str | os.PathLike[str]) -> Backup:
         result = Backup(destination=copy.location)
         for key in engine.store.keys():  # noqa: SIM118
             with suppress(SessionNotFound):  # it was deleted meanwhile
-                snapshot = _copy_session(engine, key, copy)
+                size = copy_session(engine.store, key, copy)
                 result.sessions += 1
-                result.messages += snapshot.head
-                result.archives += snapshot.meta.archives
+                result.messages += size.messages
+                result.archives += size.archives
     return result
-
-
-def _copy_session(engine: Engine, key: SessionKey, destination: Store) -> Snapshot:
-    for _ in range(_TRIES_WITHOUT_WAITING):
-        snapshot = engine.ask(key, TakeSnapshot())
-        with suppress(Stale):
-            destination.load(key, snapshot)
-            return snapshot
-    return engine.ask(key, CopyInto(destination))

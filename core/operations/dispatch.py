@@ -31,7 +31,6 @@ _INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
     ReadUnindexed: unindexed.read_unindexed,
     delete.DeleteIfIdle: delete.delete_if_idle,
     placement.ReadPlacement: placement.read_placement,
-    snapshots.CopyInto: snapshots.copy_into,
     snapshots.TakeSnapshot: snapshots.take_snapshot,
     stored_messages.FindMessage: stored_messages.find_message,
     stored_messages.LocateMessage: stored_messages.locate_message,

@@ -6,7 +6,6 @@ that.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -17,7 +16,7 @@ from turnkeep.core.errors import Stale
 from turnkeep.core.operations.history import message_named
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.rewind import archives_through, live_after
-from turnkeep.core.store.interface import SessionReader, Store
+from turnkeep.core.store.interface import SessionReader, SessionStore
 from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
 from turnkeep.core.sync.branches import named_by
@@ -25,13 +24,6 @@ from turnkeep.core.sync.branches import named_by
 
 class TakeSnapshot(requests.Ask[Snapshot]):
     """Of the whole session, to be loaded once its actor has moved on."""
-
-
-@dataclass(frozen=True)
-class CopyInto(requests.Ask[Snapshot]):
-    """Loads a snapshot into another store while the session waits. It is for one that is rewound too often to copy."""
-
-    destination: Store
 
 
 def fork(session: OpenSession, request: requests.Fork) -> None:
@@ -53,15 +45,20 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
         last_serial=state.meta.last_serial,
         forked_from=(session.key.id, seq),
     )
-    source = _Source(session)
+    source = _Source(store)
     live = live_after(store, kept, seq)
     store.fork(key.id, Snapshot(meta, live, source.archives(kept), source.outputs(seq), hints=(("work", 0),)))
     session.effects.look_at(key)
 
 
 def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:
-    state = session.state
-    session.store.look_at_archives()
+    return snapshot_of(session.store)
+
+
+def snapshot_of(store: SessionStore) -> Snapshot:
+    """Between `begin` and `end`."""
+    state = store.state
+    store.look_at_archives()
     count = state.coverage.count
     gaps = (*state.meta.gaps, *state.unsaved_gaps)[-MAX_GAPS:]
     meta = replace(state.meta, archives=count, archived=state.archived, gaps=gaps)
@@ -70,33 +67,27 @@ def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:
         hints.append(("work", 0))
     if state.commits_when_idle:
         hints.append(("idle", state.last_message_at + state.idle_timeout))
-    source = _Source(session)
-    branches = session.store.branches()
+    source = _Source(store)
+    branches = store.branches()
     return Snapshot(
         meta=meta,
         live=list(state.live.messages),
         archives=source.archives(count),
         outputs=source.outputs(state.head),
-        set_aside=session.store.reader().set_aside(),
+        set_aside=store.reader().set_aside(),
         hints=tuple(hints),
         branches=branches,
-        shelf=session.store.shelved(named_by(branches)),
+        shelf=store.shelved(named_by(branches)),
     )
-
-
-def copy_into(session: OpenSession, request: CopyInto) -> Snapshot:
-    snapshot = take_snapshot(session, TakeSnapshot())
-    request.destination.load(session.key, snapshot)
-    return snapshot
 
 
 class _Source:
     """Reads the parts of a session that stay as they are now, from any thread."""
 
-    def __init__(self, session: OpenSession) -> None:
-        self._reader: SessionReader = session.store.reader()
-        self._incarnation = session.state.meta.incarnation
-        self._unsettled = {archive.number for archive in session.state.coverage.unsettled}
+    def __init__(self, store: SessionStore) -> None:
+        self._reader: SessionReader = store.reader()
+        self._incarnation = store.state.meta.incarnation
+        self._unsettled = {archive.number for archive in store.state.coverage.unsettled}
 
     def archives(self, count: int) -> Iterator[ArchiveCopy]:
         archives = self._reader.archives

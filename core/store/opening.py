@@ -4,6 +4,7 @@ import os
 from contextlib import AbstractContextManager
 
 from turnkeep.core.clock import Clock
+from turnkeep.core.store.files import sources
 from turnkeep.core.store.files.backups import new_backup
 from turnkeep.core.store.files.disk import Machine
 from turnkeep.core.store.files.read_only import ReadOnlyDisk, is_read_only
@@ -22,3 +23,19 @@ def store_at(location: str | os.PathLike[str], clock: Clock | None = None) -> St
 def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractContextManager[Store]:
     """An empty store to load a backup into, which is always a folder. Nothing can open it until the block has ended."""
     return new_backup(source, destination)
+
+
+def source_at(location: str | os.PathLike[str]) -> Store:
+    """A store to copy from, opened. It has to exist, since a mistyped name would seem to be an empty store."""
+    store = store_at(location)
+    if isinstance(store, FileStore):
+        return sources.opened(store)
+    store.open()
+    return store
+
+
+def unnamed_sessions(store: Store) -> list[str]:
+    """Where the sessions lie that `keys` cannot give, since damage has taken their ids."""
+    if isinstance(store, FileStore):
+        return sources.unnamed_sessions(store)
+    return []

@@ -1,0 +1,174 @@
+"""Copying sessions from one store to another.
+
+A session is loaded whole or not at all, and nothing that the destination has is ever changed. So a copy keeps no record
+of its own: after a crash it is run again, and finds out what is done by comparing.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from turnkeep.core.errors import AlreadyExists, Damaged, InvalidArgument, ReadOnly, SessionNotFound, Stale
+from turnkeep.core.keys import SessionKey
+from turnkeep.core.operations.snapshots import snapshot_of
+from turnkeep.core.results import Reply
+from turnkeep.core.store.comparing import Checksums
+from turnkeep.core.store.interface import Store
+from turnkeep.core.store.opening import source_at, store_at, unnamed_sessions
+from turnkeep.core.store.snapshot import Snapshot
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+_TRIES_WITHOUT_WAITING = 3
+
+
+class NotCopied(Reply):
+    """A session that the destination does not hold as its source does. If damage took its names, they are empty."""
+
+    source: str
+    account: str = ""
+    user: str = ""
+    session_id: str = ""
+    reason: str
+
+
+class Copy(Reply):
+    """`sessions` and `messages` count what this run stored, and `already_there` the sessions that it found equal."""
+
+    destination: str
+    sessions: int = 0
+    messages: int = 0
+    already_there: int = 0
+    not_copied: list[NotCopied] = []  # noqa: RUF012
+
+
+class Size(NamedTuple):
+    messages: int
+    archives: int
+
+
+def copy(
+    sources: Location | Sequence[Location], destination: Location, progress: Callable[[int, int], object] | None = None
+) -> Copy:
+    """Adds every session of one store, or of several, to another. Each is a folder or a database's URL.
+
+    What is stored is read back and compared. A session that the destination has in another form stays as it is, and is
+    listed in `not_copied`. `progress` is told how many sessions are done, and of how many.
+    """
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
+    if not sources or not all(map(os.fspath, [*sources, destination])):
+        raise InvalidArgument("name at least one source and a destination, each a folder or a database's URL")
+    origins = [source_at(source) for source in sources]
+    target = _destination_at(destination, origins)
+    report = Copy(destination=target.location)
+    total = sum(1 for _ in _sessions_in(origins))
+    for done, (origin, key) in enumerate(_sessions_in(origins), 1):
+        _copy_and_check(origin, key, target, report)
+        if progress:
+            progress(done, max(done, total))
+    for origin in origins:
+        for place in unnamed_sessions(origin):
+            reason = f"nothing says which session {place} is; see `turnkeep doctor`"
+            report.not_copied.append(NotCopied(source=origin.location, reason=reason))
+    return report
+
+
+def copy_session(source: Store, key: SessionKey, destination: Store) -> Size:
+    """Stores it as it was at one moment. Raises AlreadyExists, or SessionNotFound if it has been deleted."""
+
+    def load(snapshot: Snapshot) -> Size:
+        destination.load(key, snapshot)
+        return Size(snapshot.head, snapshot.meta.archives)
+
+    return _with_snapshot(source, key, load)
+
+
+def _destination_at(location: Location, sources: Sequence[Store]) -> Store:
+    store = store_at(location)
+    for source in sources:
+        if _place_of(store).startswith(_place_of(source)):
+            raise InvalidArgument(f"destination: {store.location} is a source, or is inside one; name another store")
+    store.open()
+    if store.is_read_only:
+        raise ReadOnly(f"destination: {store.location} cannot be written")
+    store.sweep()  # a run that was killed may have left part of a session
+    return store
+
+
+def _place_of(store: Store) -> str:
+    if os.path.isabs(store.location):
+        return os.path.realpath(store.location) + "/"
+    return store.location + "/"
+
+
+def _sessions_in(stores: Sequence[Store]) -> Iterator[tuple[Store, SessionKey]]:
+    for store in stores:
+        for key in store.keys():  # noqa: SIM118
+            yield store, key
+
+
+def _copy_and_check(source: Store, key: SessionKey, destination: Store, report: Copy) -> None:
+    try:
+        reason = _with_snapshot(source, key, partial(_add, key, destination, report))
+    except SessionNotFound:
+        return  # it was deleted meanwhile
+    except (Damaged, InvalidArgument, Stale) as error:  # these concern one session, so the others can go on
+        reason = error.message
+    if reason:
+        missed = NotCopied(source=source.location, account=key.account, user=key.user, session_id=key.id, reason=reason)
+        report.not_copied.append(missed)
+
+
+def _add(key: SessionKey, destination: Store, report: Copy, snapshot: Snapshot) -> str | None:
+    """Returns why the destination does not hold the session, if it does not."""
+    original = Checksums()
+    watched = original.watch(snapshot)
+    is_new = destination.reader(key).meta() is None
+    if is_new:
+        try:
+            destination.load(key, watched)
+        except AlreadyExists:  # it may have read some of the snapshot, so the comparison needs a new one
+            raise Stale("another process made this session in the destination meanwhile; copy again") from None
+    original.finish(watched)
+    try:
+        difference = _with_snapshot(destination, key, Checksums.of).difference_from(original)
+    except SessionNotFound:
+        return "it was deleted from the destination while it was being checked"
+    if difference and is_new:
+        return f"its copy differs in {difference}; unless somebody wrote to it meanwhile, delete it and copy again"
+    if difference:
+        return f"the destination has a session of this id that differs in {difference}"
+    if is_new:
+        report.sessions += 1
+        report.messages += snapshot.head
+    else:
+        report.already_there += 1
+    return None
+
+
+def _with_snapshot(store: Store, key: SessionKey, use: Callable[[Snapshot], T]) -> T:
+    """The session waits only while its live messages are read, unless it is rewound too often to be read that way."""
+    for _ in range(_TRIES_WITHOUT_WAITING):
+        with _holding(store, key) as snapshot:
+            pass
+        with suppress(Stale):
+            return use(snapshot)
+    with _holding(store, key) as snapshot:
+        return use(snapshot)
+
+
+@contextmanager
+def _holding(store: Store, key: SessionKey) -> Iterator[Snapshot]:
+    listed = store.listed(key)
+    with closing(store.session(key)) as session:
+        try:
+            session.begin()
+            yield replace(snapshot_of(session), changed_at=listed.changed_at if listed else None)
+        finally:
+            session.end()
