@@ -39,6 +39,10 @@ class HttpBackend:
             asker = UserKey(DEFAULT, DEFAULT)  # the path names the user, and the one who asks is the key's holder
         return cast(R, self._send(request, _fields_of(request), asker, owner._asdict()))
 
+    def read(self, owner: UserKey, method: str, path: str, fields: Json) -> Any:
+        """The `result` of a route that the table does not have, and that stores nothing."""
+        return self._caller.call(*owner, method, path, fields, repeatable=True)
+
     def close(self) -> None:
         self._caller.close()
 

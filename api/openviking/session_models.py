@@ -1,10 +1,10 @@
 """The requests and replies about sessions that have their shape because OpenViking's clients expect it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
-from turnkeep.core import policies, requests, results
+from turnkeep.core import requests, results
 from turnkeep.core.messages.message import MessageKind
 from turnkeep.core.policies import AutoCommitPolicy, Count, Request, SessionConfig
 from turnkeep.core.results import Reply
@@ -21,7 +21,15 @@ class FromOpenViking(Request):
     extraction_metadata: Unused = None
 
 
-_UNUSED = frozenset(FromOpenViking.model_fields)
+class AppendOptions(FromOpenViking):
+    """What may come with one message, or with a batch."""
+
+    expect_last: str | None = Field(default=None, description=requests.EXPECT_LAST)
+    receipt: str | None = Field(default=None, description="That of the context which the reply answers.")
+    auto_commit_policy: AutoCommitPolicy | None = Field(default=None, description="Merged into the session's.")
+
+
+_OPTIONS = frozenset({*AppendOptions.model_fields, "usage"})
 
 
 class CreateSession(FromOpenViking, SessionConfig):
@@ -30,16 +38,19 @@ class CreateSession(FromOpenViking, SessionConfig):
     session_id: str | None = Field(default=None, description="Default: a new id.")
 
 
-class ChangePolicy(FromOpenViking):
-    auto_commit_policy: AutoCommitPolicy | None = Field(default=None, description="Merged in. null turns it off.")
-    token_budget: policies.Positive | None = None
+class ChangePolicy(FromOpenViking, SessionConfig):
+    @model_validator(mode="after")
+    def _keeps_the_memory_policy(self) -> Self:
+        if "memory_policy" in self.model_fields_set:  # as OpenViking refuses it
+            raise ValueError("memory_policy: this route does not change it; use /open")
+        return self
 
 
 class DescribeSession(Request):
     auto_create: bool = False
 
 
-class NewMessage(FromOpenViking):
+class NewMessage(AppendOptions):
     """A native message, with `content` or `parts`. Other fields are kept as sent."""
 
     # The engine checks a message, in the same way wherever it comes from.
@@ -55,9 +66,10 @@ class NewMessage(FromOpenViking):
     message_kind: SkipValidation[MessageKind | None] = None
     source_message_ids: SkipValidation[list[str] | None] = None
     peer_id: SkipValidation[str | None] = None
+    usage: Json | None = Field(default=None, description="The provider's own, if this is a reply.")
 
     def message(self) -> Json:
-        given, fields = self.model_fields_set - _UNUSED, vars(self) | (self.model_extra or {})
+        given, fields = self.model_fields_set - _OPTIONS, vars(self) | (self.model_extra or {})
         return {name: value for name, value in fields.items() if name in given}
 
 
@@ -83,8 +95,3 @@ class TaskPage(Reply):
 
 class Created(results.SessionInfo):
     ignored_fields: list[str] = Field(description="Fields of the request that turnkeep does not know.")
-
-
-class SystemStatus(Reply):
-    initialized: bool
-    user: str

@@ -1,13 +1,15 @@
 """The routes about sessions and tasks that OpenViking's clients call, where those differ from the table's."""
 
+from dataclasses import replace
+
 from turnkeep.core import requests, results
 from turnkeep.core.errors import PermissionDenied
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.operations.table import API, SESSION
-from turnkeep.core.policies import SessionConfig
+from turnkeep.core.policies import AutoCommitPolicy, SessionConfig
 from turnkeep.openviking import session_models as models
 from turnkeep.server.endpoints import Call, Endpoints
-from turnkeep.session import new_session_id
+from turnkeep.session import conflict_if_missing, new_session_id
 
 routes = Endpoints()
 
@@ -15,7 +17,19 @@ routes = Endpoints()
 @routes.add("POST", SESSION + "/messages", takes=models.NewMessage, gives=results.Appended)
 def append_message(call: Call, request: models.NewMessage) -> results.Appended:
     """Store one message, and create the session if need be."""
-    return call.ask(requests.Append(drafts_of([request.message()], "native"), create=True))
+    drafts = drafts_of([request.message()], "native", usage=request.usage)
+    return append(call, requests.Append(drafts, True, request.expect_last, request.receipt), request.auto_commit_policy)
+
+
+def append(call: Call, request: requests.Append, policy: AutoCommitPolicy | None) -> results.Appended:
+    """A policy that comes with the messages is saved first, so that it applies to them."""
+    if request.expect_last:
+        request = replace(request, create=False)
+    with conflict_if_missing(request.expect_last):
+        if policy is not None:
+            config = SessionConfig(auto_commit_policy=policy)
+            call.ask(requests.Open(config=config, create="may" if request.create else "never"))
+        return call.ask(request)
 
 
 @routes.replace(requests.Commit, takes=models.CommitSession, gives=results.Committed)
@@ -46,7 +60,7 @@ def create_session(call: Call, request: models.CreateSession) -> models.Created:
 
 @routes.add("PATCH", SESSION + "/config", takes=models.ChangePolicy, gives=results.SessionInfo)
 def change_policy(call: Call, request: models.ChangePolicy) -> results.SessionInfo:
-    """Change when a session commits on its own."""
+    """Change any of a session's settings but its memory policy."""
     config = SessionConfig.of(request.model_dump(include=set(SessionConfig.model_fields), exclude_unset=True))
     return call.ask(requests.Open(config=config, create="never"))
 
@@ -68,9 +82,3 @@ def cancel_task(call: Call) -> None:
     """Always refused: an archive is summarised sooner or later."""
     call.ask_user(requests.ReadTask(task_id=call.path["task_id"]))
     raise PermissionDenied("a task cannot be cancelled; to drop its messages, rewind or delete the session")
-
-
-@routes.add("GET", API + "/system/status", gives=models.SystemStatus)
-def system_status(call: Call) -> models.SystemStatus:
-    """Name the caller."""
-    return models.SystemStatus(initialized=True, user=call.caller.user)

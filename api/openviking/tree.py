@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from urllib.parse import unquote
 
 from turnkeep.core import requests
@@ -13,7 +14,7 @@ from turnkeep.core.keys import SessionKey, UserKey, archive_id, archive_number
 from turnkeep.core.messages.message import Message, computed_once, iso_time
 from turnkeep.core.messages.views import native_view
 from turnkeep.core.operations.stored_messages import FindMessage, ReadOutline, ReadStoredArchive
-from turnkeep.core.results import Hit
+from turnkeep.core.results import Archive, Hit
 from turnkeep.core.search import passages, uris
 from turnkeep.core.values import clean
 from turnkeep.engine import Engine
@@ -22,6 +23,9 @@ from turnkeep.openviking.names import LOG, OVERVIEW
 ROOT = "viking://"
 
 _MAX_DEPTH = 32
+_MAX_LISTED = 100  # in the overview of a folder
+_ABSTRACT_CHARS = 256
+_AMPLE_BUDGET = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,30 @@ class Node:
     abstract: str = ""
     children: Callable[[], Iterable["Node"]] = tuple
     find: Callable[[str], "Node"] | None = None
+    overview: Callable[[], str] = str
+    summary: Callable[[], str] = str  # in place of an `abstract` that is too dear for a listing
+
+    def overview_text(self) -> str:
+        """Its own overview, or else what it holds."""
+        overview = self.overview()
+        if overview:
+            return overview
+        if self.text:
+            return self.text()
+        children = list(islice(self.children(), _MAX_LISTED + 1))
+        lines = [" ".join(f"- {child.uri} {child.abstract[:_ABSTRACT_CHARS]}".split()) for child in children]
+        if len(lines) > _MAX_LISTED:
+            lines[-1] = "- and more, which ls gives"
+        return "\n".join(lines)
+
+    def abstract_text(self) -> str:
+        abstract = self.abstract or self.summary()
+        if abstract:
+            return abstract
+        if self.text:
+            return self.text()[:_ABSTRACT_CHARS]
+        names = [child.uri.rpartition("/")[2] for child in islice(self.children(), _MAX_LISTED)]
+        return f"Holds {', '.join(names) or 'nothing'}"[:_ABSTRACT_CHARS]
 
     def walk(self, depth: int = _MAX_DEPTH) -> Iterator["Node"]:
         """What lies below it, but for what is deleted meanwhile."""
@@ -45,10 +73,10 @@ class Node:
 
 
 class Tree:
-    def __init__(self, engine: Engine, account: str, user: str) -> None:
+    def __init__(self, engine: Engine, owner: UserKey) -> None:
         self._engine = engine
-        self._owner = UserKey(account, user)
-        self.home = f"{ROOT}user/{user}"
+        self.owner = owner
+        self.home = f"{ROOT}user/{owner.user}"
 
     def spelled_out(self, uri: str) -> str:
         if within(uri, f"{ROOT}~"):
@@ -78,7 +106,7 @@ class Tree:
         names = path.split("/")[:_MAX_DEPTH]
         for count in range(len(names), 0, -1):
             with suppress(NotFound, InvalidArgument):
-                key = self._owner.session("/".join(names[:count])).checked()
+                key = self.owner.session("/".join(names[:count])).checked()
                 self._engine.ask(key, requests.Describe())
                 return key
         raise NotFound("there is no such session")
@@ -103,17 +131,24 @@ class Tree:
 
     def _recall(self, session_id: str | None) -> list[Hit]:
         if session_id is not None:
-            self._owner.session(session_id).checked()
-        return self._engine.searcher.memories(self._owner, session_id)
+            self.owner.session(session_id).checked()
+        return self._engine.searcher.memories(self.owner, session_id)
 
     def _sessions(self) -> Node:
         def children() -> Iterator[Node]:
-            for entry in self._engine.ask_user(self._owner, requests.ListSessions()):
-                yield self._session(self._owner.session(entry.session_id), entry.mod_time)
+            for entry in self._engine.ask_user(self.owner, requests.ListSessions()):
+                yield self._session(self.owner.session(entry.session_id), entry.mod_time, entry.title or "")
 
         return Node(f"{self.home}/sessions", children=children, find=lambda path: self._session(self.session_in(path)))
 
-    def _session(self, key: SessionKey, changed_at: str = "") -> Node:
+    def _session(self, key: SessionKey, changed_at: str = "", title: str = "") -> Node:
+        def overview() -> str:
+            return self._engine.ask(key, requests.ReadContext(token_budget=_AMPLE_BUDGET)).latest_archive_overview
+
+        def summary() -> str:
+            info = self._engine.ask(key, requests.Describe())
+            return info.title or f"A session. Messages: {info.total_message_count}. Last changed: {info.updated_at}."
+
         def live() -> str:
             return _lines(key, self._engine.ask(key, ReadOutline()).live)
 
@@ -146,11 +181,16 @@ class Tree:
                 return message(path.removeprefix("messages/"))
             return next(node for node in listed if within(f"{key.uri}/{path}", node.uri))
 
-        return Node(key.uri, changed_at, children=lambda: listed, find=find)
+        return Node(
+            key.uri, changed_at, abstract=title, children=lambda: listed, find=find, overview=overview, summary=summary
+        )
 
     def _archive(self, key: SessionKey, number: int) -> Node:
         def messages() -> str:
             return _lines(key, self._engine.ask(key, ReadStoredArchive(number, with_messages=True)).messages)
+
+        def summarised() -> Archive:
+            return self._engine.ask(key, requests.ReadArchive(archive_id=archive_id(number)))
 
         archive = self._engine.ask(key, ReadStoredArchive(number))
         uri = f"{key.uri}/history/{archive_id(number)}"
@@ -158,7 +198,13 @@ class Tree:
         children = [Node(f"{uri}/{LOG}", sealed_at, messages)]
         if archive.overview:
             children.insert(0, Node(f"{uri}/{OVERVIEW}", sealed_at, partial(str, archive.overview)))
-        return Node(uri, sealed_at, children=lambda: children)
+        return Node(
+            uri,
+            sealed_at,
+            children=lambda: children,
+            overview=lambda: summarised().overview,
+            summary=lambda: summarised().abstract,
+        )
 
 
 def within(uri: str, folder: str) -> bool:

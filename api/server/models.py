@@ -9,13 +9,13 @@ from turnkeep.core.formats import FormatName
 from turnkeep.core.policies import Count, ModelName, Request
 from turnkeep.core.results import Reply
 from turnkeep.core.values import Json
-from turnkeep.openviking.session_models import FromOpenViking
+from turnkeep.openviking.session_models import AppendOptions
 from turnkeep.server.identity import AuthMode, Role
 
 MAX_BATCH_MESSAGES = 10_000
 
 
-class NewMessages(FromOpenViking):
+class NewMessages(AppendOptions):
     messages: list[SkipValidation[Json]] = Field(json_schema_extra={"maxItems": MAX_BATCH_MESSAGES})
     format: FormatName = "native"
     ids: list[SkipValidation[str | None]] | None = Field(default=None, description="Make the append safe to repeat.")
@@ -24,9 +24,7 @@ class NewMessages(FromOpenViking):
     usage: Json | list[Json | None] | None = Field(
         default=None, description="The provider's own, for the last reply. Or a list, with one for each message."
     )
-    receipt: str | None = Field(default=None, description="That of the context which the reply answers.")
     create: bool = Field(default=True, description="False makes a missing session a 404.")
-    expect_last: str | None = Field(default=None, description=requests.EXPECT_LAST)
 
 
 class SyncMessages(requests.Sync):
@@ -48,6 +46,25 @@ class SearchSession(Request):
 class ForkSession(Request):
     session_id: str | None = Field(default=None, description="The copy's. Default: a new id.")
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
+
+
+class ListTools(Request):
+    format: FormatName = "native"
+
+
+class RunTool(Request):
+    call: Json = Field(
+        description="One of `tool_calls`, a content block, an output item or a part, as the format has it."
+    )
+    format: FormatName = "native"
+
+
+class Tools(Reply):
+    tools: list[Json]
+
+
+class ToolAnswer(Reply):
+    message: Json | None = Field(description="To append. null if the call is to some other tool.")
 
 
 class Hits(Reply):

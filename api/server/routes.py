@@ -1,16 +1,16 @@
 """The daemon's JSON routes. Most are derived from the table of operations; these are the ones written by hand."""
 
+from turnkeep import recall_tools
 from turnkeep.core import requests, results
 from turnkeep.core.errors import PermissionDenied, TooLarge
 from turnkeep.core.keys import UserKey
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.operations.table import OPERATIONS, SESSION
 from turnkeep.core.policies import SessionConfig
-from turnkeep.openviking import routes as recall_routes
-from turnkeep.openviking import session_routes
+from turnkeep.openviking import search_routes, session_routes, system_routes, tree_routes
 from turnkeep.server import models
 from turnkeep.server.endpoints import Call, Endpoint, Endpoints, derived
-from turnkeep.session import Session, conflict_if_missing, new_session_id
+from turnkeep.session import Session, new_session_id
 
 routes = Endpoints()
 
@@ -28,10 +28,8 @@ def append_messages(call: Call, request: models.NewMessages) -> results.Appended
         usage=request.usage,
         whole_replies=True,
     )
-    if not request.expect_last:
-        return call.ask(requests.Append(drafts, request.create, request.expect_last, request.receipt))
-    with conflict_if_missing(request.expect_last):
-        return call.ask(requests.Append(drafts, False, request.expect_last, request.receipt))
+    append = requests.Append(drafts, request.create, request.expect_last, request.receipt)
+    return session_routes.append(call, append, request.auto_commit_policy)
 
 
 @routes.replace(requests.Sync, takes=models.SyncMessages, gives=results.Synced)
@@ -58,6 +56,19 @@ def search_session(call: Call, request: models.SearchSession) -> models.Hits:
     return models.Hits(hits=session.search(request.q, request.limit))
 
 
+@routes.add("GET", SESSION + "/tools", takes=models.ListTools, gives=models.Tools)
+def tools(call: Call, request: models.ListTools) -> models.Tools:
+    """Read the schemas of the tools with which an agent gets back what its context has left out."""
+    return models.Tools(tools=recall_tools.schemas(request.format))
+
+
+@routes.add("POST", SESSION + "/tools/run", takes=models.RunTool, gives=models.ToolAnswer)
+def run_tool(call: Call, request: models.RunTool) -> models.ToolAnswer:
+    """Answer a model's call to one of those tools. Nothing is stored."""
+    session = Session(call.engine, call.key, request.format, SessionConfig(), create=False)
+    return models.ToolAnswer(message=session.run_tool(request.call))
+
+
 @routes.replace(requests.Fork, takes=models.ForkSession, gives=results.SessionInfo)
 def fork(call: Call, request: models.ForkSession) -> results.SessionInfo:
     copy = call.caller.key(new_session_id() if request.session_id is None else request.session_id)
@@ -79,4 +90,4 @@ def api_endpoints() -> list[Endpoint]:
     for operation in OPERATIONS:
         if operation.name not in by_name:
             by_name[operation.name] = derived(operation)
-    return [*by_name.values(), *recall_routes.routes]
+    return [*by_name.values(), *search_routes.routes, *tree_routes.routes, *system_routes.routes]

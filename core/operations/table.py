@@ -218,6 +218,7 @@ OPERATIONS: tuple[Operation, ...] = (
         method="GET",
         path=SESSION,
         repeatable=True,
+        tool=Tool(name="info", description="Read a session's title, metadata, settings, counts and usage."),
     ),
     Operation(
         name="list_archives",
@@ -321,6 +322,7 @@ OPERATIONS: tuple[Operation, ...] = (
         method="GET",
         path=SESSION + "/branches",
         repeatable=True,
+        tool=Tool(name="branches", description="List what edits have set aside from a session, oldest first."),
     ),
     Operation(
         name="switch",

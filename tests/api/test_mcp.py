@@ -96,6 +96,7 @@ def test_commit_takes_every_parameter_and_no_tool_takes_a_user(peer):
         "append",
         "commit",
         "unpin",
+        "remember",
     }
     assert not any({"user", "account"} & tool.input_schema["properties"].keys() for tool in tools.values())
 

@@ -186,7 +186,7 @@ def test_no_pattern_hangs_grep(sdk, monkeypatch):
         ("grep", {"uri": "viking://~", "pattern": r"\pL{100}"}),
         ("find", {"query": ""}),
         ("find", {"query": "tea", "limit": 0}),
-        ("find", {"query": "tea", "since": "2h"}),
+        ("find", {"query": "tea", "since": "lately"}),
         ("search", {"query": "tea", "mode": "other"}),
     ],
 )
