@@ -95,7 +95,8 @@ def advance(cut: Cut, timeline: Timeline, last: int, budget: int, words_tokens: 
     free = budget - standing
     words_tokens += _queries_tokens(timeline, last, int(budget * WORDS_SHARE))
     records = min(records_room(words_tokens, budget), int(free * RECORDS_SHARE))
-    tail_tokens = (free - records) // 2
+    # However large the records, a quarter is left to grow into, or the cut would soon have to jump again.
+    tail_tokens = free - records - max((free - records) // 2, free // 4)
 
     def cut_at(start: int, earlier_anchor: int | None) -> Cut:
         wanted = {anchor, newest(timeline.steps, last), earlier_anchor}

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from turnkeep.core.archive.coverage import Unsettled, Visible
 from turnkeep.core.context.fit import Fit
 from turnkeep.core.context.pinned import PinnedView
-from turnkeep.core.context.recall import Recalls, waiting_query
+from turnkeep.core.context.recall import Recalls, Room, waiting_query
 from turnkeep.core.context.served import Served
 from turnkeep.core.context.window import Shown, Window
 from turnkeep.core.counting.budget import Budget, budget_for
@@ -116,8 +116,8 @@ class ContextReader:
         query = waiting_query(self._view)
         return None if query is None or self._recalls.is_decided(query.seq) else query
 
-    def room_for_recall(self, request: ReadContext) -> tuple[int, int, bool]:
-        """See `Window.room_for_recall`. Call `recalls` first."""
+    def room_for_recall(self, request: ReadContext) -> Room:
+        """For the newest query. Call `recalls` first."""
         tools = schemas_of(request.tools, self._timeline.messages) if request.tools else b""
         budget = self.budget(request)
         return self._window(format_named(request.format), budget.given, tools, budget.limit).room_for_recall()

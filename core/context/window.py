@@ -49,7 +49,7 @@ from turnkeep.core.archive.coverage import Base, Visible
 from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
 from turnkeep.core.context.media_cap import MediaCap
-from turnkeep.core.context.recall import Block, Blocks, Placed, Recalls, block_tokens
+from turnkeep.core.context.recall import Block, Blocks, Placed, Recalls, Room
 from turnkeep.core.context.records import Record
 from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
@@ -201,8 +201,7 @@ class Window:
         self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.room(self._budget))
         self._folded = 0  # how many closed units `_cut` has taken in
-        room = block_tokens(budget - self._reserved)
-        self.blocks = Blocks(timeline, recalls, self._budget, room, self._records.words_tokens)
+        self.blocks = Blocks(timeline, recalls, self._budget, budget - self._reserved, self._records.words_tokens)
         self._placed = Placed(self._cut)  # the same fold, with recall
         self._shown_blocks: tuple[Block, ...] = ()
         self._recalled: tuple[Recalled, ...] = ()
@@ -265,12 +264,11 @@ class Window:
             self._media_size = len(self._timeline.messages)
         return self._media.given_way != before
 
-    def room_for_recall(self) -> tuple[int, int, bool]:
-        """The seq before which messages are worth recalling, the tokens for them, and whether any is left out now."""
+    def room_for_recall(self) -> Room:
         cut = self._cut
         for index in range(self._folded, len(self._timeline.units)):
             cut = advance(cut, self._timeline, index, self._budget, self._records.words_tokens)
-        return self.blocks.left_out_before(cut), self.blocks.room, self._base is not None or cut.start > 0
+        return self.blocks.room_for_newest(cut, has_overview=self._base is not None)
 
     def _current_placing(self, last: int) -> Placed:
         """Folds in the units that have closed, and gives the cut once the last unit is in too."""

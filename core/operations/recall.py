@@ -11,6 +11,7 @@ from turnkeep.core.requests import ReadContext
 from turnkeep.core.results import Context
 from turnkeep.core.search import query as queries
 from turnkeep.core.search.recaller import Needs, Question, ReadWithRecall, Supplied
+from turnkeep.core.store.records import Recall
 
 
 def read_with_recall(session: OpenSession, request: ReadWithRecall) -> Context | Needs:
@@ -26,7 +27,7 @@ def read_with_recall(session: OpenSession, request: ReadWithRecall) -> Context |
     lines = dict(supplied.lines) if supplied else {}
     if supplied:
         if query and supplied.is_for(query.seq, state.meta.incarnation, recalls.scope):
-            _save(session, query, recalls.scope, supplied)
+            _save(session, supplied)
             lines[state.meta.recalls[-1]] = supplied.chosen_lines
             query = None
         contexts.recalls().take(lines)
@@ -40,16 +41,19 @@ def read_with_recall(session: OpenSession, request: ReadWithRecall) -> Context |
 
 def _question(session: OpenSession, read: ReadContext, query: Message, scope: Scope) -> Question | None:
     """None if there is nothing to decide, which every process sees alike, so that nothing has to be saved."""
-    before, room, leaves_out = session.contexts.room_for_recall(read)
-    if scope == "session" and not leaves_out:
+    room = session.contexts.room_for_recall(read)
+    if scope == "session" and not room.leaves_out:
         return None
-    if queries.parse(query.text).is_vague:
+    if queries.needs_nothing(query.text):
         return None
-    return Question(query.seq, query.text, scope, before, room)
+    return Question(query.seq, query.text, scope, room)
 
 
-def _save(session: OpenSession, query: Message, scope: Scope, supplied: Supplied) -> None:
+def _save(session: OpenSession, supplied: Supplied) -> None:
+    question = supplied.needs.question
+    assert question is not None
     store, state = session.store, session.state
     store.repair()
-    recalls = session.contexts.recalls().with_new(query.seq, state.meta.incarnation, scope, supplied.chosen)
+    new = Recall(question.seq, state.meta.incarnation, question.scope, supplied.chosen, owed=question.room.owed)
+    recalls = session.contexts.recalls().with_new(new, supplied.chosen_lines)
     store.save_meta(state.version, replace(state.meta, recalls=recalls))

@@ -6,13 +6,14 @@ that may bear on it, and any other message only the few passages that match it w
 
 from collections.abc import Sequence
 
-from turnkeep.core.context.recall import Line, Lines, Scope
+from turnkeep.core.context.recall import Line, Lines, Room, Scope
 from turnkeep.core.messages import tokens
 from turnkeep.core.search import finding, ranking
 from turnkeep.core.search.finding import Found, Sought
 from turnkeep.core.search.hidden import hidden_spans
 from turnkeep.core.search.index import Cursor, Index, Source, Span, passage_id, unpack
 from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
+from turnkeep.core.search.vocabulary import ASKING
 from turnkeep.core.store.records import Excerpt
 
 _MOST = 48  # excerpts, for a question
@@ -24,7 +25,7 @@ _QUESTION_TERMS = 14  # a longer message does more than ask
 _WHOLE_CHARS = 3 * SNIPPET_CHARS // 2  # a longer passage is cut to the part that matches,
 _BEST_WHOLE = 2  # but for so many of the best, where there is room
 _LONG_EXCERPTS = 4
-_QUESTION_MARKS = ("?", "？", "؟")
+_LEAST_RARITY = 0.3  # of the rarest word of a query, as `ranking` measures it
 
 
 def choose(
@@ -33,24 +34,24 @@ def choose(
     cursors: dict[str, Cursor],
     sought: Sought,
     query: str,
-    before: int,
-    room: int,
+    room: Room,
     scope: Scope,
 ) -> dict[Excerpt, Line]:
-    """The best first, until `room` tokens are taken. Of the session's own messages, only those `before` that seq."""
+    """The best first, until the room is taken."""
     is_question = _is_question(query, sought)
     most = _MOST if is_question else _FEW
-    found = finding.find(index, sought, _scopes(own_id, cursors, before, scope), most + _FEW)
+    found = finding.find(index, sought, _scopes(own_id, cursors, room.before, scope), most + _FEW)
     found = [one for one in found if not one.source.pinned and not finding.repeats(one.text, query)]
     least = _LEAST if is_question else _GOOD
-    if not found or found[0].score < _LEAST_BEST:
+    if not found or found[0].score < _LEAST_BEST or not _is_telling(found[0].weights, sought):
         return {}
+    left = room.tokens
     by_number = {cursor.number: cursor for cursor in cursors.values()}
     chosen: dict[Excerpt, Line] = {}
     said = set()
     long_ones = 0
     for one in found:
-        if one.score < least or room <= 0 or len(chosen) == most:
+        if one.score < least or left <= 0 or len(chosen) == most:
             break
         if len(one.text) > _WHOLE_CHARS:
             long_ones += 1
@@ -58,7 +59,7 @@ def choose(
                 continue
         is_memory, number, place, piece = unpack(one.id)
         cursor = by_number[number]
-        start, end = _span(one, may_be_long=len(chosen) < _BEST_WHOLE and len(one.text) <= room)
+        start, end = _span(one, may_be_long=len(chosen) < _BEST_WHOLE and len(one.text) <= left)
         if cursor.session_id == own_id:
             excerpt = Excerpt(place, piece, start, end, is_memory)
         else:
@@ -67,7 +68,7 @@ def choose(
         if (line.day, line.text) not in said:
             said.add((line.day, line.text))
             chosen[excerpt] = line
-            room -= line.tokens
+            left -= line.tokens
     return chosen
 
 
@@ -84,7 +85,19 @@ def read(index: Index, own_id: str, cursors: dict[str, Cursor], excerpts: Sequen
 
 
 def _is_question(query: str, sought: Sought) -> bool:
-    return query.rstrip().endswith(_QUESTION_MARKS) and sum(t.missed for t in sought.words.terms) <= _QUESTION_TERMS
+    """Whether asking is all that it does."""
+    if sum(term.missed for term in sought.words.terms) > _QUESTION_TERMS:
+        return False
+    return ASKING.search(query.strip().lower()) is not None
+
+
+def _is_telling(weights: dict[str, float], sought: Sought) -> bool:
+    """A query that has only what this conversation says all the time matches any message as well as another."""
+    own = {term.text: term.weight for term in sought.words.terms}
+    has_new_words = any(term.missed and term.text not in weights for term in sought.words.terms)
+    if sought.meaning and has_new_words:
+        return True
+    return any(weight >= _LEAST_RARITY * own.get(term, 1) for term, weight in weights.items())
 
 
 def _scopes(own_id: str, cursors: dict[str, Cursor], before: int, scope: Scope) -> list[ranking.Scope]:

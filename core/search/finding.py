@@ -10,6 +10,7 @@ from typing import NamedTuple
 from turnkeep.core.search import query, ranking
 from turnkeep.core.search.embeddings import Embedder, Meaning
 from turnkeep.core.search.index import MAX_PIECES, Index, Source, unpack
+from turnkeep.core.search.passages import ASKS, REPLY
 from turnkeep.core.search.ranking import Ranked, Scope
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.values import clean
@@ -18,6 +19,9 @@ _RESERVED = 0.9  # of the places, but never those of the sure matches by words
 _SURE = 0.55
 _MOST_SURE = 0.7  # of the places
 _LEAST_COSINE = 0.15
+_RERANKED = 30  # beyond twice the hits asked for
+_QUESTION = 0.6  # what its cosine counts for
+_REPLY = 0.8
 _FOLLOWED_MEMORIES = 3
 _SAME_SUBJECT = 0.3  # the score of one memory, with another as the query
 _RIVAL = 0.5  # of an older memory's score: a newer one that has this much answers the same question
@@ -50,8 +54,8 @@ def find(index: Index, sought: Sought, scopes: Sequence[Scope], limit: int) -> l
     """Best first, and one passage for each message."""
     ranked = _best([one for scope in scopes for one in ranking.rank(index, sought.words, scope, limit)])[:limit]
     if sought.meaning:
-        similar = [one for scope in scopes for one in sought.meaning.similar(index, scope, 2 * limit)]
-        ranked = _with_similar(ranked, similar, limit)
+        similar = [one for scope in scopes for one in sought.meaning.similar(index, scope, 2 * limit + _RERANKED)]
+        ranked = _with_similar(ranked, _as_answers(index, similar), limit)
     found = _read(index, ranked)
     for scope in scopes:
         if unpack(scope.span.first)[0]:
@@ -71,6 +75,21 @@ def _best(ranked: list[Ranked]) -> list[Ranked]:
 def _read(index: Index, ranked: list[Ranked]) -> list[Found]:
     texts = index.texts(one.id for one in ranked)
     return [Found(*one, *texts[one.id]) for one in ranked if one.id in texts]
+
+
+def _as_answers(index: Index, similar: list[tuple[float, int]]) -> list[tuple[float, int]]:
+    """To a model, a question is most like another question, or like a reply that goes over the whole subject."""
+    terms = index.terms(id for _, id in similar)
+    answers = []
+    for cosine, id in similar:
+        marks = terms.get(id, "").split()
+        share = 1.0
+        if ASKS in marks:
+            share *= _QUESTION
+        if REPLY in marks:
+            share *= _REPLY
+        answers.append((share * cosine, id))
+    return answers
 
 
 def _with_similar(by_words: list[Ranked], similar: list[tuple[float, int]], limit: int) -> list[Ranked]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from turnkeep.core.search import dates
 from turnkeep.core.search.terms import pairs, split, stem, words_in
-from turnkeep.core.search.vocabulary import EVERYDAY, FILLER_CHARACTERS, FILLERS
+from turnkeep.core.search.vocabulary import COURTESIES, EVERYDAY, FILLER_CHARACTERS, FILLERS
 from turnkeep.core.summary.masking import MASK, mask
 from turnkeep.core.values import clean
 
@@ -35,6 +35,12 @@ def parse(text: str) -> Query:
         del found[_MAX_TERMS // 2 : -_MAX_TERMS // 2]
     days = [Term(term, weight, 0) for term, weight in dict(dates.asked(text)).items()]
     return Query(found + days, is_vague=not (telling or days))
+
+
+def needs_nothing(text: str) -> bool:
+    """Whether it only assents, thanks, greets or says to go on."""
+    words = (word.lower() for word, _ in words_in(text))
+    return all(word in COURTESIES or word in FILLERS for word in words) or parse(text).is_vague
 
 
 def _terms(words: list[tuple[str, bool]], fillers: frozenset[str], characters: frozenset[str]) -> list[Term]:

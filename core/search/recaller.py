@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from turnkeep.core.context.recall import Lines, Scope
+from turnkeep.core.context.recall import Lines, Room, Scope
 from turnkeep.core.errors import Damaged, InvalidArgument, Overloaded, StorageError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.policies import SessionConfig
@@ -48,8 +48,7 @@ class Question(Struct, frozen=True):
     seq: int
     text: str
     scope: Scope
-    before: int  # the session's own messages from this seq on are in the context anyway
-    room: int  # in tokens
+    room: Room
 
 
 class Needs(Struct, frozen=True):
@@ -151,9 +150,7 @@ class Recaller:
             archives = self._store.reader(key).archives
             hidden = hidden_archives(archives, own, own.incarnation, max(needs.archives, own.archives), own.seq)
             cursors = cursors | {key.id: replace(own, hidden=hidden)}
-            chosen = excerpts.choose(
-                index, key.id, cursors, sought, question.text, question.before, question.room, question.scope
-            )
+            chosen = excerpts.choose(index, key.id, cursors, sought, question.text, question.room, question.scope)
             return Supplied(needs, lines, tuple(chosen), tuple(chosen.values()))
 
         if question and question.scope == "user":
@@ -178,7 +175,7 @@ class Recaller:
 def _has_enough(own_id: str, cursors: dict[str, Cursor], standing: dict[str, str], needs: Needs) -> bool:
     if {id: cursor.incarnation for id, cursor in cursors.items()} != standing:
         return False
-    if needs.question and cursors[own_id].seq < needs.question.before - 1:
+    if needs.question and cursors[own_id].seq < needs.question.room.before - 1:
         return False
     for recall in needs.unread:
         for excerpt in recall.excerpts:

@@ -60,6 +60,7 @@ class Recall(Persistent, frozen=True):
     scope: str
     excerpts: tuple[Excerpt, ...] = ()
     run: int = 0  # rises whenever recalls that may still be shown are dropped
+    owed: int = 0  # tokens that it and earlier ones have taken beyond their ration
 
     def __hash__(self) -> int:
         return hash((self.query, self.incarnation))

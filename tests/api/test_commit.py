@@ -6,6 +6,7 @@ from support.chat import apart, call, reply, result, states, steps, system, text
 from support.daemon import eventually
 from support.provider_rules import check, count_tokens
 from turnkeep import BudgetTooSmall, InvalidArgument, Runtime
+from turnkeep.core.summary.overview import LEAST_WORDS_TOKENS, LEDGER_TOKENS, NOTES_TOKENS
 
 BY_TURNS = {"retention_mode": "turn_budget", "retained_message_token_budget": 300}
 
@@ -163,14 +164,14 @@ def test_a_reset_with_nothing_live_still_drops_the_overview(runtime):
 
 
 def test_the_overview_is_still_under_its_cap_after_200_commits(runtime):
-    session, sizes = runtime.session("s"), []
+    session, sizes = runtime.session("s", token_budget=48_000), []
     for n in range(200):
         session.append([user(f"Request {n}: open /srv/app/module_{n}/main.py. {words(40, f'topic{n}')}"), reply()])
         session.commit()
         if n in (149, 199):
             session.wait()
             sizes.append(session.context().stats.archive_tokens)
-    assert sizes[1] < 6000 and sizes[1] < sizes[0] * 1.1
+    assert sizes[1] < LEAST_WORDS_TOKENS + LEDGER_TOKENS + NOTES_TOKENS and sizes[1] < sizes[0] * 1.1
 
 
 def test_pending_tokens_count_only_what_the_last_retention_would_archive(runtime):

@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import closing
 from datetime import datetime, timedelta
 from functools import partial
+from itertools import islice
 
 from support import corpus
 from turnkeep import Runtime
@@ -20,6 +21,7 @@ from turnkeep.core.search.index import Embedded
 TOP = 10
 TUNED_ON = 3  # the ranking's constants were chosen on the first three dialogues alone
 PREFERENCE_GROUPS = 2
+SCATTERINGS = 15
 MESSAGES = 100_000
 QUERIES = 200
 
@@ -71,6 +73,20 @@ def stated_preferences():
         yield is_tuned_on, lines, [(record["question"], {f"p{n}"}) for n, record in enumerate(group)]
 
 
+def scattered_preferences():
+    """One preference of each topic, scattered through a long dialogue on other things."""
+    talks = {is_tuned_on: lines for is_tuned_on, lines, _ in locomo()}
+    for is_tuned_on, group in _preference_groups():
+        topics = defaultdict(list)
+        for record in group:
+            topics[record["topic"]].append(record)
+        for records in islice(zip(*topics.values(), strict=False), SCATTERINGS):
+            lines = [(id, role, text, None) for id, role, text, _ in talks[is_tuned_on]]
+            for n, record in enumerate(records):
+                lines.insert(n * len(lines) // len(records), (f"p{n}", "user", record["preference"], None))
+            yield is_tuned_on, lines, [(record["question"], {f"p{n}"}) for n, record in enumerate(records)]
+
+
 def _assistant_chat(group):
     """For each record, a request, a long reply that lists options, the user's choice, and an acknowledgement."""
     parts = {"query": "user", "assistant_options": "assistant", "user_selection": "user"}
@@ -108,8 +124,9 @@ def replies():
 
 KINDS = {
     "Questions on a long dialogue": locomo,
-    "A preference that the question does not repeat": stated_preferences,
-    "The same, among long replies": preferences_among_replies,
+    "A preference that the question does not repeat, in a long dialogue": scattered_preferences,
+    "The same, among some 25 others on its topic": stated_preferences,
+    "The same, among those and long replies on its topic": preferences_among_replies,
     "A choice that showed a preference": choices,
     "The long reply that offered a choice": replies,
 }

@@ -14,6 +14,7 @@ they are a fifth of it, and whenever a whole session is dropped.
 """
 
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from zlib import crc32
@@ -179,6 +180,14 @@ class SqliteIndex:
                 self._db.execute(f"DELETE FROM {table} WHERE row IN (SELECT row FROM zeroed)")
             self._db.execute("INSERT INTO words (words) VALUES ('optimize')")
         self._db.execute("COMMIT")
+
+    def agrees_with_itself(self) -> bool:
+        """Whether `words` has just the terms of the passages. FTS5 cannot tell, since it keeps no copy of them."""
+        self._db.execute("CREATE VIRTUAL TABLE temp.indexed USING fts5vocab(main, words, row)")
+        stored: Counter[str] = Counter()
+        for (terms,) in self._db.execute("SELECT terms FROM passages JOIN texts USING (row)"):
+            stored.update(_checksums(terms).split())
+        return stored == Counter(dict(self._db.execute("SELECT term, cnt FROM temp.indexed")))
 
     def copy_to(self, path: str) -> None:
         self._db.execute("VACUUM INTO ?", (path,))

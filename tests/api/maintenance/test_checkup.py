@@ -76,7 +76,7 @@ def garble(word):
 
 def unindex(data):
     with closing(sqlite3.connect(data / INDEX)) as db, db:
-        db.execute("UPDATE passages SET terms = 'other'")
+        db.execute("UPDATE texts SET terms = 'other'")
 
 
 def untrim(data):

@@ -13,6 +13,7 @@ from turnkeep.core.store.files import erasures, locks
 from turnkeep.core.store.files.disk import names_in
 from turnkeep.core.store.files.errors import reports_disk_errors
 from turnkeep.core.store.files.index import IndexFile
+from turnkeep.core.store.files.index_tables import VERSION, SqliteIndex
 from turnkeep.core.store.files.layout import FORMAT, HINTS, TRASH, USERS
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.troubles import Trouble
@@ -120,17 +121,20 @@ def index(root: Root, user_folder: str) -> Iterator[Trouble]:
         return
     file = IndexFile(root.machine, user_folder)
     with suppress(FileNotFoundError), locks.hold_folder(root.machine, file.sessions_folder, wait=True):
-        if not file.exists() or root.disk.stamp(f"{file.path}-journal") or _is_sound(file.path):
+        if not file.exists() or root.disk.stamp(f"{file.path}-journal") or _is_sound(root, file.path):
             return  # a journal is the next search's to roll back
     if file.exists():
         yield Trouble(file.path, "The search index is damaged.", "Remove it. The next search makes it.", file.remove)
 
 
-def _is_sound(path: str) -> bool:
+def _is_sound(root: Root, path: str) -> bool:
     try:
         with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=rw", uri=True)) as db:
-            if db.execute("PRAGMA user_version").fetchone()[0]:  # the check is spelled as a write, and never committed
+            if db.execute("PRAGMA user_version").fetchone()[0] == VERSION:  # any other is replaced at the next search
+                # The check is spelled as a write, and never committed.
                 db.execute("INSERT INTO words (words, rank) VALUES ('integrity-check', 1)")
+                if not SqliteIndex(db, root.clock).agrees_with_itself():
+                    return False
             return bool(db.execute("PRAGMA quick_check").fetchone()[0] == "ok")
     except (sqlite3.DatabaseError, UnicodeDecodeError):
         return False
