@@ -82,10 +82,10 @@ def _covering(store: SessionStore, number: int) -> tuple[int, Done | None]:
 
 
 def _first_item(overview: str) -> str:
-    for line in overview.splitlines():
-        if line.strip() and not line.startswith("#"):
-            return line.lstrip("-* ")
-    return ""
+    """An overview may open with a note on who wrote it, so its first line serves only if it lists nothing."""
+    lines = [line for line in overview.splitlines() if line.strip() and not line.startswith("#")]
+    items = [line for line in lines if line.startswith(("- ", "* "))]
+    return next(iter(items or lines), "").lstrip("-* ")
 
 
 def _archive_info(store: SessionStore, number: int, unsettled: Unsettled | None, done: Done | None) -> ArchiveInfo:
