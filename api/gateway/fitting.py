@@ -1,0 +1,315 @@
+"""One call to a model, as the store sees it: sync the request, decide what to send, and store the reply.
+
+All of it blocks, and none of it is remembered between calls but in the session.
+
+Unchanged, or fitted
+--------------------
+A request is sent as it came while its size is within the limit that the session has learned for the model. The session
+may have committed long before, so that its overview is ready. A model with no known window has no limit until its
+provider refuses a request.
+
+A client that rewrites its history
+----------------------------------
+Each rewrite undoes the summaries after it, and the session would make them again at once. So a label counts *churn*,
+and automatic commits wait while that is high. Contexts are then cut with no summary.
+"""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnkeep.core import requests
+from turnkeep.core.commit.auto_commit import trigger_of
+from turnkeep.core.counting.budget import Budget, budget_for
+from turnkeep.core.counting.models import input_room
+from turnkeep.core.counting.receipt import Receipt
+from turnkeep.core.counting.scale import Scale
+from turnkeep.core.counting.usage import is_usage
+from turnkeep.core.errors import BudgetTooSmall, Conflict, InvalidArgument, Overloaded, TooLarge, TurnkeepError
+from turnkeep.core.formats.earlier import ELSEWHERE
+from turnkeep.core.keys import UserKey
+from turnkeep.core.policies import SessionConfig
+from turnkeep.core.results import Synced
+from turnkeep.core.values import Json
+from turnkeep.engine import Engine
+from turnkeep.gateway import matching
+from turnkeep.gateway.label import UNANSWERED, Label
+from turnkeep.gateway.matching import Match, Matcher, Name
+from turnkeep.gateway.prompt import Prompt, is_reply, words_of
+from turnkeep.gateway.replies import Reply
+from turnkeep.gateway.sizes import Sizes, tokens_of
+from turnkeep.server.logs import log
+
+UNLIMITED = 2**30  # stands for the budget where none is known
+
+_TRIES = 5  # to read a context before another request has changed the session
+_REWRITE_MESSAGES = 4  # if more than these leave, it is no mere retry or side request
+_CHURN_OF_A_REWRITE = 4  # commits wait above this, so a lone edit does not delay them
+_MOST_CHURN = 12
+_NOTE_STEP_TOKENS = 256  # room for a passing note comes in these steps, so that the cut stays put
+_BUDGET_STEPS = 16
+_MOST_INLINE_CHARS = 400_000
+_TITLE_CHARS = 80
+
+
+class StoreDown(TurnkeepError):
+    """A request needs fitting, and its session cannot be reached."""
+
+    code = "UNAVAILABLE"
+    status = 503
+    retryable = True
+
+
+class Shared(NamedTuple):
+    """What all calls use."""
+
+    engine: Engine
+    matcher: Matcher
+    sizes: Sizes
+
+
+class ModelCall:
+    def __init__(self, shared: Shared, owner: UserKey, name: Name | None, prompt: Prompt, budget: int | None) -> None:
+        """`budget` is the one that the request or the daemon gives."""
+        self._shared = shared
+        self._owner = owner
+        self._name = name
+        self._prompt = prompt
+        self._given = budget or _room_of_model(prompt)
+        self._match: Match | None = None  # None while the request is not stored
+        self._last_id: str | None = None
+        self._receipt: str | None = None
+        self._has_overflowed = False
+        self.is_fitted = False
+
+    @property
+    def session_id(self) -> str | None:
+        return self._match.session.id if self._match else None
+
+    def prepare(self, *, must_fit: bool = False) -> bytes | None:
+        """Stores the request. Returns the body to send, or None for the client's own."""
+        try:
+            match = self._match or self._find()
+            return self._prepare(match, must_fit) if match else None
+        except (TooLarge, BudgetTooSmall):
+            raise
+        except InvalidArgument as error:  # the provider may know a kind of message that turnkeep does not
+            self._match = None
+            log(logging.WARNING, "a request is relayed unread", cause=error.message.partition(", got")[0])
+            return None
+        except TurnkeepError as error:
+            self._match = None
+            self.go_without_store(error)
+            return None
+
+    def go_without_store(self, cause: TurnkeepError) -> None:
+        """Raises StoreDown unless the request can be sent as it is."""
+        if self._has_overflowed or not self._fits_unaided():
+            if isinstance(cause, Overloaded):
+                raise cause
+            raise StoreDown(f"this request needs fitting, and the store failed: {cause.message}")
+        log(logging.WARNING, "a request is relayed unstored", error=type(cause).__name__)
+
+    def learn_from(self, status: int, refusal: bytes) -> bool:
+        """Returns whether a fitted request, or a shorter one, is worth sending."""
+        if self._match is None:
+            return False
+        with suppress(TurnkeepError):
+            if self._match.session.tighten(refusal, status=status, receipt=self._receipt):
+                self._has_overflowed = True
+                return True
+        # Thinking that was signed after a fitted context is void after the whole history, which a new budget lets in.
+        return not self.is_fitted and self._match.label.outgrown is not None and b"signature" in refusal
+
+    def store(self, reply: Reply | None) -> None:
+        """Ends the call. A reply that cannot be stored now is stored when the client sends it back."""
+        match = self._match
+        if match is None:
+            return
+        try:
+            if reply and reply.messages:
+                self._append(match, reply)
+                if match.has_alike:
+                    self._relabel(match, matching.first_reply_of(match.prompt, reply.messages))
+            elif self._name is None and not any(id.startswith(matching.REPLY_ID) for id in match.compared.message_ids):
+                self._relabel(match, UNANSWERED)
+        except Conflict:
+            log(logging.DEBUG, "a reply came after its session had moved on")
+        except TurnkeepError as error:
+            log(logging.WARNING, "a reply is relayed unstored", error=type(error).__name__)
+
+    def _find(self) -> Match | None:
+        """None for a chore that needs no session."""
+        prompt = self._prompt.with_pinned_opening(self._given or UNLIMITED)
+        if self._name:
+            match, is_chore = self._shared.matcher.named(self._owner, self._name, prompt)
+            if match:
+                return match
+            if is_chore and self._fits_unaided():
+                return None
+        return self._shared.matcher.unnamed(self._owner, prompt)
+
+    def _fits_unaided(self) -> bool:
+        limit = self._budget(()).limit
+        return self._shared.sizes.of(self._owner, self._prompt, limit) <= limit
+
+    def _prepare(self, match: Match, must_fit: bool) -> bytes | None:
+        meta = self._shared.engine.store.reader(match.session.key).meta() if match.info else None
+        budget = self._budget(meta.scales if meta else ())
+        if self._match is None:
+            match = _with_note_noticed(match)
+        match = self._match = self._configured(match, budget, is_new_request=self._match is None)
+        session, prompt = match.session, match.prompt
+        for _ in range(_TRIES):
+            synced = session.sync(prompt.messages)
+            self._last_id = synced.last_message_id
+            size = self._shared.sizes.of(self._owner, prompt, budget.limit, lambda at: _stored_from(match, synced, at))
+            if not must_fit and size <= budget.limit and not _stays_fitted(match.label, budget, size):
+                head = session.info().total_message_count
+                self._receipt = str(Receipt(head, size, budget.tokens, prompt.model or "", ELSEWHERE))
+                return None
+            body = self._fitted(match, budget)
+            if session.page(last=1, reasoning=False).message_ids[-1:] == [self._last_id]:
+                self._note_outgrown(match, budget, size)
+                self.is_fitted = True
+                return body
+        raise Overloaded("other requests keep changing this session; give each conversation a name of its own")
+
+    def _budget(self, scales: tuple[Scale, ...]) -> Budget:
+        budget = budget_for(SessionConfig(), scales, self._given or UNLIMITED, None, self._prompt.model)
+        scale = budget.scale
+        if self._given or not (scale.window or scale.ceiling):
+            return budget
+        learned = scale.window or scale.theirs(scale.ceiling or 0)
+        return budget_for(SessionConfig(), scales, learned, None, self._prompt.model)
+
+    def _fitted(self, match: Match, budget: Budget) -> bytes:
+        prompt = match.prompt
+        tokens = budget.tokens
+        if prompt.note:
+            needed = tokens_of(prompt.note[0], prompt.protocol.format) * budget.scale.rate
+            tokens = max(1, budget.scale.room(tokens) - int(needed // _NOTE_STEP_TOKENS + 1) * _NOTE_STEP_TOKENS)
+        fields = {"token_budget": tokens, "format": prompt.protocol.format, "model": prompt.model}
+        read = requests.ReadSharedContext.of(fields | {"tools": prompt.standing or None})
+        try:
+            context = self._shared.engine.ask(match.session.key, read)
+        except BudgetTooSmall as error:
+            raise BudgetTooSmall(
+                f"a budget of {tokens:,} tokens is too small for this request, whose system prompt, tools and rules "
+                f"take {prompt.standing_tokens:,}; give it at least {error.minimum:,}",
+                **error.details,
+            ) from None
+        self._receipt = context.receipt
+        return prompt.body_with(context.messages)
+
+    def _configured(self, match: Match, budget: Budget, *, is_new_request: bool) -> Match:
+        """Makes the session, or saves its settings and its label if they have changed."""
+        prompt, info = match.prompt, match.info
+        system, tools = matching.agent_of(prompt)
+        label = replace(match.label, system=system, tools=tools, budget=_room_for_messages(prompt, budget))
+        if is_new_request:
+            label = replace(label, churn=_churn(match))
+        is_retry = label.first_reply == UNANSWERED
+        if is_retry:
+            label = replace(label, first_reply="")
+        metadata = label.written_into(info.metadata if info else {})
+        if info and metadata == info.metadata and info.model == prompt.model:
+            return match
+
+        config: Json = {"metadata": metadata, "model": prompt.model, "model_budget": label.budget}
+        # Without a tool to read it, a preview serves the model worse than an output that is shortened to fit.
+        config["tool_output_limit_chars"] = min(2 * label.budget, _MOST_INLINE_CHARS)
+        config["turn_output_limit_chars"] = 8 * label.budget
+        if info is None or not info.title or (tools and not match.label.tools and not match.compared.matched):
+            config["title"] = _title(prompt)
+        if label.churn > _CHURN_OF_A_REWRITE:
+            config["auto_commit_policy"] = None
+        elif match.label.churn > _CHURN_OF_A_REWRITE:
+            trigger = trigger_of(SessionConfig(token_budget=max(1, budget.scale.ours(label.budget))))
+            config["auto_commit_policy"] = trigger and trigger.policy
+        info = self._shared.engine.ask(match.session.key, requests.Open(config=SessionConfig.of(config)))
+        return match._replace(info=info, label=label, has_alike=match.has_alike or is_retry)
+
+    def _note_outgrown(self, match: Match, budget: Budget, size: int) -> None:
+        """Only signed thinking makes it matter that a fitted conversation stays fitted."""
+        if match.prompt.protocol.format == "anthropic" and not _stays_fitted(match.label, budget, size):
+            self._save(match, replace(match.label, outgrown=(budget.tokens, min(size, budget.limit))))
+
+    def _append(self, match: Match, reply: Reply) -> None:
+        name = matching.REPLY_ID + secrets.token_hex(8)
+        ids = [f"{name}.{number}" for number in range(len(reply.messages))]
+        usage = reply.usage if is_usage(reply.usage) else None
+        match.session.append(reply.messages, ids=ids, expect_last=self._last_id, usage=usage, receipt=self._receipt)
+
+    def _relabel(self, match: Match, first_reply: str) -> None:
+        self._save(match, replace(match.label, first_reply=first_reply))
+
+    def _save(self, match: Match, label: Label) -> None:
+        info = match.session.configure(metadata=label.written_into(match.session.info().metadata))
+        self._match = match._replace(info=info, label=label)
+
+
+def _room_of_model(prompt: Prompt) -> int | None:
+    """None if the model is not known."""
+    usual = input_room(prompt.model) if prompt.model else None
+    if usual is None or prompt.model is None or prompt.reply_tokens is None:
+        return usual
+    return max(input_room(prompt.model, prompt.reply_tokens) or 0, usual // 2)
+
+
+def _room_for_messages(prompt: Prompt, budget: Budget) -> int:
+    """What the standing parts leave of the budget, in steps so coarse that it seldom changes."""
+    room = budget.scale.room(budget.tokens)
+    step = max(1, room // _BUDGET_STEPS)
+    taken = round(prompt.standing_tokens * budget.scale.rate / step)
+    return max(room - taken * step, 2 * step)
+
+
+def _stays_fitted(label: Label, budget: Budget, size: int) -> bool:
+    """A limit moves a little as usage comes in, which must not let the whole history back in."""
+    return label.outgrown is not None and label.outgrown[0] == budget.tokens and size >= label.outgrown[1]
+
+
+def _churn(match: Match) -> int:
+    leaving = match.compared.leaving
+    undoes_a_commit = match.info is not None and leaving > match.info.message_count
+    if leaving > _REWRITE_MESSAGES or undoes_a_commit:
+        return min(match.label.churn + _CHURN_OF_A_REWRITE, _MOST_CHURN)
+    return max(match.label.churn - 1, 0)
+
+
+def _with_note_noticed(match: Match) -> Match:
+    """Sets a passing note apart, once the last request's is seen to be gone and this one ends with its like."""
+    compared, prompt = match.compared, match.prompt
+    if not compared.leaving or not 0 < compared.matched < len(prompt.messages) or prompt.note:
+        return match
+    note = matching.possible_note(prompt)
+    if not note or not is_reply(prompt.messages[compared.matched]):
+        return match
+    gone = match.session.page(after=compared.message_ids[-1], limit=1).messages
+    if not gone or matching.note_of(gone[0]) != note:
+        return match
+    return match._replace(prompt=prompt.with_note(), label=replace(match.label, note=note))
+
+
+def _stored_from(match: Match, synced: Synced, position: int) -> Iterator[Json]:
+    """A reasoning item is stored just before the message that stands for it, so this starts after the last query."""
+    messages = match.prompt.messages
+    while position and is_reply(messages[position - 1]):
+        position -= 1
+    return match.session.history(after=synced.message_ids[position - 1] if position else None)
+
+
+def _title(prompt: Prompt) -> str | None:
+    queries = [message for message in prompt.messages[: prompt.first_reply] if message.get("role") == "user"]
+    words = words_of(queries[-1])[: 4 * _TITLE_CHARS].split() if queries else []
+    title = ""
+    for word in words:  # whole words only, since a redaction would not find part of a secret
+        if len(title) + len(word) > _TITLE_CHARS:
+            break
+        title += f"{word} "
+    return title.strip() or None
