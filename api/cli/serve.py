@@ -23,6 +23,20 @@ UserQuotaBytes = Annotated[
     int | None,
     typer.Option(envvar="TURNKEEP_USER_QUOTA_BYTES", min=1, metavar="N", help="The most that one user may store."),
 ]
+OpenAIUpstream = Annotated[
+    str | None,
+    typer.Option(envvar="TURNKEEP_OPENAI_UPSTREAM", metavar="URL", help="Be a gateway to this OpenAI base URL."),
+]
+AnthropicUpstream = Annotated[
+    str | None,
+    typer.Option(envvar="TURNKEEP_ANTHROPIC_UPSTREAM", metavar="URL", help="Be a gateway to this Anthropic base URL."),
+]
+TokenBudget = Annotated[
+    int | None,
+    typer.Option(
+        envvar="TURNKEEP_TOKEN_BUDGET", min=1, max=2**30, metavar="N", help="The gateway's. Default: each model's."
+    ),
+]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     typer.Option(envvar="TURNKEEP_LOG_LEVEL", case_sensitive=False, help="debug logs every request."),
@@ -46,9 +60,13 @@ def serve(
     extraction_token_budget: common.ExtractionTokenBudget = None,
     embedding_model: common.EmbeddingModel = None,
     user_quota_bytes: UserQuotaBytes = None,
+    openai_upstream: OpenAIUpstream = None,
+    anthropic_upstream: AnthropicUpstream = None,
+    token_budget: TokenBudget = None,
     log_level: LogLevel = "info",
 ) -> None:
-    """Run the daemon: the HTTP API, MCP and the inspector."""
+    """Run the daemon: the HTTP API, MCP, the inspector and the gateway."""
+    from turnkeep.gateway.settings import GatewaySettings
     from turnkeep.server import daemon
 
     daemon.serve(
@@ -57,6 +75,7 @@ def serve(
         api_key,
         keys_file,
         log_level,
+        GatewaySettings(openai_upstream, anthropic_upstream, token_budget),
         data=data,
         embedding_model=embedding_model,
         user_quota_bytes=user_quota_bytes,

@@ -239,7 +239,7 @@ def _budget_in(headers: Headers) -> int | None:
 def _shorter(call: ModelCall, status: int, refusal: bytes) -> bytes | None:
     """What to send after a refusal. None if nothing would fare better."""
     try:
-        return call.prepare(must_fit=True) if call.learn_from(status, refusal) else None
+        return call.prepare() if call.learn_from(status, refusal) else None
     except InvalidArgument:
         return None
 

@@ -6,7 +6,8 @@ Unchanged, or fitted
 --------------------
 A request is sent as it came while its size is within the limit that the session has learned for the model. The session
 may have committed long before, so that its overview is ready. A model with no known window has no limit until its
-provider refuses a request.
+provider refuses a request. Thinking that was signed after a fitted context is void after the whole history, so a
+conversation that holds some stays fitted, whatever its budget becomes.
 
 A client that rewrites its history
 ----------------------------------
@@ -18,6 +19,7 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -84,17 +86,16 @@ class ModelCall:
         self._last_id: str | None = None
         self._receipt: str | None = None
         self._has_overflowed = False
-        self.is_fitted = False
 
     @property
     def session_id(self) -> str | None:
         return self._match.session.id if self._match else None
 
-    def prepare(self, *, must_fit: bool = False) -> bytes | None:
+    def prepare(self) -> bytes | None:
         """Stores the request. Returns the body to send, or None for the client's own."""
         try:
             match = self._match or self._find()
-            return self._prepare(match, must_fit) if match else None
+            return self._prepare(match) if match else None
         except (TooLarge, BudgetTooSmall):
             raise
         except InvalidArgument as error:  # the provider may know a kind of message that turnkeep does not
@@ -115,15 +116,12 @@ class ModelCall:
         log(logging.WARNING, "a request is relayed unstored", error=type(cause).__name__)
 
     def learn_from(self, status: int, refusal: bytes) -> bool:
-        """Returns whether a fitted request, or a shorter one, is worth sending."""
-        if self._match is None:
-            return False
+        """Returns whether a shorter request is worth sending."""
         with suppress(TurnkeepError):
-            if self._match.session.tighten(refusal, status=status, receipt=self._receipt):
+            if self._match and self._match.session.tighten(refusal, status=status, receipt=self._receipt):
                 self._has_overflowed = True
                 return True
-        # Thinking that was signed after a fitted context is void after the whole history, which a new budget lets in.
-        return not self.is_fitted and self._match.label.outgrown is not None and b"signature" in refusal
+        return False
 
     def store(self, reply: Reply | None) -> None:
         """Ends the call. A reply that cannot be stored now is stored when the client sends it back."""
@@ -157,7 +155,7 @@ class ModelCall:
         limit = self._budget(()).limit
         return self._shared.sizes.of(self._owner, self._prompt, limit) <= limit
 
-    def _prepare(self, match: Match, must_fit: bool) -> bytes | None:
+    def _prepare(self, match: Match) -> bytes | None:
         meta = self._shared.engine.store.reader(match.session.key).meta() if match.info else None
         budget = self._budget(meta.scales if meta else ())
         if self._match is None:
@@ -167,15 +165,15 @@ class ModelCall:
         for _ in range(_TRIES):
             synced = session.sync(prompt.messages)
             self._last_id = synced.last_message_id
-            size = self._shared.sizes.of(self._owner, prompt, budget.limit, lambda at: _stored_from(match, synced, at))
-            if not must_fit and size <= budget.limit and not _stays_fitted(match.label, budget, size):
+            size = self._shared.sizes.of(self._owner, prompt, budget.limit, partial(_stored_from, match, synced))
+            if size <= budget.limit and not self._has_overflowed and not _stays_fitted(match):
                 head = session.info().total_message_count
                 self._receipt = str(Receipt(head, size, budget.tokens, prompt.model or "", ELSEWHERE))
                 return None
             body = self._fitted(match, budget)
             if session.page(last=1, reasoning=False).message_ids[-1:] == [self._last_id]:
-                self._note_outgrown(match, budget, size)
-                self.is_fitted = True
+                if prompt.protocol.format == "anthropic" and not match.label.fitted_from:
+                    self._save(match, replace(match.label, fitted_from=len(prompt.messages)))
                 return body
         raise Overloaded("other requests keep changing this session; give each conversation a name of its own")
 
@@ -213,6 +211,8 @@ class ModelCall:
         label = replace(match.label, system=system, tools=tools, budget=_room_for_messages(prompt, budget))
         if is_new_request:
             label = replace(label, churn=_churn(match))
+            if match.compared.leaving and match.compared.matched < label.fitted_from:
+                label = replace(label, fitted_from=0)
         is_retry = label.first_reply == UNANSWERED
         if is_retry:
             label = replace(label, first_reply="")
@@ -233,11 +233,6 @@ class ModelCall:
             config["auto_commit_policy"] = trigger and trigger.policy
         info = self._shared.engine.ask(match.session.key, requests.Open(config=SessionConfig.of(config)))
         return match._replace(info=info, label=label, has_alike=match.has_alike or is_retry)
-
-    def _note_outgrown(self, match: Match, budget: Budget, size: int) -> None:
-        """Only signed thinking makes it matter that a fitted conversation stays fitted."""
-        if match.prompt.protocol.format == "anthropic" and not _stays_fitted(match.label, budget, size):
-            self._save(match, replace(match.label, outgrown=(budget.tokens, min(size, budget.limit))))
 
     def _append(self, match: Match, reply: Reply) -> None:
         name = matching.REPLY_ID + secrets.token_hex(8)
@@ -269,9 +264,12 @@ def _room_for_messages(prompt: Prompt, budget: Budget) -> int:
     return max(room - taken * step, 2 * step)
 
 
-def _stays_fitted(label: Label, budget: Budget, size: int) -> bool:
-    """A limit moves a little as usage comes in, which must not let the whole history back in."""
-    return label.outgrown is not None and label.outgrown[0] == budget.tokens and size >= label.outgrown[1]
+def _stays_fitted(match: Match) -> bool:
+    """Whether the request holds thinking that was signed after a fitted context."""
+    start = match.label.fitted_from
+    contents = [message.get("content") for message in match.prompt.messages[start:]] if start else []
+    blocks = (block for content in contents if isinstance(content, list) for block in content)
+    return any(block.get("type") in ("thinking", "redacted_thinking") for block in blocks)
 
 
 def _churn(match: Match) -> int:

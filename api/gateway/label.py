@@ -20,7 +20,7 @@ class Label(msgspec.Struct, frozen=True, omit_defaults=True):
     note: str = ""  # of how the client's passing note begins
     churn: int = 0  # rises when the client rewrites its history, and falls when it does not
     budget: int = 0  # the last that was given to the session to plan commits by
-    outgrown: tuple[int, int] | None = None  # a budget, and the size of the first request that did not fit in it
+    fitted_from: int = 0  # how many messages the first fitted request had, where thinking may be signed
 
     @classmethod
     def of(cls, metadata: Json) -> "Label":

@@ -12,7 +12,7 @@ not is left unstored if it is a chore, and otherwise is treated as if it had no 
 Without one
 -----------
 Such sessions have ids that begin with a digest of their first query, and then sort from the newest. So those that open
-as a request does are one range of ids, in any store and for any replica. `_rank` says how well a request continues each.
+as a request does are one range of ids, in any store and for any replica. `_rank` says how well it continues each.
 If it continues none, the user's latest sessions are tried too, for a client that rewrites even its opening.
 """
 

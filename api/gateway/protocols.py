@@ -52,7 +52,7 @@ class NoWebSocket(TurnkeepError):
 
 
 def vendor_of(path: str, headers: Headers) -> Vendor:
-    """Whose API a request is for. Both have `/v1/models` and `/v1/files`, and only Anthropic's clients name a version."""
+    """Whose API a request is for. Both have `/v1/models`, but only Anthropic's clients name a version."""
     if path.startswith("/v1/messages"):
         return "anthropic"
     if path not in PROTOCOLS and b"anthropic-version" in headers:

@@ -29,10 +29,14 @@ class GatewaySettings:
             return self.openai_upstream.rstrip("/")
         if vendor == "anthropic" and self.anthropic_upstream:
             return self.anthropic_upstream.rstrip("/").removesuffix("/v1") + "/v1"
-        raise InvalidArgument(
-            f"this daemon has no upstream for this API; start it with --{vendor}-upstream {EXAMPLES[vendor]}, "
-            f"or set TURNKEEP_{vendor.upper()}_UPSTREAM"
-        )
+        raise no_upstream(vendor)
+
+
+def no_upstream(vendor: Vendor) -> InvalidArgument:
+    return InvalidArgument(
+        f"this daemon has no upstream for this API; start it with --{vendor}-upstream {EXAMPLES[vendor]}, "
+        f"or set TURNKEEP_{vendor.upper()}_UPSTREAM"
+    )
 
 
 def _check(vendor: Vendor, url: str | None) -> None:

@@ -7,6 +7,8 @@
 4. An endpoint runs on a worker thread. A route that is itself an ASGI application, as MCP is, runs on the event loop
    and may stream its reply; `App._mount` makes such a route.
 5. Whatever was raised becomes a failure in the envelope, and the metrics and the log record the outcome.
+
+Paths under `/v1/` are the gateway's. There the usual headers hold the provider's key, and failures take its shape.
 """
 
 import asyncio
@@ -23,6 +25,8 @@ from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError, Unauthenticated, Unavailable
 from turnkeep.core.values import encode
 from turnkeep.engine import Engine
+from turnkeep.gateway import protocols
+from turnkeep.gateway.settings import GatewaySettings, no_upstream
 from turnkeep.inspector import routes as inspector
 from turnkeep.server import openapi
 from turnkeep.server.connections import Connections
@@ -58,6 +62,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope, self.receive, self._send = scope, receive, send
         self.headers: Headers = dict(scope["headers"])
+        self.is_for_gateway: bool = scope["raw_path"].startswith(protocols.PREFIX.encode())
         self.caller: Caller | None = None
         self.parameters: dict[str, str] = {}
         self.route, self.status, self.error = "other", 0, ""
@@ -68,7 +73,11 @@ class Exchange:
 
     async def fail(self, error: TurnkeepError) -> None:
         self.error = type(error).__name__
-        if not self.status:
+        if self.status:
+            return
+        if self.is_for_gateway:
+            await protocols.provider_failure(error, self.scope["path"], self.headers).send(self.send)
+        else:
             await failure(error).send(self.send)
 
 
@@ -86,7 +95,7 @@ class _Target:
 
 
 class App:
-    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections) -> None:
+    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections, gateway: GatewaySettings) -> None:
         self._connections = connections
         self.workers = Workers(WORKERS)
         self._engine, self._keys = runtime.sync.engine, keys
@@ -94,7 +103,9 @@ class App:
         self._metrics = Metrics(self._engine.supervisor, self._intake)
         probes, mcp = Probes(self._engine, keys, self._metrics, self._lanes), _LazyMcp(self._engine, self._lanes)
         endpoints = [*api_endpoints(), *inspector.routes, *_own_routes]
+        self.gateway = _LazyGateway(self._engine, self._lanes, gateway)
         routes = [
+            self._mount("gateway", protocols.PREFIX + "{rest:path}", self.gateway),
             *(self._route(endpoint) for endpoint in endpoints),
             _probe("health", probes.health),
             _probe("ready", probes.ready),
@@ -125,6 +136,8 @@ class App:
 
     def _identify(self, exchange: Exchange) -> Caller | None:
         """None for somebody with no key who reads an open path."""
+        if exchange.is_for_gateway:
+            return self._keys.gateway_caller(exchange.headers)
         caller = self._keys.caller(exchange.headers)
         if caller is not None:
             return caller
@@ -216,6 +229,27 @@ class _LazyMcp:
         from turnkeep.mcp import endpoint
 
         return endpoint(self._engine, self._lanes.run, lambda scope: scope[CALLER].owner)
+
+
+class _LazyGateway:
+    """The gateway. Its HTTP client is slow to import, so a daemon with no upstream never loads it."""
+
+    def __init__(self, engine: Engine, lanes: Lanes, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self._app = None
+        if settings.openai_upstream or settings.anthropic_upstream:
+            from turnkeep.gateway.app import Gateway
+
+            self._app = Gateway(engine, lanes, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._app is None:
+            raise no_upstream(protocols.vendor_of(scope["path"], dict(scope["headers"])))
+        await self._app(scope, receive, send)
+
+    async def close(self) -> None:
+        if self._app:
+            await self._app.close()
 
 
 def _probe(name: str, probe: Callable[[Caller | None, Headers], Awaitable[Answer]]) -> Route:

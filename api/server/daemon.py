@@ -21,6 +21,7 @@ from turnkeep import __version__
 from turnkeep.aio import AsyncRuntime
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.messages import tokens
+from turnkeep.gateway.settings import GatewaySettings
 from turnkeep.server.app import App
 from turnkeep.server.connections import MAX_CONNECTIONS, Connections
 from turnkeep.server.identity import Keys
@@ -41,6 +42,7 @@ def serve(
     api_key: str | None,
     keys_file: Path | None,
     log_level: str,
+    gateway: GatewaySettings,
     **settings: Any,
 ) -> None:
     """Returns after SIGTERM or SIGINT. `settings` are those of `Runtime`."""
@@ -49,7 +51,7 @@ def serve(
         log_to_stderr(log_level)
         connections = Connections(min(MAX_CONNECTIONS, _raise_descriptor_limit() // 2))
         sys.setswitchinterval(_SWITCH_SECONDS)
-        uvloop.run(_run(listener, keys, connections, AsyncRuntime(**settings)))
+        uvloop.run(_run(listener, keys, connections, gateway, AsyncRuntime(**settings)))
 
 
 def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
@@ -71,9 +73,11 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
 
 
-async def _run(listener: socket.socket, keys: Keys, connections: Connections, runtime: AsyncRuntime) -> None:
+async def _run(
+    listener: socket.socket, keys: Keys, connections: Connections, gateway: GatewaySettings, runtime: AsyncRuntime
+) -> None:
     async with runtime:
-        app = App(runtime, keys, connections)
+        app = App(runtime, keys, connections, gateway)
         config = uvicorn.Config(
             app,
             http=cast(type[asyncio.Protocol], partial(RequestFilter, connections)),
@@ -109,6 +113,7 @@ async def _run(listener: socket.socket, keys: Keys, connections: Connections, ru
         await server.serve([listener])
         warm_up.cancel()
         upkeep.cancel()
+        await app.gateway.close()
         await asyncio.to_thread(app.workers.close)
     log(logging.INFO, "stopped")
 

@@ -109,6 +109,13 @@ class Keys:
                 return holder
         return Caller(_claimed(headers, b"account"), _claimed(headers, b"user"), "root")
 
+    def gateway_caller(self, headers: Headers) -> Caller:
+        """The same for a request whose usual headers hold a provider's key."""
+        caller = self.caller({**headers, b"authorization": b"", b"x-api-key": headers.get(b"x-turnkeep-key", b"")})
+        if caller is None:
+            raise Unauthenticated("this daemon needs a key of its own: send it as X-Turnkeep-Key")
+        return caller
+
     def _holders(self, entries: Sequence[KeyEntry]) -> dict[bytes, Caller | None]:
         """Who holds each key, by its digest. None is root, who may act as anybody."""
         given: list[tuple[str, str, Caller | None]] = []

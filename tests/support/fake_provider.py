@@ -6,11 +6,13 @@
 
 `script(request)` gives the Reply. Without one, every request gets a few words, or a value that fits its JSON schema.
 A request that asks for thinking or reasoning gets some. Anthropic's is signed with a hash of all before it.
+With `counts`, usage is the true count of the request, and streams divide their text and arguments among deltas.
 """
 
 import hashlib
 import json
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +23,7 @@ from support import provider_rules as rules
 THOUGHT = "PRIVATE-THOUGHT"
 
 _FORMATS = {"completions": "openai", "responses": "responses", "messages": "anthropic"}
+_OTHER_ANSWERS = {"models": {"object": "list", "data": []}, "count_tokens": {"input_tokens": 1}}
 
 
 @dataclass
@@ -28,12 +31,18 @@ class Reply:
     text: str = ""
     calls: list = field(default_factory=list)  # (name, arguments)
     status: int = 200
+    headers: dict = field(default_factory=dict)
+    midway: Callable | None = None  # is given the socket after a stream's first event; True breaks the stream off
 
 
 @dataclass
 class Request:
     format: str
     body: dict
+    raw: bytes = b""
+    headers: dict = field(default_factory=dict)  # with names in lower case
+    path: str = ""
+    reply: Reply = field(default_factory=Reply)
 
     @cached_property
     def messages(self):
@@ -64,8 +73,10 @@ class Request:
 
 
 class FakeProvider:
-    def __init__(self, window=None, script=None):
-        self.window, self.script = window, script or plausible
+    def __init__(self, window=None, script=None, counts=False):
+        self.window, self.script, self.counts = window, script or plausible, counts
+        self.others = []  # the method, path and headers of each request that was for no model
+        self._items = {}  # of Responses, by id
         self.requests = []  # those that were accepted
         self.rejected = []  # why each of the others was not
         self._reasoning = {}  # the id of the reasoning item that each Responses item came with
@@ -93,13 +104,15 @@ class FakeProvider:
     def respond(self, request):
         with self._lock:
             try:
+                if request.format == "responses":
+                    request.messages = [self._resolved(item) for item in request.messages]
                 self._check(request)
             except (AssertionError, KeyError, TypeError) as breach:
                 self.rejected.append(repr(breach))
                 return 400, _error(str(breach))
             self.requests.append(request)
             number = len(self.requests)
-        reply = self.script(request)
+        reply = request.reply = self.script(request)
         if reply.status != 200:
             return reply.status, _error("try again")
         calls = [(f"call_{number}_{at}", *call) for at, call in enumerate(reply.calls)]
@@ -107,7 +120,13 @@ class FakeProvider:
         answer = {"model": request.body.get("model"), **build(request, number, reply.text, calls)}
         if (items := answer.get("output")) and items[0]["type"] == "reasoning":
             self._reasoning |= {item["id"]: items[0]["id"] for item in items[1:]}
+        self._items.update((item["id"], item) for item in answer.get("output", ()))
+        if self.counts:
+            _count_usage(answer["usage"], request.tokens, rules.count_text(json.dumps([reply.text, reply.calls])))
         return 200, answer
+
+    def _resolved(self, item):
+        return self._items[item["id"]] if item.get("type") == "item_reference" else item
 
     def _check(self, request):
         messages = request.messages
@@ -125,6 +144,8 @@ class FakeProvider:
                     rules.require(self._reasoning.get(ids[at + 1]) == id, at, f"{id} without its following item")
         elif request.format == "anthropic":
             _signer(request)
+            if self.counts:
+                rules.check_cache_marks(messages, request.body.get("system"), request.body.get("tools") or ())
 
 
 def plausible(request):
@@ -139,6 +160,12 @@ def _example(schema):
     if schema.get("type") == "array":
         return ["The conversation went on."] if schema.get("items", {}).get("type") == "string" else []
     return schema.get("enum", ["Understood." if schema.get("type") == "string" else 0])[0]
+
+
+def _count_usage(usage, read, written):
+    figures = {"prompt_tokens": read, "input_tokens": read, "completion_tokens": written, "output_tokens": written}
+    figures["total_tokens"] = read + written
+    usage.update((name, figures[name]) for name in usage.keys() & figures.keys())
 
 
 def _error(message):
@@ -251,11 +278,49 @@ def _message_events(answer):
     yield {"type": "message_stop"}
 
 
-def _stream(format, answer):
+def _halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def _divided_chat_events(answer):
+    choice = answer["choices"][0]
+    deltas = [{"role": "assistant", "content": None}]
+    deltas += [{"content": half} for half in _halves(choice["message"]["content"] or "") if half]
+    for at, call in enumerate(choice["message"].get("tool_calls", ())):
+        deltas.append({"tool_calls": [call | {"index": at, "function": call["function"] | {"arguments": ""}}]})
+        for half in _halves(call["function"]["arguments"]):
+            deltas.append({"tool_calls": [{"index": at, "function": {"arguments": half}}]})
+    chunk = answer | {"object": "chat.completion.chunk", "usage": None}
+    for delta in [*deltas, {}]:
+        reason = None if delta else choice["finish_reason"]
+        yield chunk | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+    yield chunk | {"choices": [], "usage": answer["usage"]}
+
+
+def _divided_message_events(answer):
+    for event in _message_events(answer):
+        block = event.get("content_block", {})
+        fields = [name for name in ("text", "thinking", "signature") if name in block]
+        if block.get("type") == "tool_use":
+            yield event | {"content_block": block | {"input": {}}}
+        elif fields:
+            yield event | {"content_block": block | dict.fromkeys(fields, "")}
+        else:
+            yield event
+        for name in fields:
+            for piece in [block[name]] if name == "signature" else _halves(block[name]):
+                delta = {"type": f"{name}_delta", name: piece}
+                yield {"type": "content_block_delta", "index": event["index"], "delta": delta}
+
+
+def _stream(format, answer, divided):
+    """Its events."""
     if format == "openai":
-        return "".join(f"data: {json.dumps(event)}\n\n" for event in _chat_events(answer)) + "data: [DONE]\n\n"
-    events = enumerate((_response_events if format == "responses" else _message_events)(answer))
-    return "".join(f"event: {e['type']}\ndata: {json.dumps(e | {'sequence_number': n})}\n\n" for n, e in events)
+        events = (_divided_chat_events if divided else _chat_events)(answer)
+        return [*(f"data: {json.dumps(event)}\n\n" for event in events), "data: [DONE]\n\n"]
+    of_messages = _divided_message_events if divided else _message_events
+    events = enumerate((_response_events if format == "responses" else of_messages)(answer))
+    return [f"event: {e['type']}\ndata: {json.dumps(e | {'sequence_number': n})}\n\n" for n, e in events]
 
 
 class _Server(ThreadingHTTPServer):
@@ -268,17 +333,40 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        format = _FORMATS.get(self.path.partition("?")[0].rpartition("/")[2])
-        status, answer = self.server.provider.respond(Request(format, body)) if format else (404, _error("no route"))
-        streamed = status == 200 and body.get("stream")
-        data = (_stream(format, answer) if streamed else json.dumps(answer)).encode()
+        provider = self.server.provider
+        raw = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        last = self.path.partition("?")[0].rpartition("/")[2]
+        if last not in _FORMATS or self.command != "POST":
+            provider.others.append((self.command, self.path, headers))
+            self._answer(
+                200 if last in _OTHER_ANSWERS else 404, [json.dumps(_OTHER_ANSWERS.get(last, _error("no route")))]
+            )
+            return
+        request = Request(_FORMATS[last], json.loads(raw), raw, headers, self.path)
+        status, answer = provider.respond(request)
+        if status == 200 and request.body.get("stream"):
+            self._answer(status, _stream(request.format, answer, provider.counts), request.reply, "text/event-stream")
+        else:
+            self._answer(status, [json.dumps(answer)], request.reply)
+
+    do_GET = do_POST
+
+    def _answer(self, status, pieces, reply=None, kind="application/json"):
+        reply = reply or Reply()
+        data = "".join(pieces).encode()
         with suppress(ConnectionError):
             self.send_response(status)
-            self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
-            self.send_header("Content-Length", str(len(data)))
-            self.send_header("Retry-After-Ms", "1")
+            own = {"Content-Type": kind, "Content-Length": str(len(data)), "Retry-After-Ms": "1"}
+            for name, value in (own | reply.headers).items():
+                self.send_header(name, value)
             self.end_headers()
+            if reply.midway:
+                self.wfile.write(data[: len(pieces[0])])
+                data = data[len(pieces[0]) :]
+                self.close_connection = bool(reply.midway(self.connection))
+                if self.close_connection:
+                    return
             self.wfile.write(data)
 
     def log_message(self, *arguments):

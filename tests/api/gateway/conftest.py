@@ -1,0 +1,29 @@
+import pytest
+
+from support.fake_provider import plausible
+from support.gateway import FORMATS, gateway
+
+
+@pytest.fixture(scope="session")
+def shared_gateway(tmp_path_factory):
+    """Tests share it, so each keeps to users of its own."""
+    with gateway(tmp_path_factory.mktemp("gateway"), "--log-level", "debug") as pair:
+        yield pair
+
+
+@pytest.fixture
+def daemon(shared_gateway):
+    return shared_gateway[0]
+
+
+@pytest.fixture
+def provider(shared_gateway):
+    provider = shared_gateway[1]
+    provider.window, provider.script = None, plausible
+    provider.requests, provider.rejected, provider.others = [], [], []
+    return provider
+
+
+@pytest.fixture(params=FORMATS)
+def format(request):
+    return request.param
