@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def import_(
-    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="JSON or JSONL; - is standard input.")] = None,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="JSON, JSONL or .zst; - is stdin.")] = None,
     session_id: Annotated[
         str | None, typer.Option("--session", metavar="ID", help="The session to add to. Default: the file's name.")
     ] = None,
@@ -47,8 +47,8 @@ def import_(
 ) -> None:
     """Add a transcript to a session.
 
-    It reads the messages of OpenAI chat, OpenAI Responses and Anthropic, an export, and the logs of Claude Code and
-    Codex. A file with a fault stores nothing. Importing a file again adds only what is new in it.
+    It reads the messages of OpenAI chat, OpenAI Responses and Anthropic, Vercel UI messages, an export, and the logs of
+    Claude Code and Codex. A file with a fault stores nothing. Importing a file again stores only what has changed.
     """
     from turnkeep.core.keys import SessionKey
     from turnkeep.core.policies import SessionConfig
@@ -69,7 +69,9 @@ def import_(
         file = Path("/dev/stdin")
     # All that can be refused is refused before a store is made.
     transcript = read_transcript(file, format)
-    session_id = SessionKey(account, user, file.stem if session_id is None else session_id).checked().id
+    if session_id is None:
+        session_id = Path(file.name.removesuffix(".zst")).stem  # the same once Codex has compressed its log
+    SessionKey(account, user, session_id).checked()
     SessionConfig.of({"token_budget": token_budget})
     with common.open_sessions(data, url, user, account, create=True, **settings) as store:
         session = store.session(session_id, token_budget=token_budget)
@@ -84,6 +86,10 @@ def import_(
         known = len(transcript.messages) - result.added
         rest = f"; {known:,} {'was' if known == 1 else 'were'} already there" if known else ""
         common.say(f"Added {common.counted(result.added, 'message')} to {session_id!r} ({transcript.kind}){rest}.")
+        if result.branch_ids:
+            count = len(result.branch_ids)
+            where = "a branch" if count == 1 else f"{count:,} branches"
+            common.say(f"What was edited or taken back is on {where}; see `turnkeep branches`.")
     # Summarising starts only now, so that it cannot slow the messages on their way to the disk.
     if wait and info.uncovered_archives:
         with common.open_sessions(data, url, user, account, summarise=True, **settings) as store:

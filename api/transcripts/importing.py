@@ -1,75 +1,244 @@
-"""Adding a transcript to a session: what the session has of it already, and the rest in batches."""
+"""Making a session hold a transcript. The aligner says how much of it is there already, and `sync` stores the rest.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+A session may hold more than this one conversation: other files, or what a host went on to append. Imported ids name
+the *family* that they came from, so the import finds its own part by them, and passes over the rest. Then:
+
+    The file                        The session
+    is that part, or its start      stays as it is
+    goes on from it                 gains the rest, at its end
+    departs from it                 follows the file from there, and what it had becomes a branch
+    is another conversation         gains all of it, at its end
+
+What the log itself abandoned is stored in the order in which it happened: the line up to the fork, the branch, then the
+line again, which sets the branch aside. So nothing that stays is written twice.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import cast
 
 from turnkeep.core.errors import Conflict
 from turnkeep.core.formats import FormatName
-from turnkeep.core.formats.earlier import ELSEWHERE
-from turnkeep.core.results import Appended
-from turnkeep.core.values import Json, encode
+from turnkeep.core.messages.drafts import drafts_of
+from turnkeep.core.messages.parts import Text
+from turnkeep.core.results import Appended, BranchInfo, Synced
+from turnkeep.core.values import Json, clean, encode
 from turnkeep.session import Session
-from turnkeep.transcripts import claude_code
-from turnkeep.transcripts.entries import Transcript, in_variant, own_id, position_of
+from turnkeep.transcripts.entries import LOG_IDS, Transcript, family_of
 
 _BATCH_MESSAGES = 1000
 _BATCH_BYTES = 8 * 2**20
 
 
+class Imported(Appended):
+    """What an import did. `message_ids` and `added` are of the conversation, without its branches."""
+
+    branch_ids: list[str]  # those that it made
+
+
 def import_transcript(
     session: Session, transcript: Transcript, progress: Callable[[int, int], object] | None = None
-) -> Appended:
-    """Adds what the session lacks. `progress` is told how many messages are done, of how many."""
-    messages = transcript.messages
-    taken = {id for page in session.pages(format="native", reasoning=False) for id in page.message_ids}
-    named = {index for index, message in enumerate(messages) if own_id(message, transcript.format)}
-    ids = _ids_among(taken, transcript.ids, named)
-    # Only the file's own ids can be taken by other content. They go first, so that a clash stores nothing.
-    order = [index for index in sorted(named) if ids[index] in taken]
-    order += [index for index, id in enumerate(ids) if id not in taken]
-    # Signed thinking holds only under the system prompt and after the messages that it was made with. Claude Code does
-    # not log its prompt, and a session that has other messages puts those first.
-    is_out_of_place = transcript.kind == claude_code.KIND or not taken <= set(ids)
-    added = done = 0
-    for batch in _batches(order, messages):
-        try:
-            result = session.append(
-                [messages[index] for index in batch],
-                ids=[ids[index] for index in batch],
-                created_at=[transcript.created_at[index] for index in batch],
-                format=cast(FormatName, transcript.format),
-                receipt=ELSEWHERE if is_out_of_place else None,
-            )
-        except Conflict as error:
-            problem = error.message.partition(": ")[2]
-            raise Conflict(f"in the session {session.id!r}, {problem}; import into another session") from None
-        added, done = added + result.added, done + len(batch)
-        if progress:
-            progress(done, len(order))
-    return result.model_copy(update={"added": added, "message_ids": ids})
+) -> Imported:
+    """Stores what the session lacks. `progress` is told how many messages are done, of how many."""
+    work = _Import(session, transcript, progress)
+    work.find_start()
+    work.follow()
+    work.store_rest()
+    info = session.info()
+    if transcript.title and not info.title:
+        session.configure(title=transcript.title)
+    return Imported(
+        session_id=session.id,
+        message_ids=work.ids,
+        added=work.added,
+        message_count=info.message_count,
+        pending_tokens=info.pending_tokens,
+        branch_ids=work.branch_ids,
+    )
 
 
-def _ids_among(taken: set[str], ids: list[str], named: set[int]) -> list[str]:
-    """Conversations that begin alike are variants. This is the first one from which the transcript nowhere departs."""
-    holders = {position_of(id): id for id in taken}
-    made = [id for index, id in enumerate(ids) if index not in named]
+class _Import:
+    """One import, and how far it has come."""
 
-    def agrees(variant: int) -> bool:
-        return all(holders.get(position_of(id), id) == id for id in (in_variant(id, variant) for id in made))
+    def __init__(self, session: Session, transcript: Transcript, progress: Callable[[int, int], object] | None) -> None:
+        self.ids: list[str] = []  # in the session, of the transcript's messages so far
+        self.added = 0
+        self.branch_ids: list[str] = []
+        self._session = session
+        self._transcript = transcript
+        self._format = cast(FormatName, transcript.format)
+        self._progress = progress
+        self._family = family_of(transcript.ids[0])
 
-    variant = next(filter(agrees, count()))
-    return [id if index in named else in_variant(id, variant) for index, id in enumerate(ids)]
+        self._stored: list[str] = []  # the session's ids, when the import began
+        self._replies: set[str] = set()
+        for page in session.pages(format="native"):
+            self._stored += page.message_ids
+            self._replies.update(message["id"] for message in page.messages if message["role"] == "assistant")
+        self._positions = {id: position for position, id in enumerate(self._stored)}
+        self._after: str | None = None  # the message that the rest of the transcript follows
+        self._last = self._stored[-1] if self._stored else ""
+        # Signed thinking holds only under the system prompt and after the messages that it was made with. Agents do not
+        # log their prompt, and a session that has other messages puts those first.
+        self._is_log = self._family.startswith(LOG_IDS)
+        is_alone = set(self._stored) <= set(transcript.ids)
+        self._made_elsewhere = self._is_log or not is_alone
+
+    def find_start(self) -> None:
+        """Finds where the conversation begins in the session: by its first id, by its words, or by any of its ids."""
+        start = self._positions.get(self._transcript.ids[0])
+        if start is None and self._stored:
+            # Two logs that name themselves differently are two conversations, however alike they begin.
+            families = {family_of(id) for id in self._stored} - {self._family}
+            has_other_log = self._is_log and any(family.startswith(LOG_IDS) for family in families)
+            if not has_other_log and self._start_by_words():
+                return
+            own = (at for at, id in enumerate(self._stored) if self._family and family_of(id) == self._family)
+            start = next(own, len(self._stored))
+        self._go_to(start or 0)
+
+    def _start_by_words(self) -> bool:
+        messages = self._transcript.messages
+        opening = messages[: next(_stops(messages, 0, len(messages)))]
+        found = self._session.compare(opening, mode="auto", keep_steps=False, format=self._format)
+        is_only_rules = all(message.get("role") in ("system", "developer") for message in opening[: found.matched])
+        if is_only_rules and not found.leaving and found.matched < len(self._stored):
+            return False
+        self.ids += found.message_ids
+        self._go_to(max(0, len(self._stored) - found.leaving))
+        return True
+
+    def _go_to(self, position: int) -> None:
+        self._after = self._stored[position - 1] if position else None
+
+    def _next_position(self) -> int:
+        return self._positions.get(self._after, len(self._stored) - 1) + 1 if self._after else 0
+
+    def follow(self) -> None:
+        """Moves on through all that the session has of the transcript."""
+        messages = self._transcript.messages
+        while self._next_position() < len(self._stored):
+            start = len(self.ids)
+            if start < len(messages):
+                batch = messages[start : next(_stops(messages, start, len(messages)))]
+                found = self._session.compare(batch, self._after, keep_steps=False, format=self._format)
+                if found.matched:
+                    self.ids += found.message_ids
+                    self._after = self.ids[-1]
+                    continue
+            if not self._pass_over_others():
+                return
+
+    def _pass_over_others(self) -> bool:
+        """Returns whether another conversation stood next. One never starts with a reply."""
+        position = self._next_position()
+        if not self.ids or self._stored[position] in self._replies:
+            return False
+        families = {self._family, *map(family_of, self.ids)}
+        end = position
+        while end < len(self._stored) and family_of(self._stored[end]) not in families:
+            end += 1
+        self._go_to(end)
+        return end > position
+
+    def store_rest(self) -> None:
+        transcript, start = self._transcript, len(self.ids)
+        end = len(transcript.messages)
+        # A branch from an earlier place was stored by the import that went past that place.
+        branches = [(fork, branch) for fork, branch in transcript.branches if fork >= start]
+        is_leaving = self._next_position() < len(self._stored)
+        if branches and branches[0][0] == start:
+            places = (self._after, self.ids[-1] if self.ids else None)
+            known = [info for info in self._session.branches() if info.after in places]
+            branches = [(fork, branch) for fork, branch in branches if fork > start or not _is_among(branch, known)]
+        if is_leaving and not (branches and branches[0][0] == start):
+            if start < end:
+                self._store_edited(branches)
+            return
+        if not is_leaving:
+            self._refuse_taken_ids()
+        for fork, branch in branches:
+            self._store_line(fork)
+            self._sync(branch, 0, len(branch.ids), self._after)
+        if branches and len(self.ids) == end:
+            self._sync(transcript, end, end, self._after)  # nothing follows the last branch, to set it aside
+        self._store_line(end)
+
+    def _store_edited(self, branches: list[tuple[int, Transcript]]) -> None:
+        """Sends the rest at once, so that the aligner finds again all that comes after the edit."""
+        transcript, start = self._transcript, len(self.ids)
+        # Other conversations that follow are sent too, or they would leave with the edit.
+        families = {self._family, *map(family_of, [*self.ids, self._stored[self._next_position()]])}
+        last_own = next(id for id in reversed(self._stored) if family_of(id) in families)
+        others = list(self._session.history(after=last_own, format=self._format))
+        blanks = [None] * len(others)
+        whole = replace(
+            transcript,
+            messages=transcript.messages + others,
+            ids=transcript.ids + cast(list[str], blanks),
+            created_at=transcript.created_at + blanks,
+            usage=transcript.usage and transcript.usage + blanks,
+        )
+        end = len(whole.messages)
+        synced = self._sync(whole, start, end, self._after)
+        self.ids += synced.message_ids[: len(transcript.ids) - start]
+        self.added += synced.added
+        for fork, branch in branches:
+            before = self.ids[fork - 1]
+            if before not in self._positions or before == self._stored[-1]:  # no earlier import went past it
+                self._sync(branch, 0, len(branch.ids), before)
+                self._sync(whole, fork, end, before)
+
+    def _refuse_taken_ids(self) -> None:
+        """Only a file's own ids can be taken. They are checked first, so that a clash stores nothing."""
+        for id in self._transcript.ids[len(self.ids) :]:
+            if id in self._positions:
+                problem = f"the id {id!r} is taken by another message"
+                raise Conflict(f"in the session {self._session.id!r}, {problem}; import into another session")
+
+    def _store_line(self, end: int) -> None:
+        for stop in _stops(self._transcript.messages, len(self.ids), end):
+            synced = self._sync(self._transcript, len(self.ids), stop, self._after)
+            self.ids += synced.message_ids
+            self.added += synced.added
+            self._after = self.ids[-1]
+            if self._progress:
+                self._progress(len(self.ids), len(self._transcript.ids))
+
+    def _sync(self, source: Transcript, start: int, stop: int, after: str | None) -> Synced:
+        synced = self._session.sync(
+            source.messages[start:stop],
+            after,
+            keep_steps=False,
+            ids=source.ids[start:stop],
+            created_at=source.created_at[start:stop],
+            usage=source.usage[start:stop] or None,
+            made_elsewhere=self._made_elsewhere,
+            expect_last=self._last,
+            format=self._format,
+        )
+        self._last = synced.last_message_id or ""
+        if synced.branch_id:
+            self.branch_ids.append(synced.branch_id)
+        return synced
 
 
-def _batches(order: Iterable[int], messages: Sequence[Json]) -> Iterator[list[int]]:
-    batch: list[int] = []
+def _is_among(branch: Transcript, known: list[BranchInfo]) -> bool:
+    """Whether one of them is as long, and opens with the same words."""
+    [draft] = drafts_of(branch.messages[:1], branch.format)
+    words = clean("\n".join(part.text for part in draft.parts if type(part) is Text))
+    alike = [info for info in known if info.message_count == len(branch.ids)]
+    return any(not words or words.startswith(info.preview) for info in alike)
+
+
+def _stops(messages: list[Json], start: int, end: int) -> Iterator[int]:
+    """Where each batch of these messages ends."""
     size = 0
-    for index in order:
+    for index in range(start, end):
         more = len(encode(messages[index]))
-        if batch and (len(batch) == _BATCH_MESSAGES or size + more > _BATCH_BYTES):
-            yield batch
-            batch, size = [], 0
-        batch.append(index)
+        if index > start and (index - start == _BATCH_MESSAGES or size + more > _BATCH_BYTES):
+            yield index
+            start, size = index, 0
         size += more
-    yield batch
+    if start < end:
+        yield end

@@ -5,8 +5,8 @@ from typing import Any
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.base import expect
-from turnkeep.transcripts.entries import Entry, Found
-from turnkeep.transcripts.lines import Value, records_of
+from turnkeep.transcripts.entries import Entry, Found, text_or_none, usage_or_none
+from turnkeep.transcripts.lines import KINDS_READ, Value, records_of
 
 # The order in which formats are tried, where nothing in the file suggests one. Any others come after these.
 _LIKELIEST_FIRST = ("openai", "anthropic", "responses")
@@ -20,7 +20,8 @@ def read(values: list[Value]) -> Found:
     if wholes and len(values) > 1:
         raise InvalidArgument(f"line {wholes[0]}: a whole conversation, with more beside it; give each its own file")
     formats = list(dict.fromkeys([*_LIKELIEST_FIRST, *FORMATS]))
-    if not wholes or isinstance(whole := values[0].value, list):
+    whole = values[0].value if wholes else None
+    if not isinstance(whole, dict):
         entries = [Entry(place, record) for place, record in records_of(values)]
     else:
         entries = _request(whole)
@@ -31,10 +32,21 @@ def read(values: list[Value]) -> Found:
         formats.sort(key=lambda format: format != "anthropic")
     elif any(body.get("type") == "message" and "stop_reason" not in body for body in bodies):
         formats.sort(key=lambda format: format != "responses")
-    if bodies and not any(body.keys() & {"role", "call_id"} for body in bodies):
+    if entries and not any(map(_is_message, bodies)):
         # Responses would take any object with a type, as an item of a kind that is new.
-        raise InvalidArgument(f"{entries[0].place}: role: missing; expected messages, or an object with `messages`")
-    return Found(entries, formats, "", [])
+        raise InvalidArgument(f"this is not a kind of file that turnkeep reads. {KINDS_READ}")
+    title = text_or_none(whole.get("title")) if isinstance(whole, dict) else None
+    return Found(list(map(_with_usage, entries)), formats, "", [], title=title)
+
+
+def _is_message(body: dict[str, Any]) -> bool:
+    return "call_id" in body or ("role" in body and bool(body.keys() & {"content", "parts", "tool_calls"}))
+
+
+def _with_usage(entry: Entry) -> Entry:
+    if isinstance(entry.body, dict) and entry.body.get("role") == "assistant":
+        return entry._replace(usage=usage_or_none(entry.body.get("usage")))
+    return entry
 
 
 def _list_key(value: Any) -> str | None:

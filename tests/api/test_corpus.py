@@ -143,7 +143,7 @@ def test_an_agents_log_imports_with_all_its_calls_and_results_as_it_grows(runtim
 
 @needs_corpus
 def test_files_with_one_system_prompt_lose_nothing_in_one_session(runtime):
-    session, paths = runtime.session("s"), corpus.SUPPORT[:3]
+    session, paths = runtime.session("s"), corpus.SUPPORT[:2] + corpus.SUPPORT[-1:]
     for path in paths * 2:
         import_transcript(session, read_transcript(path))
     assert list(session.history()) == [message for path in paths for message in corpus.load(path)]

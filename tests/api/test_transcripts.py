@@ -7,6 +7,7 @@ from support.conversations import WRITERS, untidy
 from turnkeep import transcripts
 from turnkeep.core.errors import InvalidArgument, NotFound, TooLarge
 from turnkeep.transcripts import import_transcript, parse_transcript, read_transcript
+from turnkeep.transcripts.lines import zstd
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -134,7 +135,8 @@ def test_a_file_cut_at_any_byte_gives_a_prefix_of_the_whole(records):
     for size in range(messages_from, len(data)):
         part = parse_transcript(data[:size])
         complete = (data[: size + 1].count(b"\n")) - (len(records) - len(whole.ids))
-        assert (part.ids, part.messages) == (whole.ids[:complete], whole.messages[:complete]), size
+        assert part.messages == whole.messages[:complete], size
+        assert part.ids == whole.ids[:complete] or part.messages == CHAT[:1]  # rules alone name no conversation
         assert any("half written" in note for note in part.notes) == (b"\n" not in data[size - 1 : size + 1])
 
 
@@ -142,17 +144,62 @@ def test_two_codex_sessions_that_say_the_same_share_no_id():
     assert not set(parse_transcript(jsonl(codex("one"))).ids) & set(parse_transcript(jsonl(codex("two"))).ids)
 
 
-@pytest.mark.parametrize("format", ["openai", "native"])
-def test_conversations_that_begin_alike_arrive_whole_and_once(runtime, format):
-    def imported(texts):
-        messages = [{"role": "user", "content": text} for text in texts]
-        return import_transcript(session, parse_transcript(jsonl(messages), format)).added
+def chat(texts):
+    """Capitals are replies."""
+    return [{"role": "assistant" if text.isupper() else "user", "content": text} for text in texts]
 
+
+def added_by(session, texts, format=None):
+    return import_transcript(session, parse_transcript(jsonl(chat(texts)), format)).added
+
+
+def letters(session):
+    return "".join(message["content"] for message in session.history(format="openai"))
+
+
+@pytest.mark.parametrize("format", ["openai", "native"])
+@pytest.mark.parametrize(
+    ("files", "added", "held", "branches"),
+    [
+        ("aAbB aAbB aA aAbBcC", [4, 0, 0, 2], "aAbBcC", 0),
+        ("aAbBcC aAxBcC aAxBcC", [6, 1, 0], "aAxBcC", 1),
+        ("aAbBcC aAcC aAcC", [6, 0, 0], "aAcC", 1),
+        ("aAbBcC xAbBcC xAyBcC xAyBcCdD", [6, 1, 1, 2], "xAyBcCdD", 2),
+        ("aAbB xXyY aAbB xXyY", [4, 4, 0, 0], "aAbBxXyY", 0),
+        ("aA xX aAbB xXyY aAbB xXyY", [2, 2, 2, 2, 0, 0], "aAxXbByY", 0),
+        ("aA xXyYzZ xXwYzZ aA", [2, 6, 1, 0], "aAxXwYzZ", 1),
+        ("aAbB xX aAcB xX", [4, 2, 1, 0], "aAcBxX", 1),
+    ],
+)
+def test_a_file_that_grew_or_was_edited_is_the_same_conversation(runtime, format, files, added, held, branches):
+    session, counts = runtime.session("s"), []
+    for number, texts in enumerate(files.split()):
+        counts.append(added_by(session, texts, format))
+        if number % 2 == 0:
+            session.commit()
+    assert (counts, letters(session), len(session.branches())) == (added, held, branches)
+
+
+def test_importing_again_leaves_what_the_host_has_appended_since(runtime):
     session = runtime.session("s")
-    assert [imported(texts) for texts in ("abc", "axc", "aby", "abc", "axc", "aby", "ax")] == [3, 3, 3, 0, 0, 0, 0]
-    session.commit()
-    assert [imported(texts) for texts in ("axcd", "abce", "axcd")] == [1, 1, 0]
-    assert "".join(message["content"] for message in session.history()) == "abcaxcabyde"
+    added_by(session, "aA")
+    session.append(chat("hH"))
+    assert [added_by(session, texts) for texts in ("aA", "aAbB", "aAbB")] == [0, 2, 0]
+    assert letters(session) == "aAhHbB"
+
+
+def test_messages_that_came_another_way_are_known_by_their_words(runtime):
+    session = runtime.session("s")
+    session.append(chat("aAbB"))
+    assert [added_by(session, texts) for texts in ("aAbBcC", "aAbBcC", "aAxBcC")] == [2, 0, 1]
+    assert letters(session) == "aAxBcC"
+
+
+def test_an_early_edit_of_a_long_file_stores_one_message(runtime):
+    texts, session = [f"{side}{number}" for number in range(1100) for side in "qR"], runtime.session("s")
+    added_by(session, texts)
+    texts[2] = "edited"
+    assert (added_by(session, texts), list(session.history())) == (1, chat(texts))
 
 
 def test_a_file_whose_format_shows_only_once_it_has_grown_adds_its_new_part(runtime):
@@ -189,7 +236,7 @@ HELLO = b'{"role": "user", "content": "Hello"}\n'
         (HELLO + b"7\n", "line 2: message: expected an object"),
         (b'[{"role": "user", "content": 7}]', r"messages\[0\]: content: expected a string"),
         (b'{"messages": "Hello"}', "messages: expected a list"),
-        (b'{"type": "FeatureCollection"}', "line 1: role: missing"),
+        (b'{"type": "FeatureCollection"}', "not a kind of file that turnkeep reads"),
         (b'{"role": "user", "content": "", "n": NaN}', "line 1: n: JSON cannot hold"),
         (b'{"n": ' + b"9" * 5000 + b"}", "line 1: a number"),
         (HELLO + b"[" * 100_000, "line 2: nested deeper"),
@@ -238,3 +285,76 @@ def test_damaged_bytes_give_a_transcript_or_a_typed_error():
         else:
             assert len(transcript.ids) == len(transcript.messages) > 0
     assert 0 < refused < 2000
+
+
+def test_a_compressed_log_reads_the_same_within_the_limit(monkeypatch):
+    data = jsonl(codex())
+    assert parse_transcript(zstd.compress(data[:100]) + zstd.compress(data[100:])) == parse_transcript(data)
+    with pytest.raises(InvalidArgument, match="damaged or cut short"):
+        parse_transcript(zstd.compress(data)[:-5])
+    monkeypatch.setattr(transcripts, "MAX_FILE_BYTES", 2**20)
+    with pytest.raises(TooLarge, match="decompressed"):
+        parse_transcript(zstd.compress(data + b" " * 2**20))
+
+
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [
+        ([{"title": "Trip", "mapping": {"a": {"message": None}}}], "ChatGPT"),
+        ({"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "Gemini"),
+        ([{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Yes"}]}], "Gemini"),
+        ({"modelId": "m", "messages": [{"role": "user", "content": [{"text": "Hi"}]}]}, "Bedrock"),
+        ([{"role": "assistant", "content": [{"type": "tool-call", "toolCallId": "a"}]}], "model messages"),
+        ([{"type": "human", "data": {"content": "Hi"}}], "not a kind"),
+        ([1, 2], "not a kind"),
+        (b"PK\x03\x04\xff", "zip"),
+        (b"# Notes\n", "such a file"),
+    ],
+)
+def test_a_kind_that_is_not_read_is_told_those_that_are(value, name):
+    with pytest.raises(InvalidArgument, match=f"{name}.*It reads .*OpenAI chat.*Claude Code and Codex"):
+        parse_transcript(value if isinstance(value, bytes) else json.dumps(value).encode())
+
+
+def test_vercel_ui_messages_become_steps_with_calls_and_results():
+    image = "data:image/png;base64,AAAA"
+    weather = {"type": "tool-weather", "toolCallId": "a", "input": {"city": "Oslo"}}
+    asked = [{"type": "text", "text": "Weather?"}, {"type": "file", "mediaType": "image/png", "url": image}]
+    answered = [
+        {"type": "step-start"},
+        {"type": "reasoning", "text": "Hm.", "state": "done"},
+        weather | {"state": "output-available", "output": {"celsius": 3}},
+        {"type": "dynamic-tool", "toolName": "map", "toolCallId": "b", "state": "output-error", "errorText": "down"},
+        {"type": "step-start"},
+        {"type": "data-progress", "data": 1},
+        {"type": "text", "text": "Cold.", "state": "done"},
+        weather | {"toolCallId": "c", "state": "input-available"},
+    ]
+    messages = [{"id": "1", "role": "user", "parts": asked}, {"id": "2", "role": "assistant", "parts": answered}]
+    transcript = parse_transcript(json.dumps({"title": "Oslo", "messages": messages}).encode())
+
+    def call(id, name="weather", arguments='{"city":"Oslo"}'):
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    assert transcript.messages == [
+        {"role": "user", "content": [asked[0], {"type": "image_url", "image_url": {"url": image}}]},
+        {
+            "role": "assistant",
+            "content": None,
+            "reasoning_content": "Hm.",
+            "tool_calls": [call("a"), call("b", "map", "{}")],
+        },
+        {"role": "tool", "tool_call_id": "a", "content": '{"celsius":3}'},
+        {"role": "tool", "tool_call_id": "b", "content": "Error: down"},
+        {"role": "assistant", "content": "Cold.", "tool_calls": [call("c")]},
+    ]
+    assert (transcript.title, "data-progress" in transcript.notes[0]) == ("Oslo", True)
+
+    old = {"state": "result", "toolCallId": "a", "toolName": "weather", "args": {"city": "Oslo"}, "result": "3"}
+    parts = [{"type": "tool-invocation", "toolInvocation": old}, {"type": "text", "text": "Cold."}]
+    for fields in ({"parts": parts}, {"toolInvocations": [old]}):
+        assert parse_transcript(jsonl([{"role": "assistant", "content": "Cold."} | fields])).messages == [
+            {"role": "assistant", "content": None, "tool_calls": [call("a")]},
+            {"role": "tool", "tool_call_id": "a", "content": "3"},
+            {"role": "assistant", "content": "Cold."},
+        ]
