@@ -20,6 +20,7 @@ import pykka
 from turnkeep.actors.failures import public_error
 from turnkeep.actors.mailbox import Letter, Mailbox
 from turnkeep.actors.messages import Stop
+from turnkeep.core import tracing
 from turnkeep.core.errors import AlreadyExists, Conflict, Damaged, InvalidArgument, NotFound, TurnkeepError
 
 # These are raised before anything has changed.
@@ -96,7 +97,8 @@ class Actor(pykka.ThreadingActor):
                 if isinstance(letter.message, Stop):
                     self._stop_serving()
                 else:
-                    answer = self.run(letter.message)
+                    with tracing.within(letter.trace):
+                        answer = self.run(letter.message)
             except BaseException as error:  # pykka would stop this actor, or even every actor in the process
                 failure = error
             finally:

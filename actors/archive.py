@@ -22,6 +22,7 @@ from turnkeep.actors.actor import Actor
 from turnkeep.actors.failures import logger, public_error
 from turnkeep.actors.mailbox import Letter, Reply
 from turnkeep.actors.services import RETRY_SECONDS, Services
+from turnkeep.core import tracing
 from turnkeep.core.archive.coverage import Coverage, resurvey, survey
 from turnkeep.core.archive.retry import SURVEY_REACH, after_interruption, held_back, wait_seconds
 from turnkeep.core.archive.states import Event, Failed, Redone, Retried, Started, next_state, states_in
@@ -51,6 +52,7 @@ class ArchiveActor(Actor):
         self._waited_after_close = 0.0
         self._unpublished: Answer | None = None  # paid for, so it is kept until the store takes it
         self._last_look: tuple[str, Coverage] | None = None  # the incarnation and its coverage, under this claim
+        self._traces: dict[int, tracing.Trace] = {}  # by archive, that of the change which left it to be summarised
         on_made(self)
 
     @property
@@ -109,6 +111,9 @@ class ArchiveActor(Actor):
         if any(event.number <= count for event in message.events):
             coverage = survey(archives, count)
         self._apply(message.incarnation, coverage, message.events)
+        trace = tracing.current()
+        if trace:
+            self._traces.update({event.number: trace for event in message.events})
         if any(isinstance(event, Retried | Redone) for event in message.events):
             self._services.outage.probe_now(self.key)
 
@@ -173,7 +178,9 @@ class ArchiveActor(Actor):
         if call.model and self._hold_back(call):
             return
         on_dropped = partial(services.tell, self, m.Answered(None))
-        if services.scheduler.summarise(self.key.owner, partial(self._run_call, call), on_dropped):
+        traces = [self._traces.pop(archive.number, None) for archive in call.attempt.archives]
+        job = tracing.carried(partial(self._run_call, call), traces[-1])
+        if services.scheduler.summarise(self.key.owner, job, on_dropped):
             self._call = call
         else:
             self._remind(_POOL_FULL_SECONDS)
@@ -241,6 +248,18 @@ class ArchiveActor(Actor):
             services.tell(self, m.Answered(answer))
 
     def _make_call(self, call: Call) -> Answer | None:
+        with tracing.span("summarise") as attributes:
+            attributes.update({tracing.SESSION: self.key.id, "turnkeep.archives": len(call.attempt.archives)})
+            if call.model:
+                attributes["turnkeep.summariser"] = call.model
+            answer = self._answer(call)
+            if answer is None:
+                attributes[tracing.ERROR] = StorageError.__name__
+            elif isinstance(answer.result, SummaryFailed):
+                attributes[tracing.ERROR] = SummaryFailed.__name__
+            return answer
+
+    def _answer(self, call: Call) -> Answer | None:
         on_start = partial(self._services.tell, self, m.Calling(call))
         try:
             return make_call(call, self._store.reader().archives, self._services.summariser, self._clock, on_start)

@@ -23,7 +23,7 @@ letter starts waiting by one last assignment, after it has been delivered. If `p
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -31,6 +31,7 @@ from typing import Any
 import pykka
 
 from turnkeep.actors.messages import Reminder
+from turnkeep.core import tracing
 from turnkeep.core.errors import Closed, Overloaded
 from turnkeep.core.requests import Ask
 
@@ -67,6 +68,7 @@ class Letter:
 
     message: Any
     reply: Reply | None = None
+    trace: tracing.Trace = field(default_factory=tracing.current)  # the sender's
 
     def answer(self, value: Any) -> None:
         if self.reply:

@@ -14,7 +14,7 @@ from turnkeep.actors.pacing import PacingClock
 from turnkeep.actors.scheduler import Scheduler
 from turnkeep.actors.services import Options
 from turnkeep.actors.supervisor import Supervisor
-from turnkeep.core import requests
+from turnkeep.core import requests, tracing
 from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.dispatch import run_for_user
@@ -29,6 +29,7 @@ from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
 from turnkeep.index_upkeep import IndexUpkeep
 from turnkeep.quotas import Quotas
+from turnkeep.request_spans import ask_in_span
 from turnkeep.waiting import pauses
 
 R = TypeVar("R")
@@ -72,6 +73,11 @@ class Engine:
         self.supervisor.start()
 
     def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        if tracing.is_on():
+            return ask_in_span(self._ask, key, request)
+        return self._ask(key, request)
+
+    def _ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if self._quotas:
             self._quotas.check(key, request)
         if self._recaller and isinstance(request, requests.ReadContext):

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnkeep.actors.threads import Pool
-from turnkeep.core import forks
+from turnkeep.core import forks, tracing
 from turnkeep.core.errors import Closed, Overloaded
 
 R = TypeVar("R")
@@ -45,6 +45,7 @@ class Workers:
     def run(self, function: Callable[[], R], line: Hashable = None) -> asyncio.Future[R]:
         self.loop = loop = asyncio.get_running_loop()
         future: asyncio.Future[R] = loop.create_future()
+        function = tracing.carried(function, tracing.current())
         with self._lock:
             if self._closed:
                 raise Closed("this runtime is closed")

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from turnkeep import __version__
 from turnkeep.client.transport import NotSent, Response, Transport, Unanswered
-from turnkeep.core import errors
+from turnkeep.core import errors, tracing
 from turnkeep.core.values import decode, encode
 from turnkeep.runtime import DEFAULT
 
@@ -72,6 +72,7 @@ class Caller:
         if len(target) > _MAX_TARGET_BYTES:
             raise errors.TooLarge(f"an id or a query is over the {_MAX_TARGET_BYTES:,} bytes that a URL holds")
         headers = self._headers | _identity(account, user)
+        tracing.add_to_headers(headers)
         deadline, backoff = time.monotonic() + self._retry_seconds, 0.0
         while True:
             asked_pause = 0.0

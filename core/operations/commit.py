@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from turnkeep.core import tracing
 from turnkeep.core.archive.coverage import ArchiveMeta
 from turnkeep.core.archive.states import Sealed
 from turnkeep.core.commit.chunking import Chunk, chunks_of
@@ -33,6 +34,14 @@ _MOST_CHARS_PER_TOKEN = 64
 
 def commit(session: OpenSession, request: Commit, cause: Cause = "host", *, boundary: int | None = None) -> Committed:
     """With a `boundary`, it archives that many units, whatever the request would choose."""
+    with tracing.span("commit") as attributes:
+        attributes.update({tracing.SESSION: session.key.id, "turnkeep.cause": cause})
+        result = _commit(session, request, cause, boundary)
+        attributes["turnkeep.archives"] = len(result.archive_ids)
+        return result
+
+
+def _commit(session: OpenSession, request: Commit, cause: Cause, boundary: int | None) -> Committed:
     store, state = session.store, session.state
     # First, so that a request that is refused changes nothing.
     plan = _plan(session, request, cause) if boundary is None else Plan(boundary)

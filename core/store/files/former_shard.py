@@ -37,6 +37,7 @@ _logger = logging.getLogger("turnkeep")
 
 
 class _Move(Persistent, frozen=True):
+    id: str
     stage: str
     peer: str
 

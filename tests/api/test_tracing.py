@@ -1,0 +1,131 @@
+"""Spans, as the real SDK exports them. A process can set its provider only once, so each story has its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+_HOST = """
+import asyncio, json, sys, threading
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+import turnkeep
+
+exporter, provider = InMemorySpanExporter(), TracerProvider()
+provider.add_span_processor(SimpleSpanProcessor(exporter))
+trace.set_tracer_provider(provider)
+host = trace.get_tracer("host").start_as_current_span
+data = sys.argv[1]
+TURN = [{"role": "user", "content": "walrus?"}, {"role": "assistant", "content": "walrus!"}]
+%s
+print(json.dumps([json.loads(span.to_json()) for span in exporter.get_finished_spans()]))
+"""
+
+
+def run(code, *arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def spans_of(story, data):
+    """Each by its path from the root."""
+    printed = run(_HOST % textwrap.dedent(story), data)
+    assert "walrus" not in printed
+    spans = {span["context"]["span_id"]: span for span in json.loads(printed)}
+
+    def path(span):
+        name = span["name"].removeprefix("turnkeep.")
+        return f"{path(spans[span['parent_id']])}/{name}" if span["parent_id"] else name
+
+    return {path(span): span for span in spans.values()}
+
+
+@pytest.mark.parametrize("on_own_thread", [True, False])
+def test_each_span_is_under_what_caused_it(data, on_own_thread):
+    spans = spans_of(
+        f"""
+        with turnkeep.Runtime(data) as runtime:
+            runtime.engine.store.is_local = {on_own_thread}
+            session = runtime.session("s", auto_commit_policy={{"message_count_threshold": 5}})
+            with host("first"):
+                session.append(TURN)
+                session.context()
+                session.commit().wait()
+            with host("second"):
+                session.append(TURN * 3)
+                session.wait()
+            with host("third"):
+                session.sync([*session.history(), TURN[0]])
+        """,
+        data,
+    )
+    assert sorted(spans) == [
+        *("first", "first/append", "first/commit", "first/commit/summarise", "first/context"),
+        *("second", "second/append", "second/append/commit", "second/append/commit/summarise"),
+        *("third", "third/sync"),
+    ]
+    assert spans["first/append"]["attributes"] == {"gen_ai.conversation.id": "s", "turnkeep.added": 2}
+    assert spans["first/context"]["attributes"]["turnkeep.tokens"] > 0
+    assert spans["second/append/commit"]["attributes"]["turnkeep.cause"] == "size"
+    assert spans["first/commit/summarise"]["attributes"]["gen_ai.conversation.id"] == "s"
+
+
+def test_tasks_that_share_a_session_keep_their_own_parents(data):
+    story = """
+        async def turn(session, name):
+            with host(name):
+                await session.append(TURN)
+                await session.commit()
+
+        async def main():
+            async with turnkeep.AsyncRuntime(data, summarise=False) as runtime:
+                await asyncio.gather(*(turn(runtime.session("s"), name) for name in "abc"))
+
+        asyncio.run(main())
+        """
+    assert set(spans_of(story, data)) == {name + rest for name in "abc" for rest in ("", "/append", "/commit")}
+
+
+def test_a_failure_gives_its_type_and_none_of_its_words(data):
+    story = """
+        def summarise(request):
+            with host("model", record_exception=False, set_status_on_exception=False):
+                raise ValueError(request.transcript)
+
+        with turnkeep.Runtime(data, summariser=summarise) as runtime:
+            session = runtime.session("s")
+            session.append(TURN)
+            try:
+                session.append(TURN, expect_last="walrus")
+            except turnkeep.Conflict as error:
+                assert "walrus" in str(error)
+            commit = session.commit()
+            while not commit.task().error:
+                pass
+        """
+    spans = spans_of(story, data)
+    assert "commit/summarise/model" in spans
+    for path, kind in {"append": "Conflict", "commit/summarise": "SummaryFailed"}.items():
+        assert (spans[path]["status"], spans[path]["attributes"]["error.type"]) == ({"status_code": "ERROR"}, kind)
+
+
+def test_without_an_sdk_nothing_of_opentelemetry_is_imported(data):
+    code = """
+import sys, turnkeep
+with turnkeep.Runtime(sys.argv[1]) as runtime:
+    session = runtime.session("s")
+    session.append({"role": "user", "content": "Hello."})
+    session.context()
+    session.commit().wait()
+print([name for name in sys.modules if "opentelemetry" in name])
+"""
+    assert run(code, data) == "[]\n"
