@@ -22,6 +22,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnkeep.aio import AsyncRuntime
+from turnkeep.core import tracing
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError, Unauthenticated, Unavailable
 from turnkeep.core.values import encode
 from turnkeep.engine import Engine
@@ -117,12 +118,27 @@ class App:
         self._router = Router([*routes, anything_else], redirect_slashes=False, default=anything_else.app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, exchange = perf_counter(), Exchange(scope, receive, send)
         scope["path"] = scope["raw_path"].decode()
+        exchange = Exchange(scope, receive, send)
+        with tracing.within(tracing.from_headers(exchange.headers)):
+            if exchange.is_for_gateway:
+                await self._serve_in_span(exchange)
+            else:
+                await self._serve(exchange)
+
+    async def _serve_in_span(self, exchange: Exchange) -> None:
+        with tracing.span("gateway", "SERVER") as attributes:
+            await self._serve(exchange)
+            attributes["http.response.status_code"] = exchange.status
+            if exchange.error or exchange.status >= 500:
+                attributes[tracing.ERROR] = exchange.error or str(exchange.status)
+
+    async def _serve(self, exchange: Exchange) -> None:
+        started, scope = perf_counter(), exchange.scope
         scope[_EXCHANGE] = exchange
         try:
             exchange.caller = scope[CALLER] = self._identify(exchange)
-            await self._router(scope, receive, exchange.send)
+            await self._router(scope, exchange.receive, exchange.send)
         except TurnkeepError as error:
             await exchange.fail(error)
         except asyncio.CancelledError:

@@ -113,7 +113,7 @@ def test_a_failure_gives_its_type_and_none_of_its_words(data):
                 pass
         """
     spans = spans_of(story, data)
-    assert "commit/summarise/model" in spans
+    assert "commit/summarise/model" in list(spans)
     for path, kind in {"append": "Conflict", "commit/summarise": "SummaryFailed"}.items():
         assert (spans[path]["status"], spans[path]["attributes"]["error.type"]) == ({"status_code": "ERROR"}, kind)
 

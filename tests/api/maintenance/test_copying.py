@@ -64,8 +64,8 @@ def everything_in(data):
             session = runtime.session(key.id, user=key.user, account=key.account, create=False)
             archives = [session.archive(one.archive_id).wire() for one in session.archives()]
             outputs = [session.read_tool_result(one.tool_result_id) for one in session.tool_results()]
-            context = session.context().messages
-            seen[key] = (session.info().wire(), session.page(), session.branches(), archives, outputs, context)
+            info, context = session.info().wire(), session.context().messages
+            seen[key] = (info, session.page(), session.branches(), archives, outputs, context)
     return seen
 
 
