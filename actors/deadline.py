@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from turnkeep.actors.threads import Pool
+from turnkeep.core import tracing
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,7 +28,7 @@ def with_deadline(function: Callable[[T], R], seconds: float) -> Callable[[T], R
 
     def limited(argument: T) -> R:
         outcome: Future[R] = Future()
-        if not pool.submit(partial(run, argument, outcome)):
+        if not pool.submit(tracing.carried(partial(run, argument, outcome), tracing.current())):
             raise TimeoutError
         return outcome.result(seconds)
 

@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+from support.gateway import gateway
+
 _HOST = """
 import asyncio, json, sys, threading
 from opentelemetry import trace
@@ -37,8 +39,11 @@ def run(code, *arguments):
 
 
 def spans_of(story, data):
-    """Each by its path from the root."""
-    printed = run(_HOST % textwrap.dedent(story), data)
+    return by_path(run(_HOST % textwrap.dedent(story), data))
+
+
+def by_path(printed):
+    """Each span by its path from the root."""
     assert "walrus" not in printed
     spans = {span["context"]["span_id"]: span for span in json.loads(printed)}
 
@@ -113,7 +118,7 @@ def test_a_failure_gives_its_type_and_none_of_its_words(data):
                 pass
         """
     spans = spans_of(story, data)
-    assert "commit/summarise/model" in list(spans)
+    assert "commit/summarise/model" in spans
     for path, kind in {"append": "Conflict", "commit/summarise": "SummaryFailed"}.items():
         assert (spans[path]["status"], spans[path]["attributes"]["error.type"]) == ({"status_code": "ERROR"}, kind)
 
@@ -129,3 +134,34 @@ with turnkeep.Runtime(sys.argv[1]) as runtime:
 print([name for name in sys.modules if "opentelemetry" in name])
 """
     assert run(code, data) == "[]\n"
+
+
+_DAEMON_SDK = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+provider = TracerProvider()
+exporter = ConsoleSpanExporter(out=open(__file__ + ".spans", "a"), formatter=lambda span: span.to_json() + ",")
+provider.add_span_processor(SimpleSpanProcessor(exporter))
+trace.set_tracer_provider(provider)
+"""
+
+
+def test_the_daemon_and_its_gateway_continue_the_trace_of_a_client(data, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_DAEMON_SDK)
+    story = """
+import httpx
+from opentelemetry.propagate import inject
+with turnkeep.connect(data) as store, host("client"):
+    store.session("s").append(TURN)
+with host("agent"):
+    inject(headers := {"authorization": "Bearer walrus"})
+    body = {"model": "gpt-4o", "messages": TURN[:1]}
+    httpx.post(data + "/v1/chat/completions", json=body, headers=headers, trust_env=False).raise_for_status()
+"""
+    with gateway(data, env={"PYTHONPATH": tmp_path, "OTEL_SDK_DISABLED": "false"}) as (daemon, _):
+        of_host = run(_HOST % story, daemon.url)
+        daemon.stop()
+    spans = by_path("[" + (tmp_path / "sitecustomize.py.spans").read_text() + of_host.removeprefix("["))
+    assert set(spans) >= {"client/append", "agent/gateway", "agent/gateway/sync"}
+    assert spans["agent/gateway"]["attributes"] == {"http.response.status_code": 200}
