@@ -177,7 +177,7 @@ class Remember(TextTool):
         session = store.session(id, format="native", title=title, metadata={"source": "remember"})
         session.append([message.model_dump() for message in self.messages])
         session.commit()
-        return f"Stored in {session.key.uri}."
+        return f"Stored in {session.info().uri}."  # with a daemon, only it knows whose key this is
 
 
 class Health(TextTool):

@@ -35,6 +35,7 @@ class Observed(Reply):
     """A failing model is among the `errors`, but leaves the daemon healthy, since appends and reads go on."""
 
     is_healthy: bool
+    healthy: bool = Field(description="The same, under the name that the LangChain integration looks for.")
     errors: list[str]
     components: dict[str, Component]
 
@@ -76,6 +77,7 @@ def observe_system(call: Call) -> Observed:
     ]
     return Observed(
         is_healthy=is_usable,
+        healthy=is_usable,
         errors=[component.status for component in components if component.has_errors],
         components={component.name: component for component in components},
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
@@ -11,6 +12,7 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
+from support.chat import apart
 from support.daemon import Daemon
 from turnkeep import connect
 from turnkeep.core.requests import Commit
@@ -37,6 +39,12 @@ class Peer:
         assert not result.is_error, result.content
         assert json.loads(result.content[0].text) == result.structured_content
         return result.structured_content
+
+    def text(self, tool, **arguments):
+        result = self.portal.call(self.client.call_tool, tool, arguments)
+        assert not result.is_error, result.content
+        assert result.structured_content == {"result": result.content[0].text}
+        return result.content[0].text
 
     def refusal(self, tool, **arguments):
         result = self.portal.call(self.client.call_tool, tool, arguments)
@@ -105,7 +113,7 @@ def test_a_conversation_is_stored_committed_and_read_back(peer):
     assert (peer.fill("whole")["added"], peer.fill("whole")["added"]) == (6, 0)
     assert peer.call("commit", session_id="whole", up_to_message_id="d")["archive_ids"] == ["archive_001"]
     context = peer.call("context", session_id="whole", token_budget=500, format="openai")
-    assert context["messages"][-2:] == MESSAGES[-2:] and context["estimatedTokens"] <= 500
+    assert apart(context["messages"])[-2:] == MESSAGES[-2:] and context["estimatedTokens"] <= 500
     assert peer.call("history", session_id="whole", format="openai")["messages"] == MESSAGES
     archive = peer.call("read_archive", session_id="whole", archive_id="archive_001")
     assert [message["id"] for message in archive["messages"]] == IDS[:4]
@@ -134,6 +142,41 @@ def test_a_stored_output_is_found_searched_and_read(peer):
     which = {"session_id": "outputs", "tool_result_id": stored["tool_result_id"]}
     [match] = peer.call("search_tool_result", q="E4471", **which)["matches"]
     assert peer.call("read_tool_result", offset=match["offset"], limit=10, **which)["content"] == "E4471 disk"
+
+
+def test_what_is_remembered_is_found_read_and_listed_with_no_model(peer):
+    fact = "My sister Ingrid is allergic to cashews."
+    assert "healthy" in peer.text("health")
+    session = peer.text("remember", messages=[{"role": "user", "content": fact}]).split()[-1].rstrip(".")
+    found = peer.text("find", query="What is Ingrid allergic to?", target_uri="viking://~/memories", min_score=0.35)
+    uri = re.search(r"viking://\S+", found)[0]
+    assert fact in found and uri.startswith(session)
+    assert peer.text("read", uris=uri) == fact
+    assert "NOT_FOUND" in peer.text("read", uris=[uri, "viking://~/nothing"]).partition(fact)[2]
+    assert fact in peer.text("search", query="cashews")
+    assert fact in peer.text("search", query="cashews", mode="context")
+    assert fact in peer.text("grep", uri="viking://~", pattern=["no such words", "CASHEWS?"], case_insensitive=True)
+    assert f"[dir] {session}\n    {fact}" in peer.text("list", uri="viking://~/sessions")
+    assert "offset=1" in peer.text("list", uri=session, limit=1)
+    assert peer.refusal("read", uris=["viking://~/nothing"]).startswith("NOT_FOUND")
+    assert "content" in peer.refusal("remember", messages=[{"role": "user", "content": " "}])
+    assert "q or query" in peer.refusal("search")
+
+
+def test_a_long_text_is_read_in_pages(peer):
+    lines = [f"line {number} {'.' * 90}" for number in range(1000)]
+    peer.call("append", session_id="pages", messages=[{"role": "user", "content": "\n".join(lines)}], ids=["m"])
+    uri = "viking://~/sessions/pages/messages/m"
+    *first, notice = peer.text("read", uris=[uri]).split("\n")
+    assert first + peer.text("read", uris=[uri], offset=int(re.search(r"\d+", notice)[0])).split("\n") == lines
+
+
+def test_an_append_takes_settings_and_expect_last(peer):
+    labels = {"title": "Trip", "metadata": {"team": "a"}, "recall": "session"}
+    peer.call("append", session_id="labelled", messages=MESSAGES[:1], expect_last="", **labels)
+    assert peer.refusal("append", session_id="labelled", messages=MESSAGES[:1], expect_last="").startswith("CONFLICT")
+    assert peer.call("info", session_id="labelled").items() >= labels.items()
+    assert [entry["title"] for entry in peer.call("sessions", metadata={"team": "a"})["sessions"]] == ["Trip"]
 
 
 def test_bad_input_is_explained_and_stores_nothing(peer):
@@ -177,6 +220,11 @@ def test_one_user_never_reaches_anothers_sessions(daemon, mode):
             one.call(tool, session_id=mode, **more)
             for session_id in (mode, f"../../one/sessions/{mode}"):
                 assert two.refusal(tool, session_id=session_id, **more).startswith("NOT_FOUND")
+        theirs = f"viking://user/one/sessions/{mode}"
+        assert "heron" in one.text("find", query="heron")
+        assert "heron" not in two.text("find", query="heron") + two.text("grep", uri="viking://", pattern="heron")
+        assert two.refusal("list", uri=theirs).startswith("NOT_FOUND")
+        assert two.refusal("read", uris=f"{theirs}/messages/a").startswith("NOT_FOUND")
         assert "user" in two.refusal("context", session_id=mode, user="one")
         assert (two.call("search", q="heron"), two.call("sessions")) == ({"hits": []}, {"sessions": []})
 
