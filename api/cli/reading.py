@@ -39,9 +39,9 @@ def context(
             from turnkeep.maintenance.explain import explain as locate
 
             return common.print_report(locate(store, session, explain, token_budget), as_json)
-        if token_budget is None:
-            token_budget = session.info().token_budget or DEFAULT_TOKEN_BUDGET
         result = session.context(token_budget)
+        if token_budget is None:
+            token_budget = session.info().effective_token_budget or DEFAULT_TOKEN_BUDGET
     if as_json:
         common.print_json(result)
     else:

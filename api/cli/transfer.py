@@ -25,6 +25,9 @@ def import_(
     token_budget: Annotated[
         int | None, typer.Option(metavar="TOKENS", help="Save this budget with the session, and commit to keep to it.")
     ] = None,
+    chat_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Save whom contexts are for. It gives a margin and a budget.")
+    ] = None,
     openviking: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Instead of a file: every user's sessions in this directory.")
     ] = None,
@@ -56,7 +59,10 @@ def import_(
 
     settings = common.model_settings(locals())
     if openviking is not None:
-        if (file, session_id, format, token_budget, url, user, account) != (*[None] * 5, *[common.DEFAULT] * 2):
+        if (file, session_id, format, token_budget, chat_model, url, user, account) != (
+            *[None] * 6,
+            *[common.DEFAULT] * 2,
+        ):
             raise typer.BadParameter(
                 "--openviking keeps each session's own name, user and settings; pass only --data and the summariser's"
             )
@@ -72,9 +78,9 @@ def import_(
     if session_id is None:
         session_id = Path(file.name.removesuffix(".zst")).stem  # the same once Codex has compressed its log
     SessionKey(account, user, session_id).checked()
-    SessionConfig.of({"token_budget": token_budget})
+    SessionConfig.of({"token_budget": token_budget, "model": chat_model})
     with common.open_sessions(data, url, user, account, create=True, **settings) as store:
-        session = store.session(session_id, token_budget=token_budget)
+        session = store.session(session_id, token_budget=token_budget, model=chat_model)
         with common.progress("Importing", len(transcript.ids)) as advance:
             result = import_transcript(session, transcript, advance)
         info = session.info()

@@ -52,7 +52,6 @@ def parse_transcript(data: bytes, format: str | None = None) -> Transcript:
     branches = []
     for fork, entries in found.abandoned:
         checked(entries, (format,))
-        # Where the user said the same again, the two part only after that.
         shared = 0
         for ours, theirs in zip(found.entries[fork : fork + len(entries)], entries, strict=False):
             if ours.body != theirs.body:

@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Abandoned(NamedTuple):
-    """Entries that the user took back. They followed the first `fork` entries of the conversation."""
+    """How the conversation once went on after its first `fork` entries. It may open as the conversation goes on."""
 
     fork: int
     entries: list[Entry]

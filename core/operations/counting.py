@@ -19,6 +19,7 @@ from turnkeep.core.counting.scale import Sample, Scale, is_plausible, learned, l
 from turnkeep.core.counting.usage import Figures
 from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.formats import FORMATS
+from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Opaque, Reasoning, part_tokens
 from turnkeep.core.operations.open_session import OpenSession
@@ -177,7 +178,9 @@ def _charge_hidden_reasoning(
     holders = [
         index
         for index in range(max(0, len(new) - len(reply)), len(new))
-        if new[index].seq in seqs and any(type(part) is Reasoning for part in new[index].parts)
+        if new[index].seq in seqs
+        and new[index].prefix != ELSEWHERE  # never sent back
+        and any(type(part) is Reasoning for part in new[index].parts)
     ]
     if not holders:
         return

@@ -107,6 +107,22 @@ def test_a_copy_of_a_file_adds_only_what_is_new(cli, saved):
     assert lines(cli("export", "s")) == MESSAGES
 
 
+def test_an_import_names_the_chat_model_and_a_context_keeps_to_its_budget(cli):
+    cli("import", SAMPLE, "--session", "s", "--chat-model", "gpt-4")
+    cli("import", SAMPLE, "--session", "s")
+    assert "of 4,096 tokens" in cli("context", "s").out
+    assert cli("context", "s", "--json").json["estimatedTokens"] <= 4096
+
+
+def test_a_log_that_was_compressed_since_goes_to_the_same_session(cli, saved, tmp_path):
+    from turnkeep.transcripts.lines import zstd
+
+    path = saved(MESSAGES)
+    cli("import", path)
+    (tmp_path / "chat.jsonl.zst").write_bytes(zstd.compress(path.read_bytes()))
+    assert "Added 0 messages to 'chat'" in cli("import", tmp_path / "chat.jsonl.zst").out
+
+
 def test_a_folder_that_is_not_openvikings_makes_no_store(cli, tmp_path, data):
     (tmp_path / "other" / "notes").mkdir(parents=True)
     assert "expected OpenViking's data directory" in cli("import", "--openviking", tmp_path / "other").error

@@ -126,9 +126,12 @@ def test_a_logs_usage_moves_no_budget(runtime):
 def test_thinking_that_replaces_a_rewound_turn_is_not_sent(runtime):
     thought = [{"type": "thinking", "thinking": "Hmm.", "signature": "c2ln"}, {"type": "text", "text": "C"}]
     session = runtime.session("s", format="anthropic")
-    import_transcript(session, read([*REWOUND[:5], reply("C", "Use SQLite", thought, usage=USAGE)]))
+    import_transcript(
+        session, read([*REWOUND[:5], reply("C", "Use SQLite", thought, usage=USAGE | {"output_tokens": 900})])
+    )
     assert "Hmm." in str(list(session.history())) and "Hmm." not in str(session.context().messages)
     assert session.info().usage.requests == 1
+    assert session.context().estimated_tokens < 200
 
 
 @pytest.mark.parametrize("parent", ["A", "never written"])

@@ -36,9 +36,9 @@ def read(values: list[Value]) -> Found | None:
             notes.append(f"Skipped {side} messages of subagents' own conversations.")
 
     tree = Tree(with_queued_prompts(records))
-    seen = tree.conversation(tree.newest())
+    seen = tree.conversation()
     entries = entries_of(seen)
-    places = {entry.place for entry in entries}
+    places = {entry.place: position for position, entry in enumerate(entries)}
     own = sum(1 for record in seen if record.role and record.place not in places)
     if own:
         notes.append(f"Skipped {own} messages that Claude Code wrote itself.")
@@ -46,10 +46,8 @@ def read(values: list[Value]) -> Found | None:
     abandoned = []
     for other in tree.others(seen):
         theirs = entries_of(other)
-        fork = 0
-        while fork < min(len(entries), len(theirs)) and entries[fork].place == theirs[fork].place:
-            fork += 1
-        abandoned.append(Abandoned(fork, theirs[fork:]))
+        if theirs:
+            abandoned.append(Abandoned(places.get(theirs[0].place, 0), theirs))
     origin = next((record.uuid for record in records if record.role and record.uuid), "claude-code")
     return Found(entries, ["anthropic"], "Claude Code transcript", notes, origin, _title(records), abandoned)
 

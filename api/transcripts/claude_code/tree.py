@@ -10,13 +10,13 @@ The conversation is the path to the newest line, with three corrections.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from turnkeep.core.errors import TooLarge
 from turnkeep.transcripts.claude_code.records import Record
 from turnkeep.transcripts.entries import text_or_none
 
 MAX_BRANCHES = 1000
+_LATE_LINES = 500  # after the end of a branch, in which its results are looked for
 
 
 class Tree:
@@ -40,6 +40,8 @@ class Tree:
         for record in records:
             if record in circular:
                 self._place(record)
+        self._order = list(self._parents)
+        self._positions = {record: position for position, record in enumerate(self._order)}
 
     def _place(self, record: Record) -> None:
         if record.uuid in self._by_uuid or not (record.uuid or record.role):  # a resumed session repeats lines
@@ -61,37 +63,52 @@ class Tree:
         is_query = bool(record.command or record.body) and not record.results and not record.is_queued
         return is_query and record.fields.get("sessionId") == self._last.fields.get("sessionId")
 
-    def newest(self) -> Record | None:
-        return next(filter(_shows_the_way, reversed(self._parents)), next(reversed(self._parents), None))
+    def conversation(self) -> list[Record]:
+        """The lines that the user last saw, in order."""
+        if not self._order:
+            return []
+        newest = next(filter(_shows_the_way, reversed(self._order)), self._order[-1])
+        return self._around(self._path(newest, set()), self._order)
 
-    def conversation(self, leaf: Record | None) -> list[Record]:
-        """The lines that the user saw when `leaf` was the newest, in order."""
-        path = set()
-        while leaf is not None:
-            path.add(leaf)
-            leaf = self._parents[leaf]
+    def others(self, seen: list[Record]) -> list[list[Record]]:
+        """The conversation as it was before each rewind, oldest first. Each opens with its last query in `seen`."""
+        queries = {record for record in seen if record.role == "user" and _shows_the_way(record) and record.body}
+        covered = set(seen)
+        found = []
+        for leaf in reversed(self._order):
+            if leaf in covered or not _shows_the_way(leaf):
+                continue
+            path = self._path(leaf, queries)
+            lines = self._order[self._positions[path[-1]] : self._positions[leaf] + _LATE_LINES]
+            found.append(self._around(path, lines))
+            covered.update(found[-1])
+            if len(found) > MAX_BRANCHES:
+                raise TooLarge(f"it has over {MAX_BRANCHES:,} branches, which is the limit")
+        return found[::-1]
+
+    def _path(self, leaf: Record, stops: set[Record]) -> list[Record]:
+        """From `leaf` up to the root, or to the first of `stops`."""
+        path = [leaf]
+        parent = self._parents[leaf]
+        while parent is not None and path[-1] not in stops:
+            path.append(parent)
+            parent = self._parents[parent]
+        return path
+
+    def _around(self, path: list[Record], lines: list[Record]) -> list[Record]:
+        """Those of `lines` that are on the path, or belong to it."""
+        on_path = set(path)
         replies = {record.reply_id for record in path if record.reply_id}
         calls: set[str] = set()
         kept: dict[Record, None] = {}
-        for record, parent in self._parents.items():
-            is_beside = not _shows_the_way(record) and not record.results and (parent is None or parent in kept)
-            if record in path or record.reply_id in replies or calls.intersection(record.results) or is_beside:
+        for record in lines:
+            parent = self._parents[record]
+            is_beside = (parent is None or parent in kept) and not record.results and not _shows_the_way(record)
+            if record in on_path or record.reply_id in replies or calls.intersection(record.results) or is_beside:
                 kept[record] = None
                 calls.update(record.calls)
                 calls.difference_update(record.results)
         return list(kept)
-
-    def others(self, seen: list[Record]) -> Iterator[list[Record]]:
-        """The conversation as it was before each rewind, oldest first."""
-        covered = set(seen)
-        leaves = []
-        for record in reversed(self._parents):
-            if record not in covered and _shows_the_way(record):
-                leaves.append(record)
-                covered.update(self.conversation(record))
-                if len(leaves) > MAX_BRANCHES:
-                    raise TooLarge(f"it has over {MAX_BRANCHES:,} branches, which is the limit")
-        return map(self.conversation, reversed(leaves))
 
 
 def _shows_the_way(record: Record) -> bool:
