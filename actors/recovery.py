@@ -104,7 +104,7 @@ class RecoveryActor(Actor):
 
     def _sweep(self) -> None:
         self._start_watching()
-        for hint in self._store.hints():
+        for hint in self._store.take_hints(self._options.sweep_seconds):
             self._take_hint(hint)
         for key in self._services.resident():
             self._services.tell_session(key, m.Reconcile(), wake=False)

@@ -23,12 +23,16 @@ from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.weight import Scale
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Appended
+from turnkeep.core.store.interface import Approach
 from turnkeep.core.store.records import Watchable
 
 R = TypeVar("R")
 T = TypeVar("T")
 
 _MAX_TRIES = 20  # of an operation whose writes keep losing to another process's
+_TRIES_IN_A_RACE = 2  # after which the others have to wait
+# Each of these writes more than once, or is too slow to win a race, or would be refused if it were planned again.
+_NEVER_RACING = (requests.Remove, requests.Redact, requests.Switch)
 _WEIGHT_STEP_BYTES = 2**16  # of growth, between looks at the weight of all sessions
 _NOTHING = Timeline()
 _NO_SETTINGS = SessionConfig.model_construct()
@@ -81,8 +85,9 @@ class SessionActor(Actor):
         tries = 0
         while True:
             tries += 1
+            approach = _approach(request, tries)
             try:
-                self._session.is_new = store.begin(create)
+                self._session.is_new = store.begin(create, approach)
                 answer = operation(self._session, request)
                 if store.state.changes != self._followed_changes:
                     self._follow_up()
@@ -94,7 +99,8 @@ class SessionActor(Actor):
             except Stale:
                 if tries == _MAX_TRIES:
                     raise
-                self._forget()
+                if not _is_append(request):  # which has changed nothing in memory
+                    self._forget()
             finally:
                 store.end()
 
@@ -194,3 +200,16 @@ class SessionActor(Actor):
     def _ask_from_inside(self, key: SessionKey, request: requests.Ask[R]) -> R:
         """For a listener that runs within an operation, and would wait for ever in the mailbox."""
         return run_on_session(self._session, request)
+
+
+def _is_append(request: object) -> bool:
+    """Several that are written together come as a list."""
+    return type(request) in (requests.Append, list)
+
+
+def _approach(request: object, tries: int) -> Approach:
+    if tries == 1 and _is_append(request):
+        return "hopeful"
+    if tries > _TRIES_IN_A_RACE or isinstance(request, _NEVER_RACING):
+        return "alone"
+    return "current"

@@ -167,7 +167,7 @@ class Runtime(Sessions):
         if summariser is not None:
             _expect_blocking("summariser", summariser)
         self.engine = Engine(
-            settings.data,
+            settings.location,
             summariser_for(settings, summariser),
             Options.of(options | {"extraction_token_budget": settings.extraction_token_budget}),
             listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback is not None],

@@ -1,6 +1,7 @@
 """Settings: each is an argument, or else the environment variable `TURNKEEP_<NAME>`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,12 +10,23 @@ from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationE
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.store.opening import is_folder
 
 
 def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
+def _folder_or_secret(value: object) -> Path | SecretStr:
+    if isinstance(value, SecretStr):
+        return value
+    if not isinstance(value, str | os.PathLike) or not isinstance(os.fspath(value), str):
+        raise ValueError("expected a folder, or a postgresql:// URL")
+    return Path(value) if is_folder(value) else SecretStr(os.fspath(value))
+
+
+# A folder, or a database's URL, which may hold a password.
+Location = Annotated[Path | SecretStr, NoDecode, BeforeValidator(_folder_or_secret)]
 # Arguments of litellm's, as a dict or as a JSON object. They may hold keys, so they are not shown.
 ModelOptions = Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_from_json), Field(repr=False)]
 
@@ -22,7 +34,7 @@ ModelOptions = Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_from_
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TURNKEEP_", env_ignore_empty=True, frozen=True)
 
-    data: Path = Field(default_factory=lambda: user_data_path("turnkeep"))
+    data: Location = Field(default_factory=lambda: user_data_path("turnkeep"))
     model: str | None = None
     model_url: str | None = None
     model_key: SecretStr | None = None
@@ -35,6 +47,13 @@ class Settings(BaseSettings):
     embedding_model: str | None = None
     instructions: str | None = None
     extraction_token_budget: PositiveInt | None = None
+
+    @property
+    def location(self) -> str:
+        """`data`, as a store is opened with it. It is not for showing."""
+        if isinstance(self.data, SecretStr):
+            return self.data.get_secret_value()
+        return os.path.abspath(self.data.expanduser())
 
     @classmethod
     def of(cls, **given: Any) -> Self:

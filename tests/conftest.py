@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.offline import stay_offline
+from support.postgres import pgbouncer, pgbouncer_url, postgres_cluster, postgres_url  # noqa: F401  (fixtures)
 from turnkeep import Runtime
 
 settings.register_profile(
@@ -18,9 +19,21 @@ for name in [name for name in os.environ if name.startswith("TURNKEEP_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--store",
+        choices=["folder", "postgres", "pgbouncer"],
+        default="folder",
+        help="what the `data` fixture names; tests that look at files pass only on a folder",
+    )
+
+
 @pytest.fixture
-def data(tmp_path):
-    return tmp_path / "data"
+def data(request, tmp_path):
+    store = request.config.getoption("--store")
+    if store == "folder":
+        return tmp_path / "data"
+    return request.getfixturevalue(f"{store}_url")
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,8 +21,12 @@ if TYPE_CHECKING:
 DEFAULT = "default"
 
 Data = Annotated[
-    Path | None,
-    typer.Option("--data", metavar="DIR", help="The store. Default: TURNKEEP_DATA, else your data directory."),
+    str | None,
+    typer.Option(
+        "--data",
+        metavar="STORE",
+        help="A folder, or a postgresql:// URL. Default: TURNKEEP_DATA, else your data directory.",
+    ),
 ]
 Url = Annotated[
     str | None,
@@ -82,7 +85,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 class NoStore(NotFound):
-    """The directory that a command was pointed at holds no store."""
+    """The place that a command was pointed at holds no store."""
 
 
 def model_settings(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -90,14 +93,15 @@ def model_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in _MODEL_SETTINGS}
 
 
-def store_path(data: Path | None) -> Path:
+def store_location(data: str | None) -> str:
+    """It may hold a password."""
     from turnkeep.settings import Settings
 
-    return Settings.of(data=data).data.expanduser()
+    return Settings.of(data=data).location
 
 
 def open_runtime(
-    data: Path | None,
+    data: str | None,
     *,
     create: bool = False,
     summarise: bool = False,
@@ -109,18 +113,21 @@ def open_runtime(
 
     By default it makes no new store, and leaves Phase 2 to others.
     """
+    from turnkeep.core.store.opening import store_at
     from turnkeep.runtime import Runtime
 
-    path = store_path(data)
-    if not create and not (path / "format.json").exists():
-        raise NoStore(f"there is no store in {path}; name one with --data, or start one with `turnkeep import`")
-    runtime = Runtime(path, summarise=summarise, **settings)
+    location = store_location(data)
+    with closing(store_at(location)) as store:
+        if not create and not store.exists():
+            advice = "name one with --data, or start one with `turnkeep import`"
+            raise NoStore(f"there is no store in {store.location}; {advice}")
+    runtime = Runtime(location, summarise=summarise, **settings)
     runtime.user, runtime.account = user, account
     return runtime
 
 
 def open_sessions(
-    data: Path | None,
+    data: str | None,
     url: str | None,
     user: str,
     account: str,

@@ -106,13 +106,13 @@ def import_(
 
 
 def _import_openviking(
-    source: Path, data: Path | None, settings: dict[str, Any], timeout_seconds: float | None, as_json: bool
+    source: Path, data: str | None, settings: dict[str, Any], timeout_seconds: float | None, as_json: bool
 ) -> None:
     from turnkeep.migrate import check_source, import_openviking
 
     if not source.expanduser().is_dir():
         raise NotFound(f"{source}: no such directory")
-    check_source(source, common.store_path(data))
+    check_source(source, common.store_location(data))
     with common.open_runtime(data, create=True, **settings) as runtime, common.progress("Importing") as advance:
         report = import_openviking(runtime, source, advance)
     common.print_report(report, as_json)

@@ -8,7 +8,9 @@ A *hidden* archive, made by a reset or with working memory off, has no overview 
 whose overview stays in force, and the walk jumps there.
 """
 
+from bisect import bisect_left
 from typing import Literal, Protocol
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -61,6 +63,9 @@ class Done(Persistent, frozen=True):
     memories: int = 0
     gaps: tuple[GapFields, ...] = ()  # all found so far, so that a read need not open older archives
     at: float = 0
+
+    def vouches_for(self, overview: bytes) -> bool:
+        return not overview.isspace() and self.overview_crc in (None, crc32(overview))
 
 
 DAMAGED_DONE = Done(overview_crc=-1)  # stands for one that cannot be read: no overview has this checksum
@@ -162,6 +167,11 @@ class ArchiveRecords(Protocol):
 
     def overview(self, number: int, done: Done) -> str | None:
         """None if it is missing, or is not the one that `done` vouches for."""
+
+
+def holding(archives: ArchiveRecords, seq: int, count: int) -> int:
+    """The number of the archive whose range has `seq`. It is past `count` if none of the first `count` does."""
+    return bisect_left(range(count + 1), seq, lo=1, key=lambda number: archives.meta(number).last_seq)
 
 
 def survey(archives: ArchiveRecords, newest: int) -> Coverage:

@@ -3,7 +3,7 @@
 import logging
 
 from turnkeep.core import requests
-from turnkeep.core.errors import TurnkeepError
+from turnkeep.core.errors import Stale, TurnkeepError
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.results import Context
@@ -18,6 +18,8 @@ def read_context(session: OpenSession, request: requests.ReadContext) -> Context
     if format.for_provider and context.receipt and contexts.receipt:
         try:
             contexts.served.note(format, contexts.receipt.prefix)
+        except Stale:
+            raise
         except TurnkeepError as error:  # a store that cannot be written can still be read
             _logger.warning("session %r: could not note which context was read: %s", session.key.id, error)
     return context

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from turnkeep.core.errors import NotFound
 
+FORMAT = 4  # of each store's tables, and of how text becomes passages and terms; an index with another is made again
 MAX_PIECES = 1 << 16  # of one message, or memories of one archive
 MAX_SESSIONS = 1 << 20
 

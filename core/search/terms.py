@@ -1,6 +1,6 @@
 """Turns text into the terms that the index holds. A term has only letters, digits and marks, so it is never syntax.
 
-Changing what this yields calls for a new version in `core/store/files/index_tables.py`.
+Changing what this yields calls for a new FORMAT in `index.py`.
 """
 
 import unicodedata

@@ -11,7 +11,8 @@ Any number of processes may use a store at once, and each may die at any moment.
 1. A write is durable when it returns. If it raises, or its process dies, it has happened whole or not at all.
 2. A write names what it was planned on: the session's `version`, or for an archive, the session's incarnation. If that
    is gone, it raises Stale and changes nothing. A store may keep other writers out from `begin` to `end`, as the
-   folder does, and then that is rare. It may as well let them race, and leave it all to this check.
+   folder does, and then that is rare. It may as well let them race, as the database does. Then a read in
+   mid-operation may raise Stale too, if what it needs has been taken back.
 3. Every error is a TurnkeepError, or Busy. A failure of the medium is a StorageError.
 
 tests/core/store/test_contract.py holds every store to this.
@@ -19,7 +20,7 @@ tests/core/store/test_contract.py holds every store to this.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from turnkeep.core.archive.coverage import ArchiveRecords, GapFields
 from turnkeep.core.archive.states import Event, Sealed, State
@@ -36,6 +37,12 @@ from turnkeep.core.store.troubles import Check
 from turnkeep.core.summary.contract import Memory
 
 AskSession = Callable[[SessionKey, Ask[Any]], Any]
+
+# How an operation starts, in a store whose writers race:
+#   hopeful   from what is remembered, if anything is; it must end in `append` or `confirm`, which check that
+#   current   from what is stored now
+#   alone     the same, and other writers wait until `end`
+Approach = Literal["hopeful", "current", "alone"]
 
 
 class Busy(Exception):
@@ -115,7 +122,7 @@ class SessionStore(Protocol):
     @property
     def outputs(self) -> OutputReader: ...
 
-    def begin(self, create: SessionConfig | None = None) -> bool:
+    def begin(self, create: SessionConfig | None = None, approach: Approach = "current") -> bool:
         """Brings `state` up to date with all that anybody has written, at a cost that follows what has changed.
 
         A missing session is made with the settings `create`, or without them raises SessionNotFound. Returns whether
@@ -237,7 +244,7 @@ class ArchiveStore(Protocol):
     def release(self) -> None: ...
 
     def steady(self) -> AbstractContextManager[None]:
-        """For a moment, keeps out the frames of a SessionStore that take archives back. Raises Busy during one."""
+        """For a moment, keeps any half-done frame that takes archives back out of sight. It may raise Busy."""
 
     def apply(self, incarnation: str, event: Event, state: State) -> None:
         """Puts the event's archive into `state`, which the table of transitions has given."""
@@ -253,6 +260,12 @@ class Store(Protocol):
 
     def open(self) -> None:
         """Makes the store if it is missing. Raises UnsupportedFormat if a later release wrote it."""
+
+    def exists(self) -> bool:
+        """Whether it has been made. It needs no `open`."""
+
+    def close(self) -> None:
+        """Lets go of its connections. It still works afterwards, more slowly, for a summary that comes in late."""
 
     def is_usable(self) -> bool: ...
 
@@ -292,6 +305,12 @@ class Store(Protocol):
 
     def hints(self) -> list[Hint]:
         """Of all sessions: the work that may be due."""
+
+    def take_hints(self, seconds: float | None) -> list[Hint]:
+        """Those that this process should see to before it asks again in `seconds`, or None if it never will.
+
+        A store may share them out among its processes. What one took and never saw to is soon given to another.
+        """
 
     def hint_changed(self, name: str) -> Hint | None:
         """The hint that a watch has reported a change of, if it is still there."""

@@ -5,10 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from turnkeep.core.archive.coverage import GapFields
+from turnkeep.core.clock import Clock
 from turnkeep.core.counting.scale import Scale
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.persistent import Persistent
+from turnkeep.core.policies import SessionConfig
 
 LOST = "lost"  # the incarnation of a session whose own meta cannot be read
 
@@ -90,6 +92,21 @@ class SessionMeta(Persistent, frozen=True):
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
     redactions: tuple[Redaction, ...] = ()  # oldest first
     unpins: tuple[tuple[str, int], ...] = ()  # the id of each message that was unpinned, and the head at the time
+
+
+def new_meta(key: SessionKey, config: SessionConfig, clock: Clock) -> SessionMeta:
+    return SessionMeta(
+        session_id=key.id,
+        incarnation=clock.nonce(),
+        created_at=clock.now(),
+        config=config.model_dump(exclude_unset=True),
+        owner=(key.account, key.user),
+    )
+
+
+def lost_meta(key: SessionKey) -> SessionMeta:
+    """Stands in for a meta that is missing or damaged. A session's messages matter more than its settings."""
+    return SessionMeta(key.id, LOST, created_at=0, owner=(key.account, key.user))
 
 
 class Listed(Struct, frozen=True):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from turnkeep.core.archive.coverage import ArchiveMeta
 from turnkeep.core.archive.states import Summary
@@ -73,3 +74,8 @@ class Snapshot(Struct, frozen=True):
     @property
     def head(self) -> int:
         return max(self.meta.archived, self.live[-1].seq if self.live else 0)
+
+
+def without_batches(messages: Iterable[Message]) -> list[Message]:
+    """For a log that is written whole. It cannot be torn, and may hold only part of what was once a batch."""
+    return [replace(message, batch=None) if message.batch else message for message in messages]

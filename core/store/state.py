@@ -1,8 +1,11 @@
 """What is known of one session in memory. A store fills it in and keeps it current; the rules only read it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from turnkeep.core.archive.coverage import ArchiveMeta, Coverage, GapFields
+from msgspec.structs import replace
+
+from turnkeep.core.archive.coverage import ArchiveMeta, Coverage, GapFields, Unsettled
+from turnkeep.core.archive.states import Sealed
 from turnkeep.core.commit.auto_commit import Trigger, trigger_of
 from turnkeep.core.commit.tool_outputs import Limits
 from turnkeep.core.counting.budget import for_commits
@@ -65,6 +68,17 @@ class SessionState:
         if live.anchors:
             self.had_query = True
 
+    def live_after_sealing(self, newest: ArchiveMeta) -> list[Message]:
+        return still_live(self.live.messages, newest.last_seq, newest.carry)
+
+    def take_sealed(self, chunks: Sequence[Sealed]) -> None:
+        """Counts a commit's new archives. The store then replaces `live`."""
+        newest = chunks[-1]
+        unsettled = (*self.coverage.unsettled, *(Unsettled(chunk.number, chunk.meta) for chunk in chunks))
+        self.coverage = replace(self.coverage, count=newest.number, unsettled=unsettled)
+        self.newest_archive = newest.meta
+        self.archived = newest.meta.last_seq
+
     @property
     def gaps(self) -> list[Gap]:
         found = dict.fromkeys((*self.coverage.gaps, *self.seen_gaps, *self.meta.gaps, *self.unsaved_gaps))
@@ -105,3 +119,8 @@ class SessionState:
         if self.trigger is None or not self.idle_timeout:
             return False
         return self.trigger.is_due(self.live, self.head - self.archived, self.idle_timeout)
+
+
+def still_live(messages: Iterable[Message], archived: int, carry: Iterable[int]) -> list[Message]:
+    carried = set(carry)
+    return [message for message in messages if message.seq > archived or message.seq in carried]

@@ -9,9 +9,10 @@ from turnkeep.chaos.report import Report
 from turnkeep.chaos.world import World
 from turnkeep.core.clock import Clock
 from turnkeep.core.store.files.disk import LocalDisk, Machine
-from turnkeep.core.store.files.recovery import MISSING, scan
+from turnkeep.core.store.files.recovery import scan
 from turnkeep.core.store.files.session_lock import SessionLock
 from turnkeep.core.store.files.store import FileStore
+from turnkeep.core.store.gaps import MISSING
 
 HELLO = {"role": "user", "content": "Hello there"}
 

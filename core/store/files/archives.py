@@ -1,9 +1,8 @@
 """Reading a session's `history/`, in which each archive is a folder."""
 
 from bisect import bisect_left
-from zlib import crc32
 
-from turnkeep.core.archive.coverage import DAMAGED_DONE, ArchiveMeta, Done, Failure
+from turnkeep.core.archive.coverage import DAMAGED_DONE, ArchiveMeta, Done, Failure, holding
 from turnkeep.core.keys import archive_id, archive_number
 from turnkeep.core.store.files.disk import Machine, names_in, read_optional
 from turnkeep.core.store.files.errors import reports_disk_errors
@@ -71,7 +70,7 @@ class Archives:
 
     def overview(self, number: int, done: Done) -> str | None:
         data = self._read(number, OVERVIEW)
-        if not data or data.isspace() or done.overview_crc not in (None, crc32(data)):
+        if not data or not done.vouches_for(data):
             return None
         return data.decode("utf-8-sig", "replace")
 
@@ -94,7 +93,7 @@ class Archives:
         return Contents(messages[own:], messages[:own], gaps, found.unreadable)
 
     def holding(self, seq: int, count: int) -> int:
-        return bisect_left(range(count + 1), seq, lo=1, key=lambda number: self.meta(number).last_seq)
+        return holding(self, seq, count)
 
     @reports_disk_errors
     def _read(self, number: int, name: str) -> bytes | None:

@@ -1,37 +1,30 @@
-"""Finds the archive that holds a message id, without opening the others.
+"""`ids.bin`, which holds a session's ArchivedIds.
 
-`ids.bin` is a sorted array of 64-bit entries, each the hash of an id above the number of its archive. It is derived:
-if it is missing or damaged it is made again. The newest few archives are not in it yet, and are read instead.
+It is derived: if it is missing or damaged it is made again. The newest few archives are not in it yet, and are read
+instead.
 """
 
-import hashlib
 import struct
-from array import array
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from zlib import crc32
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files.disk import Disk, read_optional, replace_file
+from turnkeep.core.store.ids import ArchivedIds, entry
 
 FILE = "ids.bin"
 
-_NUMBER_BITS = 24
 _HEADER = struct.Struct("<II")  # the checksum of what follows it, and the last archive in the file
 _MAX_LOOSE_IDS = 1024
 _MAX_LOOSE_ARCHIVES = 32
 
 
-def _hash(id: str) -> int:
-    return int.from_bytes(hashlib.blake2b(id.encode(errors="replace"), digest_size=5).digest()) << _NUMBER_BITS
-
-
-class IdIndex:
+class IdIndex(ArchivedIds):
     """`read` gives the messages of an archive that the file does not cover yet."""
 
     def __init__(self, disk: Disk, folder: str, count: int, read: Callable[[int], Iterable[Message]]) -> None:
         self._disk, self._path = disk, f"{folder}/{FILE}"
-        self._entries = array("Q")
+        super().__init__()
         self._loose: dict[str, int] = {}
         self._saved = 0
         data = read_optional(disk, self._path) or b""
@@ -49,16 +42,9 @@ class IdIndex:
         self._count = number
 
     def candidates(self, id: str) -> Iterator[int]:
-        """Hashes collide, so the caller looks inside."""
         if id in self._loose:
             yield self._loose[id]
-        entries = self._entries
-        if entries:
-            low = _hash(id)
-            position = bisect_left(entries, low)
-            while position < len(entries) and entries[position] - low < 1 << _NUMBER_BITS:
-                yield entries[position] - low
-                position += 1
+        yield from super().candidates(id)
 
     @property
     def is_due(self) -> bool:
@@ -66,13 +52,8 @@ class IdIndex:
         return len(self._loose) >= _MAX_LOOSE_IDS or self._count - self._saved >= _MAX_LOOSE_ARCHIVES
 
     def save(self) -> None:
-        merged, start = array("Q"), 0
-        for entry in sorted(_hash(id) | number for id, number in self._loose.items()):
-            stop = bisect_left(self._entries, entry, start)
-            merged.extend(self._entries[start:stop])
-            merged.append(entry)
-            start = stop
-        merged.extend(self._entries[start:])
-        checked = _HEADER.pack(0, self._count)[4:] + merged.tobytes()
+        self.merge(entry(id, number) for id, number in self._loose.items())
+        self._loose = {}
+        checked = _HEADER.pack(0, self._count)[4:] + self._entries.tobytes()
         replace_file(self._disk, self._path, crc32(checked).to_bytes(4, "little") + checked)
-        self._entries, self._loose, self._saved = merged, {}, self._count
+        self._saved = self._count

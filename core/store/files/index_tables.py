@@ -22,10 +22,10 @@ from zlib import crc32
 import msgspec
 
 from turnkeep.core.clock import Clock
-from turnkeep.core.search.index import MAX_SESSIONS, Cursor, Embedded, Passage, Source, Span, passage_id, unpack
+from turnkeep.core.search.index import FORMAT, MAX_SESSIONS, Cursor, Embedded, Passage, Source, Span, passage_id, unpack
 from turnkeep.core.store.files.index_vectors import Vectors
 
-VERSION = 4  # of the tables, and of how text becomes passages and terms
+VERSION = FORMAT
 
 SCHEMA = f"""
 BEGIN;

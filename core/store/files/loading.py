@@ -14,9 +14,9 @@ from turnkeep.core.store.files.lines import documents
 from turnkeep.core.store.files.meta import write_meta
 from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.root import Root
-from turnkeep.core.store.files.session import set_aside, without_batches
+from turnkeep.core.store.files.session import set_aside
 from turnkeep.core.store.records import Hint
-from turnkeep.core.store.snapshot import Snapshot
+from turnkeep.core.store.snapshot import Snapshot, without_batches
 
 
 def load_snapshot(root: Root, key: SessionKey, snapshot: Snapshot, *, may_make_user: bool) -> None:

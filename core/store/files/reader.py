@@ -9,7 +9,7 @@ from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
 from turnkeep.core.store.files.layout import DAMAGED
 from turnkeep.core.store.files.meta import read_meta
 from turnkeep.core.store.files.outputs import Outputs
-from turnkeep.core.store.records import LOST, SessionMeta
+from turnkeep.core.store.records import SessionMeta, lost_meta
 
 
 class FolderReader:
@@ -39,8 +39,3 @@ class FolderReader:
         with disk_errors():
             for name in names_in(self._disk, folder):
                 yield read_optional(self._disk, f"{folder}/{name}") or b""
-
-
-def lost_meta(key: SessionKey) -> SessionMeta:
-    """Stands in for a meta that is missing or damaged. A session's messages matter more than its settings."""
-    return SessionMeta(key.id, LOST, created_at=0, owner=(key.account, key.user))

@@ -39,11 +39,10 @@ from turnkeep.core.archive.coverage import GapFields
 from turnkeep.core.clock import Clock
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files.lines import BOM, CHECKSUM, CHECKSUM_BYTES, from_line
+from turnkeep.core.store.gaps import missing_messages
 
 # JSON's white space, and never part of a line: inside one, it shows where a write did not land.
 PADDING = b"\t"
-
-MISSING = "messages are missing or unreadable"
 
 _RUN = re.compile(rb"[^\t\r\0]+|\0+")
 _ENDING = re.compile(rb',"crc":"[0-9a-f]{8}"}')
@@ -118,16 +117,8 @@ def scan(data: bytes, *, may_be_torn: bool, head: int = 0, clock: Clock = _UNPAC
 
 def gaps_in(found: Scan, where: str, first_seq: int, last_seq: int | None = None) -> list[GapFields]:
     """One gap for each run of seqs that is missing from `first_seq` on, and one for damage that cost no message."""
-    missing = []
-    expected = first_seq
-    for message in found.messages:
-        if message.seq > expected:
-            missing.append((expected, message.seq - 1))
-        expected = max(expected, message.seq + 1)
-    if last_seq is not None and expected <= last_seq:
-        missing.append((expected, last_seq))
-    gaps: list[GapFields] = [(where, MISSING, *span) for span in missing]
-    if found.damaged_places > len(missing):
+    gaps = missing_messages(found.messages, where, first_seq, last_seq)
+    if found.damaged_places > len(gaps):
         gaps.append((where, "unreadable bytes were skipped", None, None))
     return gaps
 

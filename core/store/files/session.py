@@ -40,19 +40,22 @@ from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Machine, ensure_dir, read_optional, write_file
 from turnkeep.core.store.files.errors import reports_session_errors
+from turnkeep.core.store.files.ids import IdIndex
 from turnkeep.core.store.files.layout import DAMAGED, HISTORY, INCOMING, LOG, META, session_dir
 from turnkeep.core.store.files.listing import tell_listers
 from turnkeep.core.store.files.log import Log
-from turnkeep.core.store.files.lookup import Lookup
 from turnkeep.core.store.files.meta import read_meta, write_meta
 from turnkeep.core.store.files.outputs import Outputs
-from turnkeep.core.store.files.reader import lost_meta
-from turnkeep.core.store.files.recovery import MISSING, Scan, gaps_in
+from turnkeep.core.store.files.recovery import Scan, gaps_in
 from turnkeep.core.store.files.replacing import finish_swap
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_lock import SessionLock
-from turnkeep.core.store.records import Contents, SessionMeta
-from turnkeep.core.store.state import SessionState
+from turnkeep.core.store.gaps import MISSING
+from turnkeep.core.store.interface import Approach
+from turnkeep.core.store.lookup import Lookup
+from turnkeep.core.store.records import Contents, SessionMeta, lost_meta, new_meta
+from turnkeep.core.store.snapshot import without_batches
+from turnkeep.core.store.state import SessionState, still_live
 
 
 class SessionFolder:
@@ -60,7 +63,7 @@ class SessionFolder:
 
     archives: Archives
     outputs: Outputs
-    _lookup: Lookup
+    _lookup: Lookup[IdIndex]
     _unreadable: list[bytes]  # found in the log, and not yet set aside
 
     def __init__(self, root: Root, key: SessionKey) -> None:
@@ -77,7 +80,8 @@ class SessionFolder:
         self._names_changed = False  # by this process, so the stamp has to be taken again
 
     @reports_session_errors
-    def begin(self, create: SessionConfig | None = None) -> bool:
+    def begin(self, create: SessionConfig | None = None, approach: Approach = "current") -> bool:
+        """It is always alone, whatever the approach."""
         while True:
             lock = self._open_lock or self._find_lock(create is not None)
             known = lock.signals
@@ -273,7 +277,7 @@ class SessionFolder:
                 finish_swap(self.root.machine, self.folder, self.root.trash.folder)
         self.archives = Archives(self.root.machine, self.folder)
         self.outputs = Outputs(self.disk, self.folder)
-        self._lookup = Lookup(self.disk, self.folder, self.archives, self.report)
+        self._lookup = Lookup(self.archives, self._read_ids, self.report)
         state.unsaved_gaps = []
         state.seen_gaps = {}
 
@@ -302,6 +306,9 @@ class SessionFolder:
         self._names_changed = True
         return created
 
+    def _read_ids(self, archives: int) -> IdIndex:
+        return IdIndex(self.disk, self.folder, archives, lambda number: self._lookup.contents(number).messages)
+
     def _has_remains(self) -> bool:
         return bool(read_optional(self.disk, f"{self.folder}/{LOG}") or self.disk.stamp(f"{self.folder}/{META}"))
 
@@ -318,13 +325,7 @@ class SessionFolder:
         while len(path) > len(self.root.path):
             path = os.path.dirname(path)
             self.disk.sync_dir(path)
-        meta = SessionMeta(
-            session_id=self.key.id,
-            incarnation=self.clock.nonce(),
-            created_at=self.clock.now(),
-            config=config.model_dump(exclude_unset=True),
-            owner=(self.key.account, self.key.user),
-        )
+        meta = new_meta(self.key, config, self.clock)
         write_meta(self.disk, self.folder, meta)
         return meta
 
@@ -373,16 +374,6 @@ class SessionFolder:
             or not found.clean
             or bool(state.unsaved_gaps)
         )
-
-
-def still_live(messages: Iterable[Message], archived: int, carry: Iterable[int]) -> list[Message]:
-    carried = set(carry)
-    return [message for message in messages if message.seq > archived or message.seq in carried]
-
-
-def without_batches(messages: Iterable[Message]) -> list[Message]:
-    """For a log that is written whole. It cannot be torn, and may hold only part of what was once a batch."""
-    return [replace(message, batch=None) if message.batch else message for message in messages]
 
 
 def set_aside(machine: Machine, session_folder: str, unreadable: Iterable[bytes]) -> None:

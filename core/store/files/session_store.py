@@ -6,7 +6,6 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from turnkeep.core.archive.coverage import Unsettled
 from turnkeep.core.archive.states import Sealed
 from turnkeep.core.errors import Stale
 from turnkeep.core.messages.message import Message
@@ -22,9 +21,9 @@ from turnkeep.core.store.files.loading import load_snapshot, write_session
 from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.reader import FolderReader
 from turnkeep.core.store.files.replacing import finish_swap
-from turnkeep.core.store.files.session import SessionFolder, set_aside, still_live, without_batches
+from turnkeep.core.store.files.session import SessionFolder, set_aside
 from turnkeep.core.store.records import Branch, Hint, HintKind, SessionMeta
-from turnkeep.core.store.snapshot import Branching, Output, Snapshot
+from turnkeep.core.store.snapshot import Branching, Output, Snapshot, without_batches
 
 
 class FileSessionStore(SessionFolder):
@@ -146,11 +145,8 @@ class FileSessionStore(SessionFolder):
             for chunk in chunks:
                 index.add(chunk.number, chunk.messages[len(chunk.meta.carried) :])
             newest = chunks[-1]
-            unsettled = (*state.coverage.unsettled, *(Unsettled(chunk.number, chunk.meta) for chunk in chunks))
-            state.coverage = replace(state.coverage, count=newest.number, unsettled=unsettled)
-            state.newest_archive = newest.meta
-            state.archived = newest.meta.last_seq
-            self._write_log(still_live(state.live.messages, state.archived, newest.meta.carry))
+            state.take_sealed(chunks)
+            self._write_log(state.live_after_sealing(newest.meta))
             self._write_meta(replace(meta, archives=newest.number, archived=state.archived))
             state.had_query = newest.meta.had_query or bool(state.live.anchors)
             if index.is_due:

@@ -12,7 +12,18 @@ from turnkeep.core.store.files.archives import Archives
 from turnkeep.core.store.files.disk import Machine, names_in
 from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
 from turnkeep.core.store.files.index import IndexFile
-from turnkeep.core.store.files.layout import DONE, FAILED, LOG, META, OVERVIEW, USERS, session_dir, unescape, user_dir
+from turnkeep.core.store.files.layout import (
+    DONE,
+    FAILED,
+    FORMAT,
+    LOG,
+    META,
+    OVERVIEW,
+    USERS,
+    session_dir,
+    unescape,
+    user_dir,
+)
 from turnkeep.core.store.files.listing import Listings, read_listed
 from turnkeep.core.store.files.loading import load_snapshot
 from turnkeep.core.store.files.meta import read_meta, session_id_of
@@ -45,6 +56,12 @@ class FileStore:
             self.root.open()
         except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
             raise InvalidArgument(f"data: cannot use {self.location}: {error.strerror}") from None
+
+    def exists(self) -> bool:
+        return os.path.exists(f"{self.location}/{FORMAT}")
+
+    def close(self) -> None:
+        """Only its sessions hold anything."""
 
     def is_usable(self) -> bool:
         if self.is_read_only:
@@ -126,6 +143,9 @@ class FileStore:
     @reports_disk_errors
     def hints(self) -> list[Hint]:
         return self.root.hints.all()
+
+    def take_hints(self, seconds: float | None) -> list[Hint]:
+        return self.hints()
 
     @reports_disk_errors
     def hint_changed(self, name: str) -> Hint | None:

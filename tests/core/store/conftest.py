@@ -1,13 +1,13 @@
 """The stores that the contract suite runs on. To add one, name in `LOCATIONS` a fixture that gives an empty one."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from support.store_steps import KEY
 from turnkeep.core.store.opening import store_at
 
-LOCATIONS = {"folder": "data"}
+LOCATIONS = {"folder": "tmp_path", "postgres": "postgres_url", "pgbouncer": "pgbouncer_url"}
 
 
 @pytest.fixture(params=LOCATIONS)
@@ -16,11 +16,12 @@ def open_store(request):
     location = request.getfixturevalue(LOCATIONS[request.param])
 
     def open_store():
-        store = store_at(location)
+        store = opened.enter_context(closing(store_at(location)))
         store.open()
         return store
 
-    return open_store
+    with ExitStack() as opened:
+        yield open_store
 
 
 @pytest.fixture

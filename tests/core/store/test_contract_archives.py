@@ -1,5 +1,7 @@
 """What every ArchiveStore and ArchiveReader does."""
 
+from contextlib import suppress
+
 import pytest
 
 from support.store_steps import (
@@ -126,15 +128,26 @@ def test_one_worker_at_a_time_has_a_sessions_claim(store, other):
 
 
 @pytest.mark.parametrize("frame", ["rewinding", "revising_archives"])
-def test_archives_are_not_steady_during_a_frame_that_takes_them_back(store, other, session, frame):
+def test_steady_archives_never_show_half_of_a_frame_that_takes_them_back(store, other, session, frame):
     make_archived(store)
+    apply(store, Summarised(2, summary()), "completed")
+
+    def seen():
+        return other.reader(KEY).meta(), archive_records(other, 2)
+
+    before = seen()
     with begun(session):
         if frame == "rewinding":
-            taking_back = session.rewinding(session.state.version, 2, messages(5, 6), 5)
+            taking_back = session.rewinding(session.state.version, 1, messages(3, 6), 2)
+            change = (Removed(2), "absent")
         else:
             taking_back = session.revising_archives(session.state.version, anew=True)
-        with taking_back, pytest.raises(Busy), other.archives(KEY).steady():
-            pass
+            change = (Redone(2), "pending")
+        with taking_back:
+            apply(store, *change)
+            with suppress(Busy), other.archives(KEY).steady():
+                assert seen() == before
+    assert seen() != before
     with other.archives(KEY).steady():
         apply(other, Failed(1, FAILURE), "failed")
     assert archive_records(store, 1)["failure"] == FAILURE

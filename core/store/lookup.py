@@ -2,29 +2,34 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
-from turnkeep.core.store.files.archives import Archives
-from turnkeep.core.store.files.disk import Disk
-from turnkeep.core.store.files.ids import IdIndex
+from turnkeep.core.store.ids import ArchivedIds
+from turnkeep.core.store.interface import ArchiveReader
 from turnkeep.core.store.records import Contents
+
+Ids = TypeVar("Ids", bound=ArchivedIds)
 
 _LARGE_BYTES = 256 * 1024
 
 
-class Lookup:
-    """Good until the session is loaded again. `report` is told of the gaps in what is opened."""
+class Lookup(Generic[Ids]):
+    """Good until the session is loaded again.
+
+    `read_ids` gives the ids in so many archives, when they are first needed. `report` is told of the gaps in what is
+    opened.
+    """
 
     # A large archive is remembered by only one session of the process: the last to open one.
-    _last_with_large: ClassVar[weakref.ref["Lookup"] | None] = None
+    _last_with_large: ClassVar[weakref.ref["Lookup[Any]"] | None] = None
 
-    def __init__(self, disk: Disk, folder: str, archives: Archives, report: Callable[..., None]) -> None:
-        self._disk, self._folder, self._archives, self._report = disk, folder, archives, report
+    def __init__(self, archives: ArchiveReader, read_ids: Callable[[int], Ids], report: Callable[..., None]) -> None:
+        self._archives, self._read_ids, self._report = archives, read_ids, report
         self._opened: tuple[Hashable, Contents] | None = None
         self._opened_ids: tuple[Contents, dict[str, Message]] | None = None
-        self._index: IdIndex | None = None
+        self._index: Ids | None = None
         self._live: Timeline | None = None
         self._live_ids: dict[str, Message] = {}
         self._live_count = 0
@@ -70,7 +75,7 @@ class Lookup:
         """The live log has been replaced, and its old messages are not to be kept in memory."""
         self._live, self._live_ids, self._live_count = None, {}, 0
 
-    def index(self, archives: int) -> IdIndex:
+    def index(self, archives: int) -> Ids:
         if self._index is None:
-            self._index = IdIndex(self._disk, self._folder, archives, lambda number: self.contents(number).messages)
+            self._index = self._read_ids(archives)
         return self._index

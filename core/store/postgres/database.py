@@ -1,0 +1,209 @@
+"""Connections, transactions, and where psycopg's errors become turnkeep's.
+
+A pooler in transaction mode may give each transaction another server connection. So nothing here outlasts one: no
+prepared statement, no setting, no lock. Statements name their tables as `turnkeep.x`, and get the real schema here.
+
+A thread never holds two connections, or a full pool could wait for itself. While it has a transaction open, all that
+it runs goes into that.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.pq import TransactionStatus
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
+
+from turnkeep.core import forks
+from turnkeep.core.errors import DiskFull, PermissionDenied, ReadOnly, Stale, StorageError, TurnkeepError
+from turnkeep.core.store.postgres.address import Address
+
+Row = tuple[Any, ...]
+Connection = psycopg.Connection[Row]
+
+WAIT_SECONDS = 5.0  # for a connection, which also rides out a quick restart of the server
+
+_TRIES = 4  # of a statement whose connection is lost
+_RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
+# A process that is stopped in mid-transaction keeps its row locks only this long.
+_BEGIN = """
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '15s';
+SET LOCAL jit = off;
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
+"""
+
+_logger = logging.getLogger("turnkeep")
+_inherited: list[object] = []  # a parent's pools, whose connections a child must neither use nor close
+
+
+class ConnectionLost(StorageError):
+    """A transaction's connection broke before its COMMIT was sent, so nothing was changed."""
+
+
+class CommitUnanswered(StorageError):
+    """The connection broke after a write was sent, so it may have happened."""
+
+
+class _OfThread(threading.local):
+    transaction: Connection | None = None
+
+
+class Database:
+    """One schema of one database. Threads may share it."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._statements: dict[str, str] = {}
+        self._is_closed = False
+        self._pool: ConnectionPool[Connection] | None = None
+        self._reset()
+        forks.in_child(self, Database._reset)
+
+    def _reset(self) -> None:
+        if self._pool:
+            _inherited.append(self._pool)
+        self._pool = None
+        self._lock = threading.Lock()
+        self._thread = _OfThread()
+
+    def run(self, statement: str, values: Mapping[str, Any] | None = None) -> list[Row]:
+        """Outside a transaction it is sent again if the connection is lost, so it must be safe to repeat."""
+        if self._thread.transaction:
+            return self.run_once(statement, values)
+        for _ in range(_TRIES - 1):
+            with suppress(CommitUnanswered, Stale):
+                return self.run_once(statement, values)
+        return self.run_once(statement, values)
+
+    def run_once(self, statement: str, values: Mapping[str, Any] | None = None) -> list[Row]:
+        """Raises CommitUnanswered if the connection is lost, or in a transaction ConnectionLost."""
+        transaction = self._thread.transaction
+        if transaction:
+            return self._execute(transaction, statement, values, ConnectionLost)
+        connection, pool = self._take()
+        try:
+            return self._execute(connection, statement, values, CommitUnanswered)
+        finally:
+            self._give_back(connection, pool)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All that this thread runs inside happens whole, or not at all."""
+        assert self._thread.transaction is None, "transactions do not nest"
+        connection, pool = self._begin()
+        try:
+            self._thread.transaction = connection
+            yield
+            if connection.info.transaction_status != TransactionStatus.INTRANS:  # the body passed over an error
+                raise ConnectionLost("the database ended a transaction, and nothing was changed; try again")
+            self._execute(connection, "COMMIT", None, CommitUnanswered)
+        except Exception:
+            with suppress(psycopg.Error):
+                connection.rollback()
+            raise
+        finally:
+            self._thread.transaction = None
+            self._give_back(connection, pool)
+
+    def connect(self) -> Connection:
+        """One that is not the pool's, which says only that it has none, and never why."""
+        try:
+            return psycopg.connect(**self._arguments())
+        except psycopg.Error as error:
+            cause = " ".join(str(error).partition("\n")[0].split()).removeprefix("connection failed: ")
+        if "authentication failed" in cause or "no password supplied" in cause:
+            raise StorageError(f"the database at {self.address} refused the user or the password: {cause}")
+        raise StorageError(f"cannot connect to the database at {self.address}: {cause}")
+
+    def close(self) -> None:
+        """A summary may still come in afterwards. Each use then has a connection of its own."""
+        with self._lock:
+            self._is_closed = True
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.close(timeout=0.5)
+
+    def _arguments(self) -> dict[str, Any]:
+        return self.address.parameters | {"autocommit": True, "prepare_threshold": None}
+
+    def _open_pool(self) -> ConnectionPool[Connection] | None:
+        with self._lock:
+            if self._pool is None and not self._is_closed:
+                self._pool = ConnectionPool(
+                    kwargs=self._arguments(),
+                    min_size=1,
+                    max_size=self.address.pool_size,
+                    name="turnkeep-database",
+                    num_workers=1,
+                    reconnect_timeout=_RECONNECT_SECONDS,
+                    open=True,
+                )
+            return self._pool
+
+    def _take(self) -> tuple[Connection, ConnectionPool[Connection] | None]:
+        pool = self._pool or self._open_pool()
+        if pool:
+            with suppress(PoolTimeout, PoolClosed):
+                return pool.getconn(WAIT_SECONDS), pool
+        return self.connect(), None
+
+    def _give_back(self, connection: Connection, pool: ConnectionPool[Connection] | None) -> None:
+        if pool is None or connection.pgconn.transaction_status != TransactionStatus.IDLE:
+            is_lost = connection.closed
+            connection.close()
+            if pool and is_lost and not pool.closed:
+                pool.drain()  # the others have most likely gone the same way
+        if pool:
+            pool.putconn(connection)
+
+    def _begin(self) -> tuple[Connection, ConnectionPool[Connection] | None]:
+        tries = 0
+        while True:
+            tries += 1
+            connection, pool = self._take()
+            try:
+                self._execute(connection, _BEGIN, None, ConnectionLost)
+                return connection, pool
+            except BaseException as error:
+                self._give_back(connection, pool)
+                if not isinstance(error, ConnectionLost) or tries == _TRIES:
+                    raise
+
+    def _execute(
+        self, connection: Connection, statement: str, values: Mapping[str, Any] | None, if_lost: type[StorageError]
+    ) -> list[Row]:
+        """Without `values`, it may be several statements, and gives no rows."""
+        if statement not in self._statements:
+            self._statements[statement] = statement.replace("turnkeep.", f'"{self.address.schema}".')
+        try:
+            if values is None:
+                connection.execute(self._statements[statement])
+                return []
+            cursor = connection.execute(self._statements[statement], values, binary=True)
+            return [] if cursor.rownumber is None else cursor.fetchall()
+        except psycopg.Error as error:
+            failure = self._error_for(error, connection, if_lost)
+        raise failure  # outside the handler, since the server's details can quote a row
+
+    def _error_for(self, error: psycopg.Error, connection: Connection, if_lost: type[StorageError]) -> TurnkeepError:
+        if connection.closed:
+            return if_lost(f"the connection to the database at {self.address} was lost; try again")
+        if isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
+            return Stale("the database gave way to another writer, and nothing was changed; try again")
+        cause = error.diag.message_primary or type(error).__name__
+        if isinstance(error, errors.DataError):
+            cause = type(error).__name__  # its words quote the value
+        _logger.warning("the database failed: %s", cause)
+        if isinstance(error, errors.ReadOnlySqlTransaction):
+            connection.close()  # it may have become a standby, and the next connection finds the primary
+            return ReadOnly(f"the database at {self.address} is read-only, so nothing was changed")
+        if isinstance(error, errors.DiskFull):
+            return DiskFull("the database's disk is full; free some space and try again")
+        if isinstance(error, errors.InsufficientPrivilege):
+            return PermissionDenied(f"the database at {self.address} does not allow this to its user: {cause}")
+        return StorageError(f"the database at {self.address} failed: {cause}")

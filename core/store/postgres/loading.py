@@ -1,0 +1,112 @@
+"""Making a session's rows, empty or from a snapshot. Each function here runs inside a transaction."""
+
+from msgspec.structs import replace
+
+from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.persistent import to_json
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark
+from turnkeep.core.store.postgres.writing import put_archive, put_branches, put_messages, put_outputs, put_summary
+from turnkeep.core.store.records import HintKind, SessionMeta
+from turnkeep.core.store.snapshot import Snapshot, without_batches
+
+_INSERT_SESSION = """
+INSERT INTO turnkeep.sessions (owner, session, version, edit, shape, changed_at, active_at, incarnation, id, meta)
+VALUES (%(owner)s, %(session)s, %(mark)s, %(mark)s, %(mark)s, %(at)s, %(at)s, %(incarnation)s, %(id)b, %(meta)b)
+ON CONFLICT DO NOTHING RETURNING true
+"""
+_LEAVE_HINT = f"""
+INSERT INTO turnkeep.hints SELECT owner, session, %(kind)s, %(due)s FROM turnkeep.sessions WHERE {HERE} FOR KEY SHARE
+ON CONFLICT DO NOTHING
+"""
+
+
+def keep_user(rows: SessionRows, *, may_make: bool) -> bool:
+    """Makes an erasure of the session's user wait for this transaction. Returns False if there is no such user."""
+    while not rows.run("SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR KEY SHARE"):
+        if not may_make:
+            return False
+        insert = "INSERT INTO turnkeep.users VALUES (%(owner)s, %(account)b, %(name)b) ON CONFLICT DO NOTHING"
+        rows.run(insert, account=rows.key.account.encode(), name=rows.key.user.encode())
+    return True
+
+
+def insert_session(rows: SessionRows, meta: SessionMeta, mark: int) -> bool:
+    """Returns False if there is one already."""
+    values = {"incarnation": meta.incarnation, "id": rows.key.id.encode(), "meta": to_json(meta)}
+    return bool(rows.run(_INSERT_SESSION, mark=mark, at=meta.created_at, **values))
+
+
+def leave_hint(rows: SessionRows, kind: HintKind, due: float = 0) -> None:
+    rows.run(_LEAVE_HINT, kind=kind, due=float(due))
+
+
+def load_snapshot(rows: SessionRows, snapshot: Snapshot) -> None:
+    mark = new_mark(rows.clock)
+    if not insert_session(rows, snapshot.meta, mark):
+        raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
+    write_snapshot(rows, snapshot, mark)
+
+
+def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
+    """In place of all that the session had.
+
+    The snapshot may be reading from this very session as it goes. So each part is written over only once it has been
+    read, and the session's own row, which says whether it is still the same one, comes last.
+    """
+    count = 0
+    written_through = 0
+    active_at = snapshot.meta.created_at
+    unreadable = []
+    for count, archive in enumerate(snapshot.archives, 1):
+        meta = archive.meta
+        messages = without_batches(message for message in archive.messages if message.seq > written_through)
+        if archive.summary or not meta.has_reasoning:
+            messages = [message.without_reasoning() for message in messages]
+        _delete_messages(rows, written_through, meta.last_seq)
+        put_messages(rows, mark, messages)
+        rows.run(f"DELETE FROM turnkeep.archives WHERE {HERE} AND number = %(number)s", number=count)
+        put_archive(rows, count, meta, archive.messages)
+        if archive.summary:
+            put_summary(rows, count, archive.summary)
+        if archive.unreadable:
+            unreadable.append(b"\n".join(archive.unreadable))
+        written_through = max(written_through, meta.last_seq)
+        active_at = max([active_at, *(message.at for message in messages[-1:])])
+    rows.run(f"DELETE FROM turnkeep.archives WHERE {HERE} AND number > %(count)s", count=count)
+
+    archived = max(written_through, snapshot.meta.archived)
+    carry = tuple(message.seq for message in snapshot.live if message.seq <= archived)
+    _delete_messages(rows, written_through, 2**62)
+    put_messages(rows, mark, without_batches(snapshot.live))
+    ids = put_outputs(rows, snapshot.outputs)
+    rows.run(f"DELETE FROM turnkeep.outputs WHERE {HERE} AND id <> ALL(%(ids)s::text[])", ids=ids)
+    unreadable += snapshot.set_aside
+    for table in ("shelf", "set_aside"):
+        rows.run(f"DELETE FROM turnkeep.{table} WHERE {HERE}")
+    put_branches(rows, snapshot.branches, snapshot.shelf)
+    for number, data in enumerate(unreadable):
+        insert = "INSERT INTO turnkeep.set_aside VALUES (%(owner)s, %(session)s, %(number)s, %(data)b)"
+        rows.run(insert, number=number, data=data)
+    for kind, due in snapshot.hints:
+        leave_hint(rows, kind, due)
+    rows.run(
+        f"""
+        UPDATE turnkeep.sessions SET meta = %(meta)b, incarnation = %(incarnation)s, head = %(head)s,
+            archives = %(count)s, archived = %(archived)s, carry = %(carry)s::bigint[], changed_at = %(changed_at)s,
+            active_at = %(active_at)s
+        WHERE {HERE}
+        """,
+        meta=to_json(replace(snapshot.meta, archives=count, archived=archived)),
+        incarnation=snapshot.meta.incarnation,
+        head=max(archived, snapshot.head),
+        count=count,
+        archived=archived,
+        carry=list(carry),
+        changed_at=rows.clock.now() if snapshot.changed_at is None else snapshot.changed_at,
+        active_at=max([active_at, *(message.at for message in snapshot.live[-1:])]),
+    )
+
+
+def _delete_messages(rows: SessionRows, after: int, through: int) -> None:
+    delete = f"DELETE FROM turnkeep.messages WHERE {HERE} AND seq > %(after)s AND seq <= %(through)s"
+    rows.run(delete, after=after, through=through)
