@@ -128,6 +128,7 @@ class Engine:
     def close(self) -> None:
         self.upkeep.close()
         self.supervisor.close()
+        self.store.close()
         self._when_dropped.detach()
 
 
@@ -137,5 +138,6 @@ def _close_in_background(upkeep: IndexUpkeep, supervisor: Supervisor) -> None:
     def close() -> None:
         upkeep.close()
         supervisor.close()
+        supervisor.store.close()
 
     threading.Thread(target=close, name="turnkeep-closing", daemon=True).start()

@@ -102,7 +102,7 @@ def doctor(
             if not live or data:
                 raise
             common.warn("There is no store yet, so only the model is checked.")
-            runtime = common.open_runtime(Path(stack.enter_context(TemporaryDirectory())), create=True, **settings)
+            runtime = common.open_runtime(stack.enter_context(TemporaryDirectory()), create=True, **settings)
         report = maintenance.doctor(stack.enter_context(runtime), fix=fix, live=live)
     if as_json:
         common.print_json(report)

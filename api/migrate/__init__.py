@@ -8,6 +8,7 @@ from turnkeep.core.errors import AlreadyExists, InvalidArgument, NotFound
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.operations.stored_messages import FindMessage
 from turnkeep.core.results import Reply
+from turnkeep.core.store.opening import is_folder
 from turnkeep.engine import Engine
 from turnkeep.maintenance.access import engine_of
 from turnkeep.openviking import session_files as openviking
@@ -79,7 +80,7 @@ def import_openviking(
 def check_source(source: str | os.PathLike[str], data: str | os.PathLike[str]) -> None:
     """Needs no store, so that none is made for an import that cannot start."""
     outer, inner = (os.path.realpath(os.path.expanduser(path)) for path in (source, data))
-    if os.path.commonpath([outer, inner]) == outer:
+    if is_folder(data) and os.path.commonpath([outer, inner]) == outer:
         raise InvalidArgument(f"data: {inner} is inside the directory to import; name a folder outside it")
     if not any(_sessions(outer, [])):
         raise InvalidArgument(f"{source}: expected OpenViking's data directory, with viking/ACCOUNT/user/USER/sessions")

@@ -5,7 +5,7 @@ import re
 from contextlib import AbstractContextManager
 
 from turnkeep.core.clock import Clock
-from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.errors import InvalidArgument, NotFound
 from turnkeep.core.store.files import sources
 from turnkeep.core.store.files.backups import new_backup
 from turnkeep.core.store.files.disk import Machine
@@ -36,6 +36,8 @@ def store_at(location: str | os.PathLike[str], clock: Clock | None = None) -> St
 
 def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractContextManager[Store]:
     """An empty store to load a backup into, which is always a folder. Nothing can open it until the block has ended."""
+    if not is_folder(destination):
+        raise InvalidArgument("destination: a backup is a folder; to fill a database, use `turnkeep copy`")
     return new_backup(source, destination)
 
 
@@ -44,6 +46,9 @@ def source_at(location: str | os.PathLike[str]) -> Store:
     store = store_at(location)
     if isinstance(store, FileStore):
         return sources.opened(store)
+    if not store.exists():
+        store.close()
+        raise NotFound(f"source: there is no store in {store.location}")
     store.open()
     return store
 

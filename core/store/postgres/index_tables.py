@@ -191,8 +191,8 @@ class PostgresIndex:
         return [(id, _source(source), text.decode()) for id, source, text in self._run(statement, **span._asdict())]
 
     def last(self, span: Span) -> int | None:
-        id: int | None
-        [(id,)] = self._run(f"SELECT max(id) FROM turnkeep.passages WHERE {_MINE} AND {_IN_SPAN}", **span._asdict())
+        statement = f"SELECT max(id) FROM turnkeep.passages WHERE {_MINE} AND {_IN_SPAN}"
+        id: int | None = self._run(statement, **span._asdict())[0][0]
         return id
 
     def unembedded(self, model: str, limit: int) -> dict[int, str]:

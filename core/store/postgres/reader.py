@@ -69,8 +69,10 @@ class Archives:
             if len(self._metas) >= _MAX_CACHED_METAS:
                 self._metas.clear()
             first = number - number % _METAS_PER_READ
-            for found, data, *span in self.select("number, meta, first_seq, last_seq", first, first + _METAS_PER_READ):
-                self._metas[found] = record(data, ArchiveMeta) or ArchiveMeta(*span, had_query=True, rebuilt=True)
+            page = self.select("number, meta, first_seq, last_seq", first, first + _METAS_PER_READ)
+            for found, data, first_seq, last_seq in page:
+                rebuilt = ArchiveMeta(first_seq, last_seq, had_query=True, rebuilt=True)
+                self._metas[found] = record(data, ArchiveMeta) or rebuilt
         return self._metas.get(number) or ArchiveMeta(first_seq=1, last_seq=0, rebuilt=True)
 
     def remember(self, number: int, meta: ArchiveMeta | None) -> None:

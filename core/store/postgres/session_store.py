@@ -266,10 +266,7 @@ class PostgresSessionStore(SessionInMemory):
                 is_current = "SELECT turnkeep.is_current(%(owner)s, %(session)s, %(version)s, %(holder)s)"
                 if not rows.value(is_current, version=version, holder=self._turn.holder):
                     raise _stale()
-                marking = (
-                    f"UPDATE turnkeep.sessions SET version = %(mark)s, edit = %(mark)s, shape = %(shape)s WHERE {HERE}"
-                )
-                rows.run(marking, mark=mark, shape=shape)
+                rows.run(_MARK, mark=mark, shape=shape)
                 yield mark
         except ConnectionLost:
             self._marks = Marks()
