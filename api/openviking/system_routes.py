@@ -1,13 +1,12 @@
 """The routes through which OpenViking's SDKs ask how the server is, and wait for its background work."""
 
-import time
 from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field
 
 from turnkeep.core import requests
-from turnkeep.core.errors import NotFound, SessionNotFound
+from turnkeep.core.errors import NotFound, SessionNotFound, Unavailable
 from turnkeep.core.operations.table import API
 from turnkeep.core.results import Reply, SessionInfo
 from turnkeep.openviking.search_models import Options
@@ -103,7 +102,8 @@ def wait_processed(call: Call, request: WaitRequest) -> dict[str, object]:
     archives = sum(info.uncovered_archives for info in unfinished)
     seconds = min(request.timeout, MAX_WAIT_SECONDS)
     for pause in pauses(seconds):
-        time.sleep(pause)
+        if call.stopping.wait(pause):
+            raise Unavailable("the daemon is stopping")
         unfinished = _unfinished(call, [info.session_id for info in unfinished])
         if not unfinished:
             return {"SessionCommit": Queue(processed=archives).wire()}

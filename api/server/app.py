@@ -13,6 +13,7 @@ Paths under `/v1/` are the gateway's. There the usual headers hold the provider'
 
 import asyncio
 import logging
+import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
@@ -99,6 +100,7 @@ class App:
     def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections, gateway: GatewaySettings) -> None:
         self._connections = connections
         self.workers = Workers(WORKERS)
+        self.stopping = threading.Event()
         self._engine, self._keys = runtime.sync.engine, keys
         self._intake, self._lanes = Intake(), Lanes(self.workers)
         self._metrics = Metrics(self._engine.supervisor, self._intake)
@@ -166,7 +168,7 @@ class App:
     def _route(self, endpoint: Endpoint) -> Route:
         async def respond(exchange: Exchange, body: bytes) -> None:
             caller = exchange.caller or _NOBODY
-            call = Call(self._engine, caller, exchange.parameters)
+            call = Call(self._engine, caller, exchange.parameters, self.stopping)
             query = exchange.scope["query_string"]
             subject = endpoint.session_id(call, query) or endpoint
             answer = await self._lanes.run(caller.owner, subject, partial(endpoint.answer, call, query, body))

@@ -111,6 +111,7 @@ async def _run(
         warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, app.workers.run, lambda: tokens.count(""))
         upkeep = asyncio.create_task(_keep_up(keys, connections))
         await server.serve([listener])
+        app.stopping.set()
         warm_up.cancel()
         upkeep.cancel()
         await app.gateway.close()

@@ -5,6 +5,7 @@ The daemon serves endpoints, and OpenAPI describes them, from this one declarati
 
 import inspect
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     engine: Engine
     caller: Caller
     path: dict[str, str]
+    stopping: threading.Event = threading.Event()  # set once the daemon stops, for a handler that waits
 
     @property
     def key(self) -> SessionKey:
