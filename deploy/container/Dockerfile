@@ -6,7 +6,7 @@ COPY actors actors
 COPY api api
 COPY core core
 RUN python -m venv /opt/turnkeep \
-    && /opt/turnkeep/bin/pip install --no-cache-dir --constraint constraints.txt '.[server]'
+    && /opt/turnkeep/bin/pip install --no-cache-dir --constraint constraints.txt '.[server,postgres]'
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --no-create-home turnkeep \
