@@ -1,12 +1,10 @@
 # Two replicas on one PostgreSQL. They take ports 1933 and 1934, and either serves any request.
 name: turnkeep-postgres
 services:
-  turnkeep:
+  first: &replica
     build:
       context: ../..
       dockerfile: deploy/container/Dockerfile
-    image: turnkeep:0.1.0
-    deploy: {replicas: 2}
     depends_on:
       postgres: {condition: service_healthy}
     environment:
@@ -21,13 +19,16 @@ services:
       TURNKEEP_FALLBACK_MODEL:
       TURNKEEP_FALLBACK_MODEL_WINDOW:
       TURNKEEP_FALLBACK_MODEL_OPTIONS:
-    ports: ["127.0.0.1:1933-1934:1933"]
+    ports: ["127.0.0.1:1933:1933"]
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
     stop_grace_period: 40s
+  second:
+    <<: *replica
+    ports: ["127.0.0.1:1934:1933"]
   postgres:
     image: postgres:15-bookworm
     environment:

@@ -68,9 +68,19 @@ def test_the_image_is_built_from_files_that_docker_is_given_and_does_not_run_as_
     assert service["image"] == f"turnkeep:{__version__}" == f"turnkeep:{KUSTOMIZATION['images'][0]['newTag']}"
 
 
-def test_the_constraints_pin_every_dependency_of_the_daemon():
+@pytest.mark.parametrize("name", ["compose.yaml", "compose.postgres.yaml"])
+def test_a_compose_file_fits_the_schema_and_publishes_on_loopback_alone(name):
+    path = DEPLOY / "container" / name
+    run(sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", path)
+    ports = [port for service in yaml.safe_load(path.read_text())["services"].values() for port in service.get("ports", ())]
+    assert ports and len(set(ports)) == len(ports) and all(port.startswith("127.0.0.1:") for port in ports)
+
+
+def test_the_constraints_pin_every_dependency_of_the_image():
     project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
+    assert "'.[server,postgres]'" in (DEPLOY / "container/Dockerfile").read_text()
+    extras = project["optional-dependencies"]
     lines = (DEPLOY / "constraints.txt").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))
-    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["server"]):
+    for needed in map(Requirement, project["dependencies"] + extras["server"] + extras["postgres"]):
         assert pins[canonicalize_name(needed.name)] in needed.specifier
