@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,7 +17,7 @@ _COLOURS = {"problem": "red", "mended": "green"}
 
 
 def backup(
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     data: common.Data = None,
     as_json: common.AsJson = False,
 ) -> None:

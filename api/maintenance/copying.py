@@ -6,7 +6,7 @@ of its own: after a crash it is run again, and finds out what is done by compari
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -17,12 +17,13 @@ from turnkeep.core.keys import SessionKey
 from turnkeep.core.operations.snapshots import snapshot_of
 from turnkeep.core.results import Reply
 from turnkeep.core.store.comparing import Checksums
-from turnkeep.core.store.interface import Store
+from turnkeep.core.store.interface import Approach, Store
 from turnkeep.core.store.opening import source_at, store_at, unnamed_sessions
 from turnkeep.core.store.snapshot import Snapshot
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
+Progress = Callable[[int, int], object]
 
 _TRIES_WITHOUT_WAITING = 3
 
@@ -52,9 +53,7 @@ class Size(NamedTuple):
     archives: int
 
 
-def copy(
-    sources: Location | Sequence[Location], destination: Location, progress: Callable[[int, int], object] | None = None
-) -> Copy:
+def copy(sources: Location | Sequence[Location], destination: Location, progress: Progress | None = None) -> Copy:
     """Adds every session of one store, or of several, to another. Each is a folder or a database's URL.
 
     What is stored is read back and compared. A session that the destination has in another form stays as it is, and is
@@ -64,19 +63,11 @@ def copy(
         sources = [sources]
     if not sources or not all(map(os.fspath, [*sources, destination])):
         raise InvalidArgument("name at least one source and a destination, each a folder or a database's URL")
-    origins = [source_at(source) for source in sources]
-    target = _destination_at(destination, origins)
-    report = Copy(destination=target.location)
-    total = sum(1 for _ in _sessions_in(origins))
-    for done, (origin, key) in enumerate(_sessions_in(origins), 1):
-        _copy_and_check(origin, key, target, report)
-        if progress:
-            progress(done, max(done, total))
-    for origin in origins:
-        for place in unnamed_sessions(origin):
-            reason = f"nothing says which session {place} is; see `turnkeep doctor`"
-            report.not_copied.append(NotCopied(source=origin.location, reason=reason))
-    return report
+    with ExitStack() as stack:
+        origins = [stack.enter_context(closing(source_at(source))) for source in sources]
+        target = stack.enter_context(closing(store_at(destination)))
+        _open_destination(target, origins)
+        return _copy_all(origins, target, progress)
 
 
 def copy_session(source: Store, key: SessionKey, destination: Store) -> Size:
@@ -89,8 +80,21 @@ def copy_session(source: Store, key: SessionKey, destination: Store) -> Size:
     return _with_snapshot(source, key, load)
 
 
-def _destination_at(location: Location, sources: Sequence[Store]) -> Store:
-    store = store_at(location)
+def _copy_all(sources: Sequence[Store], destination: Store, progress: Progress | None) -> Copy:
+    report = Copy(destination=destination.location)
+    total = sum(1 for _ in _sessions_in(sources))
+    for done, (source, key) in enumerate(_sessions_in(sources), 1):
+        _copy_and_check(source, key, destination, report)
+        if progress:
+            progress(done, max(done, total))
+    for source in sources:
+        for place in unnamed_sessions(source):
+            reason = f"nothing says which session {place} is; see `turnkeep doctor`"
+            report.not_copied.append(NotCopied(source=source.location, reason=reason))
+    return report
+
+
+def _open_destination(store: Store, sources: Sequence[Store]) -> None:
     for source in sources:
         if _place_of(store).startswith(_place_of(source)):
             raise InvalidArgument(f"destination: {store.location} is a source, or is inside one; name another store")
@@ -98,7 +102,6 @@ def _destination_at(location: Location, sources: Sequence[Store]) -> Store:
     if store.is_read_only:
         raise ReadOnly(f"destination: {store.location} cannot be written")
     store.sweep()  # a run that was killed may have left part of a session
-    return store
 
 
 def _place_of(store: Store) -> str:
@@ -155,20 +158,20 @@ def _add(key: SessionKey, destination: Store, report: Copy, snapshot: Snapshot) 
 def _with_snapshot(store: Store, key: SessionKey, use: Callable[[Snapshot], T]) -> T:
     """The session waits only while its live messages are read, unless it is rewound too often to be read that way."""
     for _ in range(_TRIES_WITHOUT_WAITING):
-        with _holding(store, key) as snapshot:
-            pass
         with suppress(Stale):
+            with _holding(store, key, "current") as snapshot:
+                pass
             return use(snapshot)
-    with _holding(store, key) as snapshot:
+    with _holding(store, key, "alone") as snapshot:
         return use(snapshot)
 
 
 @contextmanager
-def _holding(store: Store, key: SessionKey) -> Iterator[Snapshot]:
+def _holding(store: Store, key: SessionKey, approach: Approach) -> Iterator[Snapshot]:
     listed = store.listed(key)
     with closing(store.session(key)) as session:
         try:
-            session.begin()
+            session.begin(approach=approach)
             yield replace(snapshot_of(session), changed_at=listed.changed_at if listed else None)
         finally:
             session.end()

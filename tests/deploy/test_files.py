@@ -72,7 +72,8 @@ def test_the_image_is_built_from_files_that_docker_is_given_and_does_not_run_as_
 def test_a_compose_file_fits_the_schema_and_publishes_on_loopback_alone(name):
     path = DEPLOY / "container" / name
     run(sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", path)
-    ports = [port for service in yaml.safe_load(path.read_text())["services"].values() for port in service.get("ports", ())]
+    services = yaml.safe_load(path.read_text())["services"].values()
+    ports = [port for service in services for port in service.get("ports", ())]
     assert ports and len(set(ports)) == len(ports) and all(port.startswith("127.0.0.1:") for port in ports)
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from urllib.parse import quote
 
 import httpx
@@ -21,7 +20,7 @@ class Daemon:
     """`env` is added to this process's own. After `kill` or `stop`, `start` uses the same port again."""
 
     def __init__(self, data, *arguments, env=None, port=0):
-        self.data, self.arguments, self.env, self.port = Path(data), arguments, env or {}, port
+        self.data, self.arguments, self.env, self.port = data, arguments, env or {}, port
         self.process = self.http = None
         self._lines = []
 

@@ -10,24 +10,40 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from support.postgres import PASSWORD
 from support.stores import cli, files_of, fill
 from support.summaries import reply, user
 from turnkeep import InvalidArgument, NotFound, Runtime
 from turnkeep.core.store.files.store import FileStore
-from turnkeep.maintenance import copy, doctor
+from turnkeep.maintenance import backup, copy, doctor
 
 SECRET = "hunter2-Zq81"
 THOUGHT = {"role": "assistant", "content": "Yes.", "reasoning_content": "Let me think."}
 
 
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
+def stores(*pairs):
+    """Runs a test from each kind of store to each. Without it, both are folders."""
+    return pytest.mark.parametrize(("source", "destination"), [pair.split(" to ") for pair in pairs], indirect=True)
+
+
+EVERY_WAY = stores("folder to folder", "folder to database", "database to folder", "database to database")
+INTO_BOTH = stores("folder to folder", "folder to database")
+
+
+def location(request, folder):
+    if getattr(request, "param", "folder") == "database":
+        return request.getfixturevalue("postgres_cluster").new_url()
+    return folder
 
 
 @pytest.fixture
-def destination(tmp_path):
-    return tmp_path / "destination"
+def source(request, tmp_path):
+    return location(request, tmp_path / "source")
+
+
+@pytest.fixture
+def destination(request, tmp_path):
+    return location(request, tmp_path / "destination")
 
 
 def remember(request):
@@ -79,6 +95,7 @@ def say(data, *texts, id="s"):
         runtime.session(id).append([message for text in texts for message in user(text)])
 
 
+@EVERY_WAY
 def test_it_carries_everything(source, destination):
     write_everything(source)
     told = []
@@ -95,6 +112,7 @@ def test_it_carries_everything(source, destination):
         assert SECRET not in str(list(session.history()))
 
 
+@INTO_BOTH
 def test_pending_work_is_done_unasked_and_is_no_difference(source, destination):
     write_everything(source)
     copy(source, destination)
@@ -110,12 +128,13 @@ def test_pending_work_is_done_unasked_and_is_no_difference(source, destination):
     assert (again.sessions, again.already_there, again.not_copied) == (0, 4, [])
 
 
-def test_a_store_of_the_first_release_is_copied_and_left_as_it_was(tmp_path, destination):
+@INTO_BOTH
+def test_a_store_of_the_first_release_is_copied_and_left_as_it_was(source, destination):
     with tarfile.open(Path(__file__).parents[2] / "fixtures/format-1/store.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="tar")
-    before = files_of(tmp_path / "store")
-    assert copy(tmp_path / "store", destination).not_copied == []
-    assert files_of(tmp_path / "store") == before
+        archive.extractall(source, filter="tar")
+    before = files_of(source / "store")
+    assert copy(source / "store", destination).not_copied == []
+    assert files_of(source / "store") == before
     with Runtime(destination, summarise=False) as runtime:
         for expected in json.loads((Path(__file__).parents[2] / "fixtures/format-1/expected.json").read_text()):
             account, name, id = expected["key"]
@@ -131,6 +150,7 @@ def test_a_store_of_the_first_release_is_copied_and_left_as_it_was(tmp_path, des
     ],
 )
 @pytest.mark.parametrize("changed", ["source", "destination"])
+@INTO_BOTH
 def test_a_session_that_differs_is_named_and_stays(source, destination, part, change, changed):
     say(source, "One.")
     copy(source, destination)
@@ -154,6 +174,7 @@ def test_the_command_merges_and_fails_if_two_sources_disagree(source, destinatio
     assert done.returncode == 0 and json.loads(done.stdout)["already_there"] == 1
 
 
+@INTO_BOTH
 def test_it_finishes_after_any_number_of_kills(source, destination):
     with Runtime(source) as runtime:
         original = fill(runtime.session("0"), turns=3)
@@ -199,6 +220,7 @@ def test_the_check_catches_a_store_that_drops_something(source, tmp_path, monkey
         assert f"differs in {part}" in reasons["s"]
 
 
+@INTO_BOTH
 def test_damage_is_copied_as_it_is_and_a_nameless_session_is_reported(source, destination):
     with Runtime(source) as runtime:
         fill(runtime.session("s"))
@@ -213,6 +235,7 @@ def test_damage_is_copied_as_it_is_and_a_nameless_session_is_reported(source, de
     assert said(destination) == said(source)
 
 
+@stores("folder to database", "database to folder")
 def test_memory_does_not_grow_with_the_archives(source, destination):
     with Runtime(source, summarise=False) as runtime:
         session = runtime.session("s", memory_policy={"working_memory": {"enabled": False}})
@@ -226,6 +249,33 @@ def test_memory_does_not_grow_with_the_archives(source, destination):
     finally:
         tracemalloc.stop()
     assert peak < 3_000_000  # of 10 MB
+
+
+def test_a_backup_of_a_database_is_a_folder_store(postgres_url, tmp_path):
+    write_everything(postgres_url)
+    with Runtime(postgres_url, summarise=False) as runtime:
+        assert backup(runtime, tmp_path / "backup").sessions == 4
+        with pytest.raises(InvalidArgument, match="turnkeep copy") as refused:
+            backup(runtime, postgres_url)
+    assert PASSWORD not in str(refused.value)
+    assert everything_in(tmp_path / "backup") == everything_in(postgres_url)
+
+
+def test_the_command_prints_no_password(postgres_cluster, source, tmp_path):
+    first, second, missing = (postgres_cluster.new_url() for _ in range(3))
+    say(first, "One.")
+    say(second, "Two.")
+    outcomes = {
+        "Copied and checked 1 session": ("copy", first, source),
+        "differs in the messages": ("copy", first, second),
+        "no store in": ("copy", missing, source),
+        "is a source": ("copy", first, first),
+        "authentication failed": ("copy", source, postgres_cluster.url(password=PASSWORD + "!")),
+        "name a new or empty folder": ("backup", second, "--data", first),
+    }
+    for expected, arguments in outcomes.items():
+        done = cli(*arguments)
+        assert expected in done.stdout + done.stderr and PASSWORD not in done.stdout + done.stderr
 
 
 def test_it_refuses_a_missing_source_and_a_copy_into_itself(source, tmp_path):
