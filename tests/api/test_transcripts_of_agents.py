@@ -6,6 +6,8 @@ import random
 import pytest
 
 from support import provider_rules
+from support.daemon import Daemon
+from turnkeep import connect
 from turnkeep.transcripts import import_transcript, parse_transcript
 
 SUMMARY = "This session is being continued from a previous conversation. The heron was found."
@@ -91,6 +93,19 @@ def test_a_log_that_was_edited_in_the_middle_keeps_its_later_branches(runtime):
     assert import_transcript(session, read([user("q", None, "edited"), *REWOUND[1:]])).added == 3
     assert said(session.history()) == ["edited", "A", "Use SQLite", "C"]
     assert ["edited", "A", "Use MySQL", "B"] in on_branches(session)
+
+
+def test_a_log_without_line_feeds_has_the_same_branches():
+    assert parse_transcript("\r".join(map(json.dumps, REWOUND)).encode()) == read(REWOUND)
+
+
+def test_branches_usage_and_title_reach_a_daemon(data):
+    log = [*REWOUND[:5], reply("C", "Use SQLite", usage=USAGE), {"type": "ai-title", "aiTitle": "Storage"}]
+    with Daemon(data) as daemon, connect(daemon.url) as client:
+        session = client.session("s", format="anthropic")
+        assert [import_transcript(session, read(log)).added for _ in range(2)] == [4, 0]
+        info = session.info()
+        assert (info.title, info.usage.requests, len(session.branches())) == ("Storage", 1, 1)
 
 
 def test_a_rewind_to_the_start_differs_from_another_sessions_first_line():

@@ -38,8 +38,8 @@ def read(values: list[Value]) -> Found | None:
     tree = Tree(with_queued_prompts(records))
     seen = tree.conversation()
     entries = entries_of(seen)
-    places = {entry.place: position for position, entry in enumerate(entries)}
-    own = sum(1 for record in seen if record.role and record.place not in places)
+    places = {(entry.place, entry.key): position for position, entry in enumerate(entries)}
+    own = sum(1 for record in seen if record.role and (record.place, record.uuid) not in places)
     if own:
         notes.append(f"Skipped {own} messages that Claude Code wrote itself.")
 
@@ -47,7 +47,7 @@ def read(values: list[Value]) -> Found | None:
     for other in tree.others(seen):
         theirs = entries_of(other)
         if theirs:
-            abandoned.append(Abandoned(places.get(theirs[0].place, 0), theirs))
+            abandoned.append(Abandoned(places.get((theirs[0].place, theirs[0].key), 0), theirs))
     origin = next((record.uuid for record in records if record.role and record.uuid), "claude-code")
     return Found(entries, ["anthropic"], "Claude Code transcript", notes, origin, _title(records), abandoned)
 

@@ -44,7 +44,7 @@ def _entry(record: Record, body: object) -> Entry:
 def _give_usage(entries: list[Entry], record: Record, first_lines: dict[str, int]) -> None:
     """Every line of a reply repeats its usage, with more output. It goes on one: the last before any result."""
     newest = len(entries) - 1
-    reply = record.reply_id or record.place
+    reply = record.reply_id or f"entry {newest}"
     holder = first_lines.setdefault(reply, newest)
     figures = [usage for usage in (usage_or_none(record.message.get("usage")), entries[holder].usage) if usage]
     if holder == newest - 1:
