@@ -1,7 +1,8 @@
 """What to recall for a query, and how it reads.
 
 Every token that is recalled is paid for in full, and brings the next jump of the cut nearer. So a question gets all
-that may bear on it, and any other message only the few passages that match it well.
+that may bear on it, and any other message only the few passages that match it well. Such a message gets a tool's
+output only if it names something in it: old output is long, and often out of date.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from turnkeep.core.search import finding, ranking
 from turnkeep.core.search.finding import Found, Sought
 from turnkeep.core.search.hidden import hidden_spans
 from turnkeep.core.search.index import Cursor, Index, Source, Span, passage_id, unpack
+from turnkeep.core.search.passages import OUTPUT
 from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
+from turnkeep.core.search.terms import split, words_in
 from turnkeep.core.search.vocabulary import ASKING
 from turnkeep.core.store.records import Excerpt
 
@@ -23,8 +26,10 @@ _LEAST = 0.08  # and that each other then needs
 _GOOD = 0.4
 _QUESTION_TERMS = 14  # a longer message does more than ask
 _WHOLE_CHARS = 3 * SNIPPET_CHARS // 2  # a longer passage is cut to the part that matches,
-_BEST_WHOLE = 2  # but for so many of the best, where there is room
+_BEST_WHOLE = 2  # but for so many of the best for a question, where there is room
 _LONG_EXCERPTS = 4
+_LEAST_NAME_CHARS = 4
+_NAMED_CHARS = 4000  # of a query, in which identifiers are looked for
 _LEAST_RARITY = 0.3  # of the rarest word of a query, as `ranking` measures it
 
 
@@ -49,17 +54,20 @@ def choose(
     by_number = {cursor.number: cursor for cursor in cursors.values()}
     chosen: dict[Excerpt, Line] = {}
     said = set()
+    names = _identifiers(query)
     long_ones = 0
     for one in found:
         if one.score < least or left <= 0 or len(chosen) == most:
             break
+        if not is_question and _is_output(one) and not any(name in one.text for name in names):
+            continue
         if len(one.text) > _WHOLE_CHARS:
             long_ones += 1
             if long_ones > _LONG_EXCERPTS and one.score < _GOOD:
                 continue
         is_memory, number, place, piece = unpack(one.id)
         cursor = by_number[number]
-        start, end = _span(one, may_be_long=len(chosen) < _BEST_WHOLE and len(one.text) <= left)
+        start, end = _span(one, may_be_long=is_question and len(chosen) < _BEST_WHOLE and len(one.text) <= left)
         if cursor.session_id == own_id:
             excerpt = Excerpt(place, piece, start, end, is_memory)
         else:
@@ -89,6 +97,16 @@ def _is_question(query: str, sought: Sought) -> bool:
     if sum(term.missed for term in sought.words.terms) > _QUESTION_TERMS:
         return False
     return ASKING.search(query.strip().lower()) is not None
+
+
+def _is_output(found: Found) -> bool:
+    return found.source.role == "tool" or (found.source.speaker or "").endswith(OUTPUT)
+
+
+def _identifiers(query: str) -> list[str]:
+    """Its paths, codes and names from a program. A page of output has some of any plain words, by chance."""
+    words = dict.fromkeys(word for word, _ in words_in(query[:_NAMED_CHARS]) if len(word) >= _LEAST_NAME_CHARS)
+    return [word for word in words if split(word)[1] or any(map(str.isdigit, word))]
 
 
 def _is_telling(weights: dict[str, float], sought: Sought) -> bool:
@@ -125,7 +143,7 @@ def _line(excerpt: Excerpt, cursor: Cursor, source: Source, text: str) -> Line:
     speaker = "memory" if excerpt.is_memory else source.speaker or source.role
     if excerpt.session_id and not excerpt.is_memory:
         speaker = f"{speaker}, in another conversation"
-    words = "\n ".join(text[excerpt.start : end].strip().splitlines())
+    words = "\n ".join(filter(str.strip, text[excerpt.start : end].strip().splitlines()))
     said = f"{speaker}: {opens}{words}{closes}"
     day = source.created_at[:10]
     return Line(

@@ -15,13 +15,13 @@ from turnkeep.core.search.ranking import Ranked, Scope
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.values import clean
 
-_RESERVED = 0.9  # of the places, but never those of the sure matches by words
-_SURE = 0.55
+_RESERVED = 0.8  # of the places, but never those of the sure matches by words
+_SURE = 0.45
 _MOST_SURE = 0.7  # of the places
-_LEAST_COSINE = 0.15
+_LEAST_COSINE = 0.1
 _RERANKED = 30  # beyond twice the hits asked for
 _QUESTION = 0.6  # what its cosine counts for
-_REPLY = 0.8
+_REPLY = 0.75
 _FOLLOWED_MEMORIES = 3
 _SAME_SUBJECT = 0.3  # the score of one memory, with another as the query
 _RIVAL = 0.5  # of an older memory's score: a newer one that has this much answers the same question

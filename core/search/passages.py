@@ -21,6 +21,7 @@ from turnkeep.core.values import clean
 SPEAKER = "_by"
 ASKS = "_asks"
 REPLY = "_reply"  # the assistant's own words
+OUTPUT = "tool output"  # as a speaker
 RECALL_TOOLS = frozenset({"read_tool_result", "search_tool_result", "read_history", "search_history"})
 
 _PASSAGE_CHARS = 1500
@@ -81,7 +82,7 @@ def _of_message(message: Message, results: OutputReader, recalls: list[str]) -> 
 def _speaker(message: Message) -> str | None:
     """Whose words these are, where the role alone would not say, or would mislead."""
     if message.results:
-        return f"{message.role} and tool output" if message.text.strip() else "tool output"
+        return f"{message.role} and {OUTPUT}" if message.text.strip() else OUTPUT
     name = message.peer_id or message.body.get("name")
     if name and isinstance(name, str) and not message.calls:
         return f"{message.role} {' '.join(_safe(name[:_NAME_CHARS]).split())}"

@@ -48,6 +48,8 @@ from turnkeep.core.summary.quotes import (
 _NEWEST_SHARE = 0.12
 _SYSTEM_SHARE = 0.4
 _FIRST_SHARE = 0.08
+_OPENING_MESSAGES = 4
+_REQUEST_TERMS = 3
 _MISSES = 30  # groups in a row that do not fit, before the room counts as full
 _SHORT_MESSAGE_TOKENS = 35
 _CUE_FACTOR = 1.2
@@ -174,7 +176,7 @@ class _Said:
         rounds: list[tuple[Iterable[int], float, int]] = [
             ((number for span in reversed(system) for number in span), _SYSTEM_SHARE, _MISSES),
             ((number for span in reversed(self.spans) for number in span), _NEWEST_SHARE, 1),
-            (self.spans[0], max(_FIRST_SHARE, min(0.5, 40 / room)), 1),
+            (self._first_request(), max(_FIRST_SHARE, min(0.5, 40 / room)), 1),
             (self.by_worth, 1, _MISSES),
         ]
         kept: set[int] = set()
@@ -197,6 +199,13 @@ class _Said:
                 allowed -= needed
                 left -= needed
         return [self._cut_down(place, kept) for place in sorted(opened)]
+
+    def _first_request(self) -> range:
+        """A greeting or a command such as `/model` may come before it."""
+        for span in self.spans[:_OPENING_MESSAGES]:
+            if sum(len(self.sentences[number].terms) for number in span) >= _REQUEST_TERMS:
+                return span
+        return self.spans[0]
 
     def _worth(self, number: int) -> float:
         sentence, place = self.sentences[number], self.quote_of[number]
