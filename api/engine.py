@@ -47,9 +47,9 @@ class Engine:
         listeners: Iterable[Callable[[SessionEvent], object]] = (),
         embedding_model: EmbeddingModel | None = None,
         *,
-        recalls: bool = True,
+        reads_ahead: bool = True,
     ) -> None:
-        """Without `recalls`, no context touches the search index, which needs a real disk."""
+        """Without `reads_ahead`, no thread works on a search index in the background."""
         self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
         self.store.open()
         if self.store.is_read_only:
@@ -57,11 +57,9 @@ class Engine:
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
         self._embedder = Embedder(embedding_model, self.store.clock) if embedding_model else None
-        self.upkeep = IndexUpkeep(self.supervisor, self._embedder)
+        self.upkeep = IndexUpkeep(self.supervisor, self._embedder, reads_ahead=reads_ahead)
         self.searcher = Searcher(self.store, self.supervisor.ask, self.upkeep.before_search, self._embedder)
-        self._recaller = None
-        if recalls:
-            self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self._embedder)
+        self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self._embedder)
         self._quotas = None
         if options.user_quota_bytes:
             self._quotas = Quotas(self.store, self.supervisor.ask, options.user_quota_bytes)
@@ -80,7 +78,7 @@ class Engine:
     def _ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if self._quotas:
             self._quotas.check(key, request)
-        if self._recaller and isinstance(request, requests.ReadContext):
+        if isinstance(request, requests.ReadContext):
             return cast(R, self._recaller.read_context(key, request))
         if isinstance(request, requests.Open):
             check_scope(key, request.config)

@@ -32,11 +32,11 @@ _USERS_PER_SWEEP = 20
 class IndexUpkeep:
     """One thread at most does the background work, a slice for each user in turn."""
 
-    def __init__(self, supervisor: Supervisor, embedder: Embedder | None = None) -> None:
+    def __init__(self, supervisor: Supervisor, embedder: Embedder | None = None, *, reads_ahead: bool = True) -> None:
         self._supervisor = supervisor
         self._store = supervisor.store
         self._embedder = embedder
-        self._works = supervisor.options.summarise
+        self._works = reads_ahead and supervisor.options.summarise
         self._deleter: UserKey | None = None  # the user whose sessions were last deleted
         self._deletions = 0  # of theirs, with no search between
         self._unvisited: list[UserKey] = []  # the rest of this round of all users

@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from turnkeep.chaos.model import REFUSED, THOUGHT, ids_given, is_by_model_alone
 from turnkeep.chaos.reference import State
 from turnkeep.chaos.report import Broken
+from turnkeep.chaos.secrets import secret_of
 from turnkeep.core.messages import tokens
 from turnkeep.core.results import Context, Page
 from turnkeep.core.values import Json
@@ -90,6 +91,13 @@ def fitted_context(state: State, context: Context, budget: int) -> Broken | None
     untrue = _untrue(context.latest_archive_overview, state.ids[max(state.resets, default=0) :])
     if untrue:
         return untrue
+    visible = state.ids[max(state.resets, default=0) :]
+    gone = [one.message_id for one in context.recalled if one.message_id not in visible]
+    if gone:
+        return Broken("Faithful", f"[{' '.join(gone)}] were recalled, and are no part of [{' '.join(visible)}]")
+    unmasked = [id for id in sorted(state.masked) if any(secret_of(id) in text for text in texts)]
+    if unmasked:
+        return Broken("Private", f"the secrets of [{' '.join(unmasked)}] were redacted, and are in a context")
     words = {word for text in texts for word in text.split()}
     # A result that stays may name a call that has left.
     unfaithful = faithful(state, words.difference(id.partition("-")[2] for id in state.ids))

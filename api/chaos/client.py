@@ -27,6 +27,8 @@ OUTPUT_LIMIT_CHARS = 700
 OPTIONS = Options(watch=False, extraction_token_budget=150)
 SETTLE_SECONDS = 200  # the longest backoff, a sweep, an idle timeout, and some to spare
 
+_TOPICS = ("walrus", "harbour", "lantern", "orchard", "pebble", "thistle", "violin")
+
 _REFUSALS = (errors.InvalidArgument, errors.NotFound, errors.AlreadyExists)
 _DOUBTS = (errors.Unavailable, errors.Overloaded, Killed, InjectedBug)
 
@@ -40,6 +42,7 @@ class Client:
         self.damaged: set[str] = set()  # sessions with a flipped bit
         self.lost_power = False
         self.tells_secrets = False  # each message that it composes ends in one
+        self.recalls = False  # sessions recall, and each message that it composes has a topic to be found by
         self.branch_ids: defaultdict[str, dict[int, str]] = defaultdict(dict)  # of each session, by their names here
         self._branch_names = 0
         self._writes = 0
@@ -67,6 +70,8 @@ class Client:
         id = f"{kind}{len(self.sent)}" + (f"-{answers}" if answers else "")
         role = {PINNED: "system", QUERY: "user", REPLY: "assistant", CALL: "assistant", RESULT: "tool"}[kind]
         message: Json = {"role": role, "content": id + " and so on" * (words // 3)}
+        if self.recalls:
+            message["content"] += f" {_TOPICS[len(self.sent) % len(_TOPICS)]}"
         if self.tells_secrets:
             message["content"] += f" {secrets.secret_of(id)}"
         if kind == CALL:
@@ -85,7 +90,10 @@ class Client:
 
     def session(self, process: Process, name: str) -> Session:
         policy = self.policies.get(name)
-        return process.runtime.session(name, tool_output_limit_chars=OUTPUT_LIMIT_CHARS, auto_commit_policy=policy)
+        settings: dict[str, Any] = {"tool_output_limit_chars": OUTPUT_LIMIT_CHARS, "auto_commit_policy": policy}
+        if self.recalls:
+            settings["recall"] = "session"
+        return process.runtime.session(name, **settings)
 
     def append(self, process: Process, name: str, ids: Sequence[str]) -> bool:
         queries, messages = [id for id in ids if id[0] == QUERY], [self.sent[id] for id in ids]
@@ -237,6 +245,8 @@ class Client:
             lambda session: session.context(budget, format="native" if ample else "openai"),
             lambda state, got: checks.ample_context(state, got) if ample else checks.fitted_context(state, got, budget),
         )
+        if context and context.recalled:
+            self.world.report.operations["recall"] += 1
         if context and not ample:
             refused = accepted(context.messages)
             if refused:

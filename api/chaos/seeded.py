@@ -24,7 +24,7 @@ def run_seed(seed: int, report: Report) -> list[str]:
     """Adds to `report`, and returns the steps."""
     with World(seed, report).watching() as world:
         try:
-            _Workload(world, redacts=seed % 4 == 3).run()
+            _Workload(world, redacts=seed % 4 == 3, recalls=seed % 5 == 2).run()
         except Broken as broken:
             replay = f"turnkeep chaos --seed {seed} --runs 1"
             report.failures.append(Failure(broken.promise, broken.detail, replay, world.steps))
@@ -35,7 +35,7 @@ def run_seed(seed: int, report: Report) -> list[str]:
 class _Workload:
     """Each seed leaves out some faults and some operations, so that the others get further."""
 
-    def __init__(self, world: World, *, redacts: bool = False) -> None:
+    def __init__(self, world: World, *, redacts: bool = False, recalls: bool = False) -> None:
         self.world, self.client, self.rng = world, Client(world), world.rng
         rng = self.rng
         self.names = ["s1", "s2", "s3"][: rng.randint(1, 3)]
@@ -58,6 +58,9 @@ class _Workload:
         if redacts:
             self.client.tells_secrets = True
             self.operations += [self._redact] * 3
+        if recalls:
+            self.client.recalls = True
+            self.operations += [self._ask] * 8
         self.events = [self._pass_time, self._file_event, *self._some([self._jump_clock, self._stop, self._stop])]
         for name in self.names:
             if rng.random() < 0.3:
@@ -224,6 +227,14 @@ class _Workload:
             self.client.read_context(process, name)
         if process.alive:
             self.client.read_context(process, name, self.rng.choice((150, 500)))
+
+    def _ask(self, process: Process, name: str) -> None:
+        """A query, and its context from each runtime: the first to read chooses what is recalled."""
+        self.open_calls.pop(name, None)
+        self.client.append(process, name, [self.client.compose(QUERY)])
+        for reader in list(self.world.processes.values()):
+            if reader.can_run:
+                self.client.read_context(reader, name, 500)
 
     def _some_id(self, name: str) -> str | None:
         ids = max(state.ids for state in self.client.references[name].states)

@@ -10,6 +10,7 @@ from turnkeep.actors.failures import logger
 from turnkeep.actors.messages import Reminder
 from turnkeep.actors.services import Options
 from turnkeep.chaos.disk import Call, Coin, Platter, SimulatedDisk, os_error
+from turnkeep.chaos.index import SimulatedStore
 from turnkeep.chaos.model import REFUSED, RETRY_AFTER_SECONDS, THOUGHT, WINDOW_TOKENS, SimulatedModel
 from turnkeep.chaos.report import Broken, Promise, Report
 from turnkeep.chaos.scheduler import SteppedScheduler
@@ -17,7 +18,6 @@ from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Overloaded, TurnkeepError, Unavailable
 from turnkeep.core.store.files.disk import Machine
 from turnkeep.core.store.files.locks import LOCK_TIMEOUT_SECONDS
-from turnkeep.core.store.files.store import FileStore
 from turnkeep.engine import Engine
 from turnkeep.runtime import Sessions
 
@@ -74,8 +74,8 @@ class Process:
     def start(self) -> None:
         world = self.world
         try:
-            store = FileStore(world.root, Machine(self.disk, world.clock))
-            self.engine = Engine(store, world.model, self.options, self.scheduler, recalls=False)
+            store = SimulatedStore(world.root, Machine(self.disk, world.clock))
+            self.engine = Engine(store, world.model, self.options, self.scheduler, reads_ahead=False)
         except (Killed, InjectedBug, Unavailable, Overloaded):
             self.kill()
         except TurnkeepError as error:

@@ -15,7 +15,7 @@ _REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 _TOKENIZER = "tokenizer.json"
 _WEIGHTS = "onnx/model_quantized.onnx"  # int8
 _MAX_TOKENS = 256  # what the model was trained on
-_QUERY_SECONDS = 3  # somebody is waiting for the answer
+_QUERY_SECONDS = 2  # somebody is waiting for the answer
 _BATCH_SECONDS = 30
 
 
@@ -110,7 +110,7 @@ class RemoteModel:
                 api_key=self._key,
                 timeout=_QUERY_SECONDS if is_query else _BATCH_SECONDS,
                 num_retries=0,
-                max_retries=0,
+                max_retries=1,  # the fewest: litellm takes 0 for its default
                 caching=False,
                 cache={"no-cache": True, "no-store": True},
                 **{"no-log": True},

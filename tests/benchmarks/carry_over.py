@@ -64,9 +64,9 @@ def sliding_window(history, budget):
     return history[start:]
 
 
-def users_first(history, budget):
-    """The user's messages, newest first, in half of the budget at most. A sliding window takes what they leave."""
-    room, kept = budget // 2, []
+def users_first(history, budget, share=0.5):
+    """The user's messages, newest first, in that share of the budget. A sliding window takes what they leave."""
+    room, kept = int(budget * share), []
     for index in reversed(range(len(history))):
         if history[index]["role"] == "user":
             room -= size([history[index]])

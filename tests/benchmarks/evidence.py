@@ -1,11 +1,10 @@
 """Evidence: once a question on a long dialogue is appended, how much of what answers it the context holds.
 
-Only `token_budget` is set. Recall is paid for in the prompt cache, so the same dialogues are also replayed as chats.
+Only `token_budget` is set.
 """
 
 import statistics
 import tempfile
-from itertools import takewhile
 
 from benchmarks.search import locomo
 
@@ -14,7 +13,6 @@ from support.provider_rules import count_tokens
 from turnkeep import Runtime
 
 BUDGETS = (2000, 4000)
-CACHE_BUDGET = 16_000
 
 
 def message_of(line):
@@ -71,40 +69,20 @@ def evidence(contexts_of, budget, *, tuned_on=False, every=1):
     return statistics.mean(shares)
 
 
-def chat_cache(*, tuned_on=False, **settings):
-    """The share of tokens that repeat the previous context's prefix, once the first commit has been made."""
-    repeated = total = 0
-    for is_tuned_on, lines, _ in locomo():
-        if is_tuned_on != tuned_on:
-            continue
-        with tempfile.TemporaryDirectory() as data, Runtime(data) as runtime:
-            session = runtime.session("chat", token_budget=CACHE_BUDGET, **settings)
-            previous = []
-            for line in lines:
-                session.append(message_of(line), created_at=[line[3]])
-                if line[1] == "user" and session.wait(600).commit_count:
-                    context = session.context().messages
-                    same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, context, strict=False))
-                    repeated += count_tokens("openai", [message for message, _ in same])
-                    total += count_tokens("openai", context)
-                    previous = context
-    return repeated / total
-
-
 def run() -> list[tuple[str, ...]]:
     """On the dialogues that were held out. Nothing without the public data."""
     if not corpus.files("dialogues"):
         return []
-    rows = [("", *(f"Evidence at {budget:,}" for budget in BUDGETS), f"Prompt cache in chat, at {CACHE_BUDGET:,}")]
+    rows = [("", *(f"Evidence at {budget:,}" for budget in BUDGETS))]
     for name, settings in {"turnkeep": {}, "turnkeep, recall=None": {"recall": None}}.items():
 
         def contexts_of(*case, settings=settings):
             return turnkeep(*case, **settings)
 
-        shares = [*(evidence(contexts_of, budget) for budget in BUDGETS), chat_cache(**settings)]
+        shares = [evidence(contexts_of, budget) for budget in BUDGETS]
         rows.append((name, *(f"{share:.1%}" for share in shares)))
     for name, baseline in {"Sliding window": sliding_window, "The user's messages, then the tail": users_first}.items():
-        rows.append((name, *(f"{evidence(baseline, budget):.1%}" for budget in BUDGETS), ""))
+        rows.append((name, *(f"{evidence(baseline, budget):.1%}" for budget in BUDGETS)))
     return rows
 
 

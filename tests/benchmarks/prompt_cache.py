@@ -11,7 +11,8 @@ from functools import cache
 from itertools import accumulate, takewhile
 
 from carry_over import SHARED, users_first
-from truth import dialogues
+from search import locomo
+from truth import assistant, dialogues, user
 
 from support import corpus
 from support.provider_rules import count_tokens
@@ -75,24 +76,36 @@ def measure(contexts_of, transcripts):
     return repeated / total, total / reads, reads
 
 
+def support_chat():
+    """The held-out support chats, end to end."""
+    chats = [corpus.load(path) for path in sorted((SHARED / "corpus" / "support").glob("*.json"))[1::2]]
+    return [message for chat in chats for message in chat if message["role"] != "system"][:700]
+
+
+def quiz():
+    """The worst case for recall: a held-out dialogue, and then nothing but questions on it."""
+    *_, (_, _, questions) = locomo()
+    answer = assistant("It was as you said, I believe, some time ago.")
+    return [*dialogues()[-1], *(message for question, _ in questions for message in (user(question), answer))]
+
+
 def run() -> list[tuple[str, ...]]:
     """A heading and a row for each way of trimming. Nothing without the public transcripts."""
     if not SHARED.is_dir():
         return []
     agents = [corpus.load(path) for path in sorted((SHARED / "corpus" / "coding").glob("*.json"))]
-    chats = dialogues()[1::2]
+    kinds = {"Agents": agents, "Chat": dialogues()[3:], "Support": [support_chat()], "Questions": [quiz()]}
     ways = {
+        "turnkeep": turnkeep_contexts,
         "turnkeep, auto commit off": lambda messages: turnkeep_contexts(messages, auto_commit_policy=None),
-        "turnkeep, auto commit on": turnkeep_contexts,
+        "turnkeep, recall=None": lambda messages: turnkeep_contexts(messages, recall=None),
         "Sliding window": window_contexts,
         "User's messages first": users_first_contexts,
     }
-    rows = [(f"At a budget of {BUDGET:,}", "Agents", "Mean context", "Reads", "Chat", "Mean context", "Reads")]
+    rows = [(f"At a budget of {BUDGET:,}, with the mean size of a context", *kinds)]
     for name, contexts_of in ways.items():
-        cells = []
-        for share, size, reads in (measure(contexts_of, agents), measure(contexts_of, chats)):
-            cells += [f"{share:.1%}", f"{size:,.0f}", str(reads)]
-        rows.append((name, *cells))
+        results = [measure(contexts_of, transcripts) for transcripts in kinds.values()]
+        rows.append((name, *(f"{share:.1%} of {size:,.0f}" for share, size, _ in results)))
     return rows
 
 

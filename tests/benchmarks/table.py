@@ -13,6 +13,7 @@ TITLES = {
     "servers": "Daemon, against OpenViking 0.5.2",
     "scaling": "Against itself",
     "truth": "Survival, Stale and Binding",
+    "evidence": "Evidence",
     "carry_over": "Carry-over recall",
     "prompt_cache": "Prompt cache",
     "editing": "Sync and edits",

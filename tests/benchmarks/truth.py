@@ -105,7 +105,8 @@ def turnkeep_contexts(chat, budget, at):
 SYSTEMS = {
     "turnkeep": turnkeep_contexts,
     "Sliding window": lambda chat, budget, at: (sliding_window(chat[:stop], budget) for stop in at),
-    "User's messages first": lambda chat, budget, at: (users_first(chat[:stop], budget) for stop in at),
+    # With the whole budget, which is its best case here
+    "User's messages first": lambda chat, budget, at: (users_first(chat[:stop], budget, 1) for stop in at),
 }
 
 
@@ -188,7 +189,7 @@ def percent(values):
     return f"{sum(values) / len(values):.0%}"
 
 
-def run(half=HALVES["held-out"], seeds=2):
+def run(half=HALVES["held-out"], seeds=4):
     """A heading and a row for each measure. Nothing without the public transcripts."""
     if not SHARED.is_dir():
         return []

@@ -16,6 +16,7 @@ from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.formats.openai import OpenAIChat
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations import append, commit
+from turnkeep.core.search import excerpts
 from turnkeep.core.store.files import archive_store, archives, branches, lines, log, recovery
 from turnkeep.core.store.files.disk import replace_file
 from turnkeep.core.store.files.layout import DONE, LOG, OVERVIEW
@@ -30,6 +31,13 @@ from turnkeep.core.summary.quotes import Quote
 
 def seeds(report):
     for seed in range(200):
+        run_seed(seed, report)
+        if report.failures:
+            return
+
+
+def recalling_seeds(report):
+    for seed in range(2, 200, 5):
         run_seed(seed, report)
         if report.failures:
             return
@@ -122,6 +130,11 @@ def accepting_any_answer(patch):
             return Proposal(facts=[answer[:60]], checkpoint="So far")
 
     patch.setattr(summariser, "parsed", lenient)
+
+
+def recalling_other_words_in_each_process(monkeypatch):
+    read = excerpts.read
+    monkeypatch.setattr(excerpts, "read", lambda *a: tuple(one and replace(one, text="other") for one in read(*a)))
 
 
 def one_epoch_for_ever(patch):
@@ -253,6 +266,7 @@ BUGS = [
     (trusting_the_page_cache, lambda report: run_errors("append", report), {"Durable"}),
     (accepting_any_answer, seeds, {"Visible"}),
     (one_epoch_for_ever, seeds, {"Stable"}),
+    (recalling_other_words_in_each_process, recalling_seeds, {"Stable"}),
     (ignoring_the_budget, seeds, {"Bounded"}),
     (probing_every_archive, run_flatness, {"Flat"}),
 ]

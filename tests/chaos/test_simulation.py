@@ -43,7 +43,7 @@ def test_seeds_meet_every_fault_and_operation_and_break_no_promise():
     lost = {"cut_log", "zeroed_tail", "deleted_history"}
     assert set(passed(report).faults) == disk | model | lost | {"clock_jump", "repeated_file_event"}
     assert set(report.operations) >= {"append", "commit", "reset", "rewind", "fork", "delete", "context", "history"}
-    assert set(report.operations) >= {"sync", "switch", "branches", "redact"}
+    assert set(report.operations) >= {"sync", "switch", "branches", "redact", "recall"}
 
 
 def test_a_seed_replays_exactly():

@@ -19,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from turnkeep.core.messages import tokens
 
 ERROR_TEXT = "FAKE-MODEL-ERROR"  # in every error body, beside the caller's key, so that tests can look for leaks
+MEANINGS = ({"peanuts", "snack"}, {"seasick", "cruise"})  # as embeddings, texts are alike if they have words of one
 
 _FACT = re.compile(r"FACT-\w+(?:-\w+)*")
 _LABEL_OR_MEMORY = re.compile(r"^\[m(\d+)\]|(REMEMBER-\w+(?:-\w+)*)", re.MULTILINE)
@@ -34,6 +35,7 @@ class Request:
     @property
     def prompt(self):
         contents = (message.get("content") or "" for message in self.body.get("messages", ()))
+        contents = [*contents, *self.body.get("input", ())]
         return "\n".join(content if isinstance(content, str) else json.dumps(content) for content in contents)
 
     @property
@@ -143,6 +145,8 @@ class FakeModel:
         if action == "fail":
             status, reason = rule.value
             return status, _error(request, reason)
+        if request.path.endswith("/embeddings"):
+            return 200, _embeddings(request.body["input"])
         if self.window and request.tokens > self.window:
             return 400, _error(request, f"This model's maximum context length is {self.window} tokens")
         content = rule.value if action == "answer" else _answer(request, action == "truncate")
@@ -158,6 +162,15 @@ class FakeModel:
             ],
             "usage": {**usage, "total_tokens": sum(usage.values())},
         }
+
+
+def _embeddings(texts):
+    data = []
+    for index, text in enumerate(texts):
+        words = set(re.findall(r"\w+", text.lower()))
+        vector = [float(bool(words & meaning)) for meaning in MEANINGS]
+        data.append({"object": "embedding", "index": index, "embedding": [*vector, float(not any(vector))]})
+    return {"object": "list", "model": "fake", "data": data, "usage": {"prompt_tokens": 1, "total_tokens": 1}}
 
 
 def _error(request, reason):

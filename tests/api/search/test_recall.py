@@ -234,6 +234,111 @@ def test_a_choice_that_cannot_be_saved_is_not_shown(runtime, monkeypatch):
     assert healed.epoch != without.epoch
 
 
-def test_a_failing_runtime_gives_contexts_without_recall():
+def test_a_failing_runtime_recalls_too():
     with FailingRuntime() as runtime:
-        assert ask(with_a_fact(runtime)).messages[-1] == user(QUESTION)
+        assert FACT in blocks(ask(with_a_fact(runtime)))[0]
+
+
+@pytest.mark.parametrize("way", ["remove", "redact", "redact for the user", "edit"])
+@pytest.mark.parametrize("in_another_process", [False, True])
+def test_a_block_that_was_shown_loses_what_leaves(data, runtime, way, in_another_process):
+    session = with_a_fact(runtime, user="ada")
+    other = runtime.session("other", user="ada", recall="user")
+    assert all(FACT in blocks(ask(reader))[0] for reader in (session, other))
+    with Runtime(data) as second:
+        editor = second if in_another_process else runtime
+        edited = editor.session("s", user="ada")
+        if way == "remove":
+            edited.remove("fact")
+        elif way == "redact":
+            edited.redact("boathouse")
+        elif way == "redact for the user":
+            editor.redact("boathouse", user="ada")
+        else:
+            edited.sync([reply("The walrus has left.") if m == reply(FACT) else m for m in edited.history()])
+    for reader in (session, other):
+        assert "boathouse" not in str(reader.context().messages)
+        reader.append(reply())
+        assert "boathouse" not in str(ask(reader).messages)
+
+
+@pytest.mark.parametrize("courtesy", ["Sí, gracias.", "Да, спасибо!", "好的，谢谢", "Danke schön", "ありがとう"])
+def test_a_courtesy_in_another_language_adds_nothing(runtime, courtesy):
+    session = runtime.session("s", token_budget=1000)
+    session.append([user(f"{courtesy} {FACT}"), *small_talk(40)])
+    assert not blocks(ask(session, courtesy))
+
+
+@pytest.mark.parametrize(
+    ("said", "question"),
+    [
+        ("La clave del trastero está debajo de la maceta azul.", "¿Dónde dejé la clave del trastero?"),
+        ("Der Zahnarzttermin ist am Donnerstag um neun.", "wann ist nochmal mein Zahnarzttermin"),
+        ("Ключ от гаража лежит у соседки.", "Напомни, где ключ от гаража"),
+        ("我的护照放在书房第二个抽屉里。", "我的护照放在哪里"),
+        ("倉庫の鍵は受付に預けてあります。", "倉庫の鍵はどこですか。"),
+        (FACT, "Where does the walrus sleep? Answer in a few words."),
+    ],
+)
+def test_a_question_is_answered_in_any_language_and_needs_no_mark(runtime, said, question):
+    session = runtime.session("s", token_budget=1000)
+    session.append([user("Hello."), reply(said), *small_talk(40)])
+    assert said in blocks(ask(session, question))[0]
+
+
+def test_what_is_said_all_the_time_recalls_nothing(runtime):
+    assert not blocks(ask(with_a_fact(runtime), "The list item is a plain one."))
+
+
+def test_a_statement_recalls_a_tools_output_only_by_an_identifier(runtime):
+    session = runtime.session("s", token_budget=1000)
+    session.append([user("Look."), call("c"), result("c", "kettle shipped, order A20931"), *small_talk(40)])
+    assert not blocks(ask(session, "The kettle shipped."))
+    session.append(reply())
+    assert "kettle shipped" in blocks(ask(session, "Cancel order A20931."))[0]
+
+
+def test_questions_in_a_row_are_rationed_and_a_pause_pays_that_off(runtime):
+    session = runtime.session("s", token_budget=16_000)
+    animals = ["walrus", "heron", "badger", "otter"]
+    session.append(user("Tell me about animals."))
+    where = "by the old stone bridge, " * 5
+    session.append([reply(f"The {animal} was seen {where}{n} times.") for animal in animals for n in range(45)])
+    session.append(small_talk(700))
+    session.commit(keep_recent_count=2).wait()
+
+    def recalled_for(question):
+        context = ask(session, question)
+        query_id = session.page(limit=10_000).message_ids[-1]
+        session.append(reply())
+        return sum(one.query_id == query_id for one in context.recalled)
+
+    counts = [recalled_for(f"Where was the {animal} seen?") for animal in animals[:3]]
+    assert counts[0] > 40 and 3 < counts[1] < 10 and 3 < counts[2] < 10
+    assert not any(recalled_for(f"Which volcano is number x{n}y?") for n in range(7))
+    assert recalled_for("Where was the otter seen?") > 40
+
+
+def test_a_newer_memory_comes_with_the_one_that_it_contradicts_and_after_it(data):
+    def remember(request):
+        city, date = ("Oslo", "2024-01-05") if "one" in request.transcript else ("Porto", "2025-06-01")
+        memory = {"type": request.memory_types[0], "text": f"Ada lives in {city}.", "sources": [1], "date": date}
+        return {"facts": ["They talked."], "memories": [memory]}
+
+    with Runtime(data, summariser=remember) as runtime:
+        for word in ("two", "one"):
+            runtime.session(word, user="ada").append([user(word), reply("Yes.")])
+            runtime.session(word, user="ada").commit().wait()
+        [block] = blocks(ask(runtime.session("new", user="ada", recall="user"), "Does Ada live in Oslo?"))
+        assert block.index("memory: Ada lives in Oslo") < block.index("memory: Ada lives in Porto")
+
+
+def test_what_was_recalled_is_never_indexed_and_the_prompt_is_not_its_own_best_hit(runtime):
+    session = runtime.session("s")
+    session.append([user(FACT), reply()], ids=["fact", "reply"])
+    nested = FACT
+    for tag in ("openviking_context", "relevant-memories", "generated-record", "openviking-context"):
+        nested = f"<{tag}>\n{nested}\n</{tag}>"
+        session.append([user(f"{nested}\nGood morning."), reply()])
+    session.append(user(QUESTION), ids=["typed"])
+    assert [hit.message_id for hit in session.search(QUESTION)] == ["fact", "typed"]
