@@ -1,10 +1,10 @@
 """OpenAI chat messages, the format in which hosts that have message types of their own are stored."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnkeep.core.formats.base import arguments_object
-from turnkeep.core.values import Json, encode
+from turnkeep.core.values import Json
 
 
 def blocks_of(body: Json) -> list[Json]:
@@ -28,14 +28,6 @@ def calls_of(body: Json) -> Iterator[tuple[str, str, Json]]:
     for made in body.get("tool_calls") or ():
         tool = made.get("function") or made["custom"]
         yield made["id"], tool["name"], arguments_object(tool.get("arguments") or tool.get("input") or "")
-
-
-def likeness(body: Json) -> Hashable:
-    """What stays the same when a host writes a message down, and later sends it again."""
-    role = body.get("role")
-    attached = encode([block for block in blocks_of(body) if block["type"] != "text"]) if role == "user" else None
-    calls = tuple(made.get("id") for made in body.get("tool_calls") or ())
-    return role, text_of(body).strip(), attached, calls, body.get("tool_call_id")
 
 
 def with_original(body: Json, host: str, original: Json, thoughts: str, signed: bool) -> Json:

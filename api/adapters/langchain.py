@@ -1,125 +1,275 @@
-"""A middleware for LangChain's `create_agent`."""
+"""A middleware for LangChain's `create_agent`, which also serves a node of any LangGraph graph."""
 
-import json
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import copy_context
+from dataclasses import fields
 from functools import partial
-from itertools import compress, takewhile
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypeVar
 
-from pydantic_core import to_jsonable_python
-
-from turnkeep.adapters import chat, needs_extra
+from turnkeep.adapters import needs_extra
 from turnkeep.adapters.calls import Calls
-from turnkeep.adapters.mirror import Dialect, Mirror, Mirrors, Source
-from turnkeep.adapters.session_access import RECALL_FUNCTIONS, function_schema
-from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.values import Json, to_text
+from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, function_schema, recall
+from turnkeep.adapters.sources import SessionFinder, Source, User
+from turnkeep.core.values import Json
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-    from langchain_core.messages import (
-        AIMessage,
-        AnyMessage,
-        HumanMessage,
-        SystemMessage,
-        ToolMessage,
-        convert_to_openai_data_block,
-        is_data_content_block,
+    from langchain.agents.middleware import (
+        AgentMiddleware,
+        AgentState,
+        ExtendedModelResponse,
+        ModelRequest,
+        ModelResponse,
+        ToolCallRequest,
     )
+    from langchain.agents.middleware.types import PrivateStateAttr
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage, AnyMessage, SystemMessage, ToolMessage
     from langchain_core.tools import BaseTool, StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
-    from langgraph.config import get_config
+    from langgraph.graph import MessagesState
     from langgraph.runtime import get_runtime
     from langgraph.types import Command
 
-_HOST = "langchain"
-_THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
-_CALLS = ("tool_use", "function_call", "custom_tool_call", "tool_call", "invalid_tool_call")
-_ROLES = {"ai": "assistant", "human": "user", "system": "system", "tool": "tool", "developer": "system"}
+    from turnkeep.adapters.langchain_runs import NOTE, Run, Runs, calling_thread, graph_step, thread_id
+
+R = TypeVar("R")
+
 _MAX_SCHEMAS = 1024
+
+
+class TurnkeepState(MessagesState):
+    """The state of a graph of your own: its messages, and where in the session they begin."""
+
+    turnkeep: NotRequired[Json]
+
+
+class _AgentState(AgentState[Any]):
+    turnkeep: NotRequired[Annotated[Json, PrivateStateAttr]]
+
+
+class _FittedRequest(ModelRequest[Any]):
+    """A request that is fitted again whenever a later middleware changes it, so that what that adds is counted."""
+
+    _run: Run
+    _shown: list[AnyMessage]  # the context among its messages
+    _beside: Callable[[ModelRequest[Any]], list[Any]]
+
+    def override(self, **overrides: Any) -> ModelRequest[Any]:
+        changed = super().override(**overrides)
+        shown = self._shown
+        if overrides.keys() - {"tool_choice", "model_settings", "state"}:
+            self._run.access.follow(_model_name(changed))
+            shown, messages = self._run.fitter.refit(shown, changed.messages, self._beside(changed))
+            changed = ModelRequest.override(changed, messages=messages)
+        vars(changed).update(_run=self._run, _shown=shown, _beside=self._beside)
+        return changed
 
 
 class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
     """Stores the agent's messages, and gives each model call a context that fits.
 
-    `session` is one session; or a runtime, and then each `thread_id` is a session; or a function from LangGraph's
-    `Runtime` to a session.
+    `session` is one session; or a runtime, and then each `thread_id` is a session of `user`; or a function from
+    LangGraph's `Runtime` to a session. `user` is a name, or such a function to one. With `whole_history`, the messages
+    of each run are the whole conversation.
     """
 
-    def __init__(self, session: Source, *, token_budget: int | None = None, recall_tools: bool = True) -> None:
-        self._mirrors = Mirrors(session, token_budget, _Messages())
+    state_schema = _AgentState
+
+    def __init__(
+        self,
+        session: Source,
+        *,
+        user: User = None,
+        whole_history: bool = False,
+        token_budget: int | None = None,
+        recall_tools: bool = True,
+    ) -> None:
+        self._runs = Runs(SessionFinder(session, user, token_budget), whole_history)
         self._schemas: dict[int, tuple[Any, Json]] = {}
         self._calls = Calls()
         self.tools = [self._recall_tool(function) for function in RECALL_FUNCTIONS] if recall_tools else []
 
+    def call_model(
+        self, model: BaseChatModel, state: Mapping[str, Any], *, tools: Sequence[Any] = (), system_prompt: str = ""
+    ) -> Json:
+        """For a node of your own graph: calls `model` with a context that fits, and returns the node's update."""
+
+        def call(request: ModelRequest[Any]) -> ModelResponse[Any]:
+            return ModelResponse([_bound(request).invoke(_prompt(request))])
+
+        request = _node_request(model, state, tools, system_prompt)
+        run, response = self._call(self._runs.named(request.runtime), request, call)
+        return _node_update(run, state, response)
+
+    async def acall_model(
+        self, model: BaseChatModel, state: Mapping[str, Any], *, tools: Sequence[Any] = (), system_prompt: str = ""
+    ) -> Json:
+        async def call(request: ModelRequest[Any]) -> ModelResponse[Any]:
+            return ModelResponse([await _bound(request).ainvoke(_prompt(request))])
+
+        request = _node_request(model, state, tools, system_prompt)
+        run, response = await self._acall(self._runs.named(request.runtime), request, call)
+        return await run.access.in_thread(lambda: _node_update(run, state, response))
+
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
-    ) -> ModelResponse[Any]:
-        return handler(self._fitted(self._mirror(request.runtime), request))
+    ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
+        return _noted(request, *self._call(self._runs.named(request.runtime), request, handler))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
-    ) -> ModelResponse[Any]:
-        mirror = self._mirror(request.runtime)
-        return await handler(await mirror.access.in_thread(lambda: self._fitted(mirror, request)))
+    ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
+        return _noted(request, *await self._acall(self._runs.named(request.runtime), request, handler))
 
     # A reply is stored when it is acted on. Until then another middleware may retry it, and a person may edit it.
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        mirror = self._mirror(request.runtime)
-        _record(mirror, request.state["messages"])
-        return self._calls.run(*_place(request), lambda: handler(request), partial(_record_result, mirror, request))
+        run = self._record(self._runs.named(request.runtime), request.state)
+        run.tool_step = graph_step()
+        token = calling_thread.set(thread_id())
+        try:
+            return self._calls.run(*_place(request), lambda: handler(request), partial(_store_result, run, request))
+        finally:
+            calling_thread.reset(token)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
         def store(outcome: Any) -> Awaitable[None]:
-            return mirror.access.in_thread(lambda: _record_result(mirror, request, outcome))
+            return run.access.in_thread(lambda: _store_result(run, request, outcome))
 
-        mirror = self._mirror(request.runtime)
-        await self.aafter_agent(request.state, request.runtime)
-        return await self._calls.arun(*_place(request), lambda: handler(request), store)
+        named = self._runs.named(request.runtime)
+        run = await _in_thread(named, self._record, named, request.state)
+        run.tool_step = graph_step()
+        token = calling_thread.set(thread_id())
+        try:
+            return await self._calls.arun(*_place(request), lambda: handler(request), store)
+        finally:
+            calling_thread.reset(token)
 
     def after_agent(self, state: Any, runtime: Any) -> None:
-        _record(self._mirror(runtime), state["messages"])
+        self._record(self._runs.named(runtime), state)
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        mirror = self._mirror(runtime)
-        await mirror.access.in_thread(lambda: _record(mirror, state["messages"]))
+        named = self._runs.named(runtime)
+        await _in_thread(named, self._record, named, state)
 
-    def _mirror(self, runtime: Any) -> Mirror[AnyMessage]:
-        return self._mirrors.of(runtime, _thread_id)
+    def _record(self, named: SessionAccess, state: Mapping[str, Any]) -> Run:
+        run = self._runs.of(named, state)
+        run.record(state)
+        return run
 
-    def _fitted(self, mirror: Mirror[AnyMessage], request: ModelRequest[Any]) -> ModelRequest[Any]:
-        model = request.model
-        mirror.access.ensure_budget(getattr(model, "model_name", None) or getattr(model, "model", None))
-        opening, messages, closing = _apart(request.messages, request.state.get("messages", ()))
-        opening += _record(mirror, messages)
-        said = [message.text for message in (*opening, *closing)]
-        said += [request.system_message.text] if request.system_message else []
+    def _call(
+        self,
+        named: SessionAccess,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
+    ) -> tuple[Run, ModelResponse[Any]]:
+        run, fitted = self._fitted(named, request)
+        try:
+            return run, handler(fitted)
+        except Exception as error:
+            if not run.fitter.tighten(error):
+                raise
+        return run, handler(self._fitted(named, request)[1])
+
+    async def _acall(
+        self,
+        named: SessionAccess,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> tuple[Run, ModelResponse[Any]]:
+        run, fitted = await _in_thread(named, self._fitted, named, request)
+        try:
+            return run, await handler(fitted)
+        except Exception as error:
+            if not await _in_thread(named, run.fitter.tighten, error):
+                raise
+        _, fitted = await _in_thread(named, self._fitted, named, request)
+        return run, await handler(fitted)
+
+    def _fitted(self, named: SessionAccess, request: ModelRequest[Any]) -> tuple[Run, ModelRequest[Any]]:
+        run = self._runs.of(named, request.state)
+        run.access.follow(_model_name(request))
+        opening, closing = run.record_request(request.state, request.messages)
+        # A step of the graph between the tools and the model may redact a result, which must not be stored before.
+        run.stores_early = graph_step() in (None, (run.tool_step or 0) + 1)
+        shown = run.fitter.context([*self._beside(request), *(message.text for message in (*opening, *closing))])
+        given: Json = {field.name: getattr(request, field.name) for field in fields(ModelRequest)}
+        given["messages"] = [*opening, *shown, *closing]
+        fitted = _FittedRequest(**given)
+        vars(fitted).update(_run=run, _shown=shown, _beside=self._beside)
+        return run, fitted
+
+    def _beside(self, request: ModelRequest[Any]) -> list[Any]:
+        """All that the request holds but for its messages."""
         answer = request.response_format
-        schemas = map(self._schema, [*request.tools, *filter(None, [getattr(answer, "schema", answer)])])
-        return request.override(messages=[*opening, *mirror.context([*schemas, *said]), *closing])
+        tools = [*request.tools, *filter(None, [getattr(answer, "schema", answer)])]
+        return [*map(self._schema, tools), request.system_message and request.system_message.text]
 
     def _schema(self, tool: Any) -> Json:
         if isinstance(tool, dict):
             return tool
-        if not (known := self._schemas.get(id(tool))):
+        known = self._schemas.get(id(tool))
+        if known is None:
             if len(self._schemas) >= _MAX_SCHEMAS:
                 self._schemas.clear()
-            members = getattr(tool, "__args__", None) or [tool]  # an answer may be one of several types
-            functions = [convert_to_openai_tool(member) for member in members if _has_schema(member)]
-            known = self._schemas[id(tool)] = tool, {"tools": [_wordy(function) for function in functions]}
+            known = self._schemas[id(tool)] = tool, _schema_of(tool)
         return known[1]
 
     def _recall_tool(self, function: Json) -> BaseTool:
-        def recall(**arguments: Any) -> str:
-            return self._mirror(get_runtime()).access.recall(function["name"], arguments)
+        def answer(**arguments: Any) -> str | list[Json]:
+            session = self._runs.stored(self._runs.named(get_runtime())).session
+            text, attachments = recall(session, function["name"], arguments, "openai")
+            return [{"type": "text", "text": text}, *attachments] if attachments else text
 
         return StructuredTool(
-            name=function["name"], description=function["description"], args_schema=function["parameters"], func=recall
+            name=function["name"], description=function["description"], args_schema=function["parameters"], func=answer
         )
+
+
+def _in_thread(access: SessionAccess, function: Callable[..., R], *arguments: Any) -> Awaitable[R]:
+    """The thread gets the caller's context variables, in which LangGraph keeps the run's config."""
+    return access.in_thread(partial(copy_context().run, function, *arguments))
+
+
+def _model_name(request: ModelRequest[Any]) -> object:
+    model = request.model
+    return getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
+
+
+def _noted(
+    request: ModelRequest[Any], run: Run, response: ModelResponse[Any]
+) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
+    if request.state.get(NOTE) == run.note():
+        return response
+    return ExtendedModelResponse(response, Command(update={NOTE: run.note()}))
+
+
+def _node_request(model: BaseChatModel, state: Any, tools: Sequence[Any], system_prompt: str) -> ModelRequest[Any]:
+    system = SystemMessage(system_prompt) if system_prompt else None
+    return ModelRequest(
+        model=model,
+        messages=state["messages"],
+        system_message=system,
+        tools=list(tools),
+        state=state,
+        runtime=get_runtime(),
+    )
+
+
+def _bound(request: ModelRequest[Any]) -> Any:
+    return request.model.bind_tools(request.tools) if request.tools else request.model
+
+
+def _prompt(request: ModelRequest[Any]) -> list[AnyMessage]:
+    return [request.system_message, *request.messages] if request.system_message else request.messages
+
+
+def _node_update(run: Run, state: Mapping[str, Any], response: ModelResponse[Any]) -> Json:
+    """No hook follows a node, so its reply is stored at once."""
+    run.record({**state, "messages": [*state["messages"], *response.result]})
+    return {"messages": response.result, NOTE: run.note()}
 
 
 def _place(request: ToolCallRequest) -> tuple[str | None, list[str | None], str | None]:
@@ -129,9 +279,10 @@ def _place(request: ToolCallRequest) -> tuple[str | None, list[str | None], str 
     return reply.id, [call["id"] for call in reply.tool_calls], request.tool_call["id"]
 
 
-def _record_result(mirror: Mirror[AnyMessage], request: ToolCallRequest, outcome: Any) -> None:
-    results = [result for result in _results(outcome) if result.tool_call_id == request.tool_call["id"]]
-    mirror.record_results(request.state["messages"], results)
+def _store_result(run: Run, request: ToolCallRequest, outcome: Any) -> None:
+    for result in _results(outcome):
+        if run.stores_early and result.tool_call_id == request.tool_call["id"]:
+            run.transcript.add_result(result, None)
 
 
 def _results(outcome: Any) -> list[ToolMessage]:
@@ -143,133 +294,19 @@ def _results(outcome: Any) -> list[ToolMessage]:
     return [outcome] if isinstance(outcome, ToolMessage) else []
 
 
+def _schema_of(tool: Any) -> Json:
+    members = getattr(tool, "__args__", None) or [tool]  # an answer may be one of several types
+    deferred = bool((getattr(tool, "extras", None) or {}).get("defer_loading"))
+    schemas = []
+    for member in filter(_has_schema, members):
+        schema = convert_to_openai_tool(member)
+        function = schema.get("function")
+        if function:
+            name, description = function["name"], function.get("description")
+            schema = function_schema(name, description, function["parameters"], deferred=deferred)
+        schemas.append(schema)
+    return schemas[0] if len(schemas) == 1 else {"tools": schemas}
+
+
 def _has_schema(tool: Any) -> bool:
     return isinstance(tool, BaseTool) or (callable(tool) and getattr(tool, "__module__", None) != "builtins")
-
-
-def _wordy(tool: Json) -> Json:
-    function = tool.get("function")
-    return function_schema(function["name"], function.get("description"), function["parameters"]) if function else tool
-
-
-def _thread_id() -> str:
-    thread_id = get_config().get("configurable", {}).get("thread_id")
-    if thread_id is None:
-        raise InvalidArgument('thread_id: pass config={"configurable": {"thread_id": ...}}, or give one session')
-    return str(thread_id)
-
-
-def _apart(
-    messages: list[AnyMessage], state: Sequence[AnyMessage]
-) -> tuple[list[AnyMessage], list[AnyMessage], list[AnyMessage]]:
-    """The conversation, between the messages that an outer middleware has added for this call alone."""
-    if len(messages) == len(state) and all(a is b for a, b in zip(messages[-1:], state[-1:], strict=True)):
-        return [], messages, []
-    ids = {message.id for message in state}
-    lasting = [message.id in ids or isinstance(message, ToolMessage) for message in messages]
-    if not any(message.id in ids for message in messages):
-        return [], messages, []
-    first = lasting.index(True)
-    closing = [message for message, lasts in zip(messages[first:], lasting[first:], strict=True) if not lasts]
-    return messages[:first], list(compress(messages, lasting)), closing
-
-
-def _record(mirror: Mirror[AnyMessage], messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """Returns the leading system messages. They are sent with each run, so they are not stored."""
-    system = list(takewhile(lambda message: isinstance(message, SystemMessage), messages))
-    mirror.record(messages, len(system))
-    return system
-
-
-class _Messages(Dialect[AnyMessage]):
-    def is_reply(self, message: AnyMessage) -> bool:
-        return isinstance(message, AIMessage)
-
-    def mark(self, message: AnyMessage) -> str | None:
-        return message.id
-
-    def bodies(self, message: AnyMessage, reply: AnyMessage | None) -> list[Json]:
-        if isinstance(message, AIMessage):
-            return [_with_original(message)]
-        role = getattr(message, "role", message.type)
-        content = message.content if isinstance(message.content, str) else [_stored(b) for b in message.content]
-        body: Json = {"role": role if role == "assistant" else _ROLES.get(role, "user"), "content": content}
-        if isinstance(message, ToolMessage):
-            body |= {"tool_call_id": message.tool_call_id} | ({"is_error": True} if message.status == "error" else {})
-        return [body | {"name": message.name} if message.name else body]
-
-    def messages(self, bodies: list[Json], earlier: list[AnyMessage]) -> list[AnyMessage]:
-        return [_message(body) for body in bodies]
-
-
-def _stored(block: str | Json) -> Json:
-    if isinstance(block, str):
-        return {"type": "text", "text": block}
-    plain: Json = to_jsonable_python(block, bytes_mode="base64", fallback=str)
-    if plain.get("type") == "image_url" or (plain.get("type") == "text" and isinstance(plain.get("text"), str)):
-        return plain
-    if is_data_content_block(plain):
-        with suppress(ValueError):
-            return convert_to_openai_data_block(plain)
-    return {"type": _HOST, "block": plain}
-
-
-def _reply(message: AIMessage) -> Json:
-    """Without the ids of its items, which are valid only beside their reasoning."""
-    blocks = [message.content] if isinstance(message.content, str) else message.content
-    said = [_stored(b) for b in blocks if isinstance(b, str) or b.get("type") not in (*_THOUGHTS, *_CALLS)]
-    said = [{"type": "text", "text": block["text"]} if block["type"] == "text" else block for block in said]
-    said = [block for block in said if block["type"] != "text" or block["text"]]
-    calls = [(c["id"], c["name"], json.dumps(c["args"], ensure_ascii=False, default=str)) for c in message.tool_calls]
-    calls += [(c["id"], c["name"] or "", c["args"] or "") for c in message.invalid_tool_calls]
-    body: Json = {"role": "assistant", "content": chat.content_of(said) or None}
-    if calls:
-        body["tool_calls"] = [chat.call(id or "", name, arguments) for id, name, arguments in calls]
-    return body | {"name": message.name} if message.name else body
-
-
-def _with_original(message: AIMessage) -> Json:
-    extra = {k: v for k, v in message.additional_kwargs.items() if v and k not in ("tool_calls", "parsed")}
-    if isinstance(message.content, str) and not extra:
-        return _reply(message)
-    thoughts = [block for block in message.content if isinstance(block, dict) and block.get("type") in _THOUGHTS]
-    words = [_words(thought) for thought in (*thoughts, extra.get("reasoning_content"), extra.get("reasoning"))]
-    bound = not str(message.response_metadata.get("model_provider")).startswith(("openai", "google"))
-    signed = bound and any(t["type"] == "redacted_thinking" or '"signature"' in to_text(_plain(t)) for t in thoughts)
-    original = _plain(message.model_dump(exclude={"type", "usage_metadata", "chunk_position", "tool_call_chunks"}))
-    return chat.with_original(_reply(message), _HOST, original, "\n".join(filter(None, words)), signed)
-
-
-def _plain(value: Json) -> Json:
-    plain: Json = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
-    return plain
-
-
-def _words(thought: Any) -> str:
-    if isinstance(thought, dict):
-        thought = [thought.get(key) for key in ("text", "summary", "content", *_THOUGHTS)]
-    if isinstance(thought, list):
-        return "\n".join(filter(None, map(_words, thought)))
-    return thought if isinstance(thought, str) else ""
-
-
-def _load(original: Json) -> tuple[AIMessage, Json]:
-    message = AIMessage(**original)
-    return message, _reply(message)
-
-
-def _message(body: Json) -> AnyMessage:
-    content, name = body.get("content") or "", body.get("name")
-    if body["role"] == "assistant":
-        if original := chat.original_of(body, _HOST, _load):
-            return original  # type: ignore[no-any-return]
-        # A provider takes its own blocks back only in the reply that they came in.
-        text = "\n".join(b["text"] if b["type"] == "text" else "" for b in chat.blocks_of(body)).strip()
-        calls = [{"id": id, "name": tool, "args": arguments} for id, tool, arguments in chat.calls_of(body)]
-        return AIMessage(text or ("" if calls else "(empty)"), tool_calls=calls, name=name)
-    if isinstance(content, list):
-        content = [block["block"] if block["type"] == _HOST else block for block in content]
-    if body["role"] == "tool":
-        status = "error" if body.get("is_error") else "success"
-        return ToolMessage(content, tool_call_id=body["tool_call_id"], name=name, status=status)
-    return HumanMessage(content, name=name) if body["role"] == "user" else SystemMessage(content, name=name)

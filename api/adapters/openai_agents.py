@@ -2,98 +2,119 @@
 
 import copy
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from dataclasses import replace
 from typing import Any
 
 from turnkeep.adapters import needs_extra
-from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, function_schema
+from turnkeep.adapters.openai_agents_input import fits, holding, marks_of
+from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, recall
+from turnkeep.adapters.writer import Writer
 from turnkeep.aio import AsyncSession
 from turnkeep.core.formats.base import arguments_object
 from turnkeep.core.formats.repair import MISSING_RESULT
-from turnkeep.core.values import Json, own, to_text
+from turnkeep.core.values import Json, own
 from turnkeep.session import Session
 
 with needs_extra("openai-agents"):
     from agents import (
         Agent,
-        AgentOutputSchema,
-        AgentOutputSchemaBase,
+        AgentHooks,
         FunctionTool,
         Handoff,
+        ModelRetrySettings,
+        ModelSettings,
+        RetryDecision,
+        RetryPolicyContext,
         RunConfig,
         RunContextWrapper,
+        SessionSettings,
     )
     from agents.memory import SessionABC
     from agents.models import get_default_model
-    from agents.models.fake_id import FAKE_RESPONSES_ID
     from agents.run import CallModelData, ModelInputData
 
+    from turnkeep.adapters.openai_agents_run import Run, StepHooks, schemas_of, without_reasoning_ids
 
-@dataclass
-class _Run:
-    """What the SDK's input would be if nothing had reshaped it, and how something has."""
-
-    access: SessionAccess
-    before: Sequence[Any]
-    added: list[Any] = field(default_factory=list)
-    agent: Agent[Any] | None = None
-    schemas: list[Any] = field(default_factory=list)
-    hidden: set[Hashable] = field(default_factory=set)  # stored, but taken out
-    inserted: list[Any] = field(default_factory=list)  # put in, but never stored
+_MAX_ATTEMPTS = 1000  # the retry policy keeps to the host's own limit
 
 
-_run: ContextVar[_Run | None] = ContextVar("turnkeep_agents_run", default=None)
+_run: ContextVar[Run | None] = ContextVar("turnkeep_agents_run", default=None)
 
 
 class TurnkeepSession(SessionABC):
     """`Runner.run(input=..., **session.arguments(agent))` sets up the session, the filter and the recall tools."""
 
     def __init__(
-        self, session: Session | AsyncSession, *, token_budget: int | None = None, recall_tools: bool = True
+        self,
+        session: Session | AsyncSession,
+        *,
+        token_budget: int | None = None,
+        recall_tools: bool = True,
+        session_settings: SessionSettings | None = None,
     ) -> None:
         self._access = SessionAccess(session, token_budget)
-        self._model: str | None = None
         self.session, self.session_id = self._access.session, session.id
+        self.session_settings = session_settings
         self.tools = [self._tool(function) for function in RECALL_FUNCTIONS] if recall_tools else []
+        self._model: str | None = None
+        self._config: RunConfig | None = None  # the host's, if it has called `arguments`
+        self._limit: int | None = None  # on the history that its runs are given
+        self._may_reshape = False
+        self._resumed: Run | None = None  # a run that never read the session
+        self._asking: Agent[Any] | None = None  # whose request was filtered last, which may be an agent run as a tool
 
     def arguments(self, agent: Agent[Any], run_config: RunConfig | None = None) -> Json:
         """For `Runner.run`, `run_sync` or `run_streamed`. A filter that `run_config` has runs after turnkeep's."""
-        config = run_config or RunConfig()
-        model, theirs = config.model or agent.model or get_default_model(), config.call_model_input_filter
-        self._model = model if isinstance(model, str) else getattr(model, "model", None)
+        config = self._config = run_config or RunConfig()
+        self._model = self._model_of(agent)
+        copies: dict[int, Agent[Any]] = {}
+        starting_agent = self._equipped(agent, copies)
+        handoffs = [target for twin in copies.values() for target in twin.handoffs if isinstance(target, Handoff)]
+        settings = (self.session_settings or SessionSettings()).resolve(config.session_settings)
+        self._limit = settings.limit
+        filters = [config.session_input_callback, config.handoff_input_filter, config.nest_handoff_history]
+        filters += [target.input_filter or target.nest_handoff_history for target in handoffs]
+        self._may_reshape = self._limit is not None or any(filters)
 
-        async def both(data: CallModelData[Any]) -> Any:
-            fitted = await self.filter(data)
-            result = theirs(replace(data, model_data=fitted)) if theirs else fitted
-            return await result if inspect.isawaitable(result) else result
-
-        config = replace(config, call_model_input_filter=both)
-        return {"starting_agent": self._equipped(agent, {}), "session": self, "run_config": config}
+        config = replace(config, call_model_input_filter=self.filter)
+        if self._retry_of(agent).max_retries != 0:
+            retry = ModelSettings(retry=ModelRetrySettings(max_retries=_MAX_ATTEMPTS, policy=self._retry))
+            config = replace(config, model_settings=(config.model_settings or ModelSettings()).resolve(retry))
+        return {"starting_agent": starting_agent, "session": self, "run_config": config}
 
     async def get_items(self, limit: int | None = None) -> list[Any]:
-        """The last `limit` items exactly as they were added. Without a limit, the context."""
-        if limit is not None:
-            return await self._access.in_thread(lambda: self._tail(limit))
-        items = await self._access.in_thread(lambda: self._context(()))
-        while items and items[-1].get("output") == MISSING_RESULT:  # a call that waits for approval
-            items.pop()
-        _run.set(_Run(self._access, items.copy()))
+        """The last `limit` items exactly as they were added. Without a limit, the context.
+
+        A run whose input the host reshapes gets the whole history, so that its filter sees all that it must change.
+        """
+        if limit is None and self.session_settings:
+            limit = self.session_settings.limit
+        if limit is not None and limit >= 0:
+            items = await self._access.in_thread(lambda: self._tail(limit))
+            if self._config is None or limit == self._limit:  # a run may begin with this
+                self._begin(items).is_reshaped = len(items) == limit
+            return items
+        if self._may_reshape or limit is not None:
+            items = await self._access.in_thread(self._history)
+        else:
+            items = await self._access.in_thread(self._context)
+        self._begin(items)
         return items
 
     async def add_items(self, items: list[Any]) -> None:
+        run = self._current()
+
         def append() -> None:
-            self._access.ensure_budget(self._model)
-            self.session.append(list(items), format="responses")
+            self._access.follow(self._model)
+            if run:
+                run.add(list(items))
+            else:
+                self.session.append(list(items), format="responses")
 
         if items:
             await self._access.in_thread(append)
-            if run := self._current():
-                run.added += items
-                if run.hidden:
-                    run.hidden -= set(map(_likeness, items))
 
     async def pop_item(self) -> Any | None:
         def pop() -> Json | None:
@@ -104,37 +125,144 @@ class TurnkeepSession(SessionABC):
                     return last.messages[-1]
             return None
 
+        self._forget_step()
         return await self._access.in_thread(pop)
 
     async def clear_session(self) -> None:
+        self._forget_step()
         await self._access.in_thread(lambda: self.session.rewind(None))
 
     async def filter(self, data: CallModelData[Any]) -> ModelInputData:
         """The `call_model_input_filter`. The SDK reads its session once a run, and this fits every call after that."""
-        items, instructions = data.model_data.input, data.model_data.instructions
-        run = self._current()
-        unsaved = _follow(run, items, data.agent) if run else None
-        if run is None or unsaved is None:
-            # A run that resumes ends where the session does. An agent that runs as a tool inherits this filter.
-            if [*map(_likeness, items[-1:])] != [*map(_likeness, await self.get_items(1))]:
-                return data.model_data
-            _run.set(run := _Run(self._access, items))
-            unsaved = []
+        self._asking = data.agent
+        run = await self._run_of(data)
+        if run is None:  # an agent that runs as a tool inherits this filter
+            return await self._hosts_filter(data, data.model_data)
+        if isinstance(data.agent.hooks, StepHooks):
+            data.agent.hooks.current = self._current  # a run that resumes may have the agents of another session
+        run.follow(data.model_data.input, data.agent, may_reshape=self._may_reshape or self._config is None)
         if run.agent is not data.agent:
-            run.agent, run.schemas = data.agent, await _schemas(data)
-        beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *run.inserted, *unsaved]
-        shown: list[Any] = await self._access.in_thread(lambda: self._context(beside))
-        if run.hidden:
-            shown = [item for item in shown if _likeness(item) not in run.hidden]
-        return ModelInputData([*run.inserted, *shown, *unsaved], instructions)
+            run.agent, run.schemas = data.agent, await schemas_of(data)
+        self._model = self._model_of(data.agent)
+        run.request, run.sent, run.has_tightened = data, None, False
+        return await self._fitted(run, data)
 
-    def _current(self) -> _Run | None:
+    async def _run_of(self, data: CallModelData[Any]) -> Run | None:
+        """The run that this request belongs to. None if it is another conversation's."""
+        run, items = self._current(), data.model_data.input
+        if isinstance(data.agent.hooks, StepHooks):
+            if run:
+                return run
+        elif self._config is not None and run and run.agent:
+            return None
+        elif run and (run.added or run.goes_on(items, data.agent)):
+            return run
+        elif [*map(marks_of, items[-1:])] != [*map(marks_of, await self._access.in_thread(lambda: self._tail(1)))]:
+            return None  # a run that resumes ends where the session does
+        before = await self._access.in_thread(self._history) if self._may_reshape else items
+        self._resumed = self._begin(before)
+        return self._resumed
+
+    async def _fitted(self, run: Run, data: CallModelData[Any]) -> ModelInputData:
+        """The request, after the host's own filter, and with room for what that adds."""
+        instructions = data.model_data.instructions
+        ours = await self._access.in_thread(lambda: self._input(run, data, []))
+        if not (self._config and self._config.call_model_input_filter):
+            return ModelInputData(ours, instructions)
+        theirs = await self._hosts_filter(data, ModelInputData(ours.copy(), instructions))
+        if not isinstance(theirs, ModelInputData):
+            return theirs  # for the SDK to refuse
+        known = set(map(id, ours))
+        added: list[Any] = [item for item in theirs.input if id(item) not in known]
+        del added[max(0, len(theirs.input) - len(ours)) :]  # the rest only take the place of others
+        if theirs.instructions != instructions:
+            added.append((theirs.instructions or "").replace(instructions or "", "", 1))
+        if not added:
+            return theirs
+        again = await self._access.in_thread(lambda: self._input(run, data, added))
+        return theirs if again == ours else await self._hosts_filter(data, ModelInputData(again, instructions))
+
+    async def _hosts_filter(self, data: CallModelData[Any], given: ModelInputData) -> ModelInputData:
+        theirs = self._config and self._config.call_model_input_filter
+        if not theirs:
+            return given
+        result = theirs(replace(data, model_data=given))
+        return await result if inspect.isawaitable(result) else result
+
+    def _input(self, run: Run, data: CallModelData[Any], more: Sequence[Any]) -> list[Any]:
+        """The input that fits, with room for `more`."""
+        items, instructions = data.model_data.input, data.model_data.instructions
+        access = self._access
+        access.follow(self._model)
+        if not run.writer.early:
+            run.writer.follow(run.writer.last or "".join(self.session.page(1).message_ids))
+        beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *more]
+        run.writer.receipt = None
+        is_its_own = run.is_reshaped or bool(run.inserted)
+        if is_its_own and not run.has_tightened and fits(self.session, [*beside, *items], self._model):
+            return items
+        if run.is_reshaped:
+            with holding(self.session, items) as scratch:
+                shown = scratch.context(tools=[item for item in beside if item]).messages
+        else:
+            context = access.context("responses", [*beside, *run.inserted, *run.unsaved])
+            run.writer.receipt = context.receipt
+            shown = [*run.inserted, *context.messages, *run.unsaved]
+        return without_reasoning_ids(shown) if run.omits_ids else shown
+
+    async def _retry(self, failure: RetryPolicyContext) -> Any:
+        """The retry policy. A request that was too long is fitted tighter, once. All else is the host's to decide."""
+        run = self._current()
+        if run and run.request and run.sent is not None and await self._tighten(run, failure.error):
+            run.has_tightened = True
+            run.sent[:] = (await self._fitted(run, run.request)).input
+            return RetryDecision(retry=True, delay=0)
+        theirs = self._retry_of(self._asking)
+        attempt = failure.attempt - 1 if run and run.has_tightened else failure.attempt
+        if theirs.policy is None or attempt > (theirs.max_retries or 0):
+            return False
+        failure.max_retries = theirs.max_retries or 0
+        decision = theirs.policy(failure)
+        return await decision if inspect.isawaitable(decision) else decision
+
+    async def _tighten(self, run: Run, error: Exception) -> bool:
+        if run.has_tightened or run.agent is not self._asking:
+            return False
+        return await self._access.in_thread(lambda: self.session.tighten(error, receipt=run.writer.receipt))
+
+    def _retry_of(self, agent: Agent[Any] | None) -> ModelRetrySettings:
+        """The host's own retry settings."""
+        settings = agent.model_settings if agent else ModelSettings()
+        return settings.resolve((self._config or RunConfig()).model_settings).retry or ModelRetrySettings()
+
+    def _model_of(self, agent: Agent[Any]) -> str | None:
+        model = (self._config and self._config.model) or agent.model or get_default_model()
+        name = model if isinstance(model, str) else getattr(model, "model", None)
+        return name.removeprefix("litellm/") if isinstance(name, str) else None
+
+    def _begin(self, items: list[Any]) -> Run:
+        run = Run(self._access, Writer(self.session, "responses"), self._config or RunConfig(), items.copy())
+        _run.set(run)
+        return run
+
+    def _current(self) -> Run | None:
         run = _run.get()
-        return run if run and run.access is self._access else None
+        return run if run and run.access is self._access else self._resumed
 
-    def _context(self, beside: Sequence[Any]) -> list[Json]:
-        self._access.ensure_budget(self._model)
-        return self._access.context("responses", beside).messages
+    def _forget_step(self) -> None:
+        run = self._current()
+        if run:
+            run.writer.follow(None)
+
+    def _context(self) -> list[Json]:
+        self._access.follow(self._model)
+        items = self._access.context("responses", ()).messages
+        while items and items[-1].get("output") == MISSING_RESULT:  # a call that waits for approval
+            items.pop()
+        return items
+
+    def _history(self) -> list[Json]:
+        return [item for item in self.session.history(format="responses") if item]
 
     def _tail(self, limit: int) -> list[Json]:
         last = limit
@@ -147,19 +275,33 @@ class TurnkeepSession(SessionABC):
         return []
 
     def _tool(self, function: Json) -> FunctionTool:
-        async def recall(_: Any, arguments: str) -> str:
-            return await self._access.recall_in_thread(function["name"], arguments_object(arguments))
+        def answer(run: Run | None, arguments: Json) -> tuple[str, list[Json]]:
+            if run and run.is_reshaped:
+                with holding(self.session, run.before) as scratch:
+                    return recall(scratch, name, arguments, "responses")
+            return recall(self.session, name, arguments, "responses")
+
+        async def invoke(context: Any, arguments: str) -> Any:
+            hooks = getattr(getattr(context, "agent", None), "hooks", None)
+            run = hooks.current() if isinstance(hooks, StepHooks) else self._current()
+            text, attachments = await self._access.in_thread(lambda: answer(run, arguments_object(arguments)))
+            if not attachments:
+                return text
+            outputs = [block | {"type": block["type"].removeprefix("input_")} for block in attachments]
+            return [{"type": "text", "text": text}, *outputs]
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
-        return FunctionTool(name, description, own(parameters), recall, strict_json_schema=False)
+        return FunctionTool(name, description, own(parameters), invoke, strict_json_schema=False)
 
     def _equipped(self, agent: Agent[Any], copies: dict[int, Agent[Any]]) -> Agent[Any]:
         """Copies of the agent and of those it hands off to: the host's own may be serving other sessions."""
-        if not self.tools or id(agent) in copies:
-            return copies.get(id(agent), agent)
+        if id(agent) in copies:
+            return copies[id(agent)]
         names = {tool.name for tool in self.tools}
         tools = [tool for tool in agent.tools if getattr(tool, "name", None) not in names]
-        twin = copies[id(agent)] = agent.clone(tools=[*tools, *self.tools])
+        theirs = agent.hooks.theirs if isinstance(agent.hooks, StepHooks) else agent.hooks
+        hooks = StepHooks(self._current, theirs or AgentHooks())
+        twin = copies[id(agent)] = agent.clone(tools=[*tools, *self.tools], hooks=hooks)
         twin.handoffs = [self._handoff(target, copies) for target in agent.handoffs]
         return twin
 
@@ -173,47 +315,3 @@ class TurnkeepSession(SessionABC):
         twin = copy.copy(target)
         twin.on_invoke_handoff = invoke
         return twin
-
-
-def _follow(run: _Run, items: list[Any], agent: Agent[Any]) -> list[Any] | None:
-    """The items at the end of the input that the SDK has yet to store. None if it is not this run's input."""
-    size, last = len(run.before) + len(run.added), (run.added or run.before)[-1:]
-    goes_on = agent is run.agent and [*map(_likeness, items[size - 1 : size])] == [*map(_likeness, last)]
-    if not goes_on:
-        begins = any(item.get("role") for item in run.added)
-        if not (run.added and (run.agent or begins)):
-            return None
-        # A handoff's input filter, or a session_input_callback, may have been at work.
-        expected, given = {*map(_likeness, run.before), *map(_likeness, run.added)}, set(map(_likeness, items))
-        size = len(items) - sum(1 for _ in takewhile(lambda item: _likeness(item) not in expected, reversed(items)))
-        run.hidden |= expected - given
-        run.inserted = [item for item in run.inserted if _likeness(item) in given]
-        run.inserted += [item for item in items[:size] if _likeness(item) not in expected]
-    run.before, run.added = items if size == len(items) else items[:size], []
-    return items[size:]
-
-
-def _likeness(item: Any) -> Hashable:
-    """What the SDK leaves as it is when it tidies an item."""
-    if role := item.get("role"):
-        content = item.get("content")
-        return role, content if isinstance(content, str) else "\n".join(block.get("text", "") for block in content)
-    id = None if item.get("id") == FAKE_RESPONSES_ID else item.get("id")
-    return item.get("type"), item.get("call_id") or id or to_text([item.get("summary"), item.get("content")])
-
-
-async def _schemas(data: CallModelData[Any]) -> list[Any]:
-    agent = data.agent
-    served = await agent.get_mcp_tools(RunContextWrapper(data.context)) if agent.mcp_servers else []
-    functions = [tool for tool in (*served, *agent.tools) if isinstance(tool, FunctionTool)]
-    schemas = [function_schema(tool.name, tool.description, tool.params_json_schema) for tool in functions]
-    for target in agent.handoffs:
-        if isinstance(target, Handoff):
-            schemas.append(function_schema(target.tool_name, target.tool_description, target.input_json_schema))
-        else:
-            name, description = Handoff.default_tool_name(target), Handoff.default_tool_description(target)
-            schemas.append(function_schema(name, description, {"type": "object", "properties": {}, "required": []}))
-    if (answer := agent.output_type) not in (None, str):
-        schema = answer if isinstance(answer, AgentOutputSchemaBase) else AgentOutputSchema(answer, False)
-        schemas += [] if schema.is_plain_text() else [schema.json_schema()]
-    return schemas

@@ -1,14 +1,15 @@
 """What every adapter needs of a session, whether it is blocking or async, embedded or remote."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from turnkeep import recall_tools
+from turnkeep.adapters.chat import blocks_of
 from turnkeep.aio import AsyncSession
-from turnkeep.budgets import token_budget_for
+from turnkeep.core.counting.models import input_room
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.formats import FormatName
+from turnkeep.core.formats import FORMATS, FormatName
+from turnkeep.core.formats.base import Piece
 from turnkeep.core.results import Context
 from turnkeep.core.values import Json
 from turnkeep.session import Session
@@ -32,6 +33,7 @@ class SessionAccess:
         self.session = session.blocking if isinstance(session, AsyncSession) else session
         self._workers = session.workers if isinstance(session, AsyncSession) else _workers
         self._token_budget = token_budget
+        self._model: str | None = None
         self._has_budget = False
 
     def in_thread(self, call: Callable[[], R]) -> Awaitable[R]:
@@ -41,35 +43,46 @@ class SessionAccess:
         """
         return self._workers.run(call, self.session.key)
 
-    def ensure_budget(self, model: str | None) -> None:
-        """Gives the session the adapter's budget or, if neither has one, the model's. Without one it never commits."""
-        if self._has_budget:
+    def follow(self, model: object) -> None:
+        """Gives the session the adapter's budget, and names its model, whose budget holds if nobody chose one."""
+        name = model if isinstance(model, str) and model else None
+        if self._has_budget and name in (None, self._model):
             return
+        info = self.session.info()
+        change: Json = {}
         if self._token_budget is not None:
-            self.session.configure(token_budget=self._token_budget)
-        elif not (self.session.token_budget or self.session.info().token_budget):
-            self.session.configure(token_budget=budget_of(model))
+            change["token_budget"] = self._token_budget
+        if name and name != info.model:
+            change["model"] = name
+        needs_budget = "model" in change or not info.effective_token_budget
+        if needs_budget and (not name or input_room(name) is None):
+            change["model_budget"] = UNKNOWN_MODEL_TOKEN_BUDGET
+        if change:
+            self.session.configure(**change)
+        self._model = name
         self._has_budget = True
 
     def context(self, format: FormatName, beside: Sequence[Any]) -> Context:
         """A context with room for `beside`: all else that the request will hold, such as tools and instructions."""
-        return self.session.context(tools=[item for item in beside if item], format=format)
+        return self.session.context(tools=[item for item in beside if item], format=format, model=self._model)
 
-    def recall(self, name: str, arguments: Json) -> str:
-        return recall_tools.answer(self.session, name, arguments)
-
-    def recall_in_thread(self, name: str, arguments: Json) -> Awaitable[str]:
-        return self._workers.run(lambda: self.recall(name, arguments))
+    def recall_in_thread(self, name: str, arguments: Json, format: FormatName) -> Awaitable[tuple[str, list[Json]]]:
+        return self._workers.run(lambda: recall(self.session, name, arguments, format))
 
 
-def budget_of(model: str | None) -> int:
-    with suppress(InvalidArgument):
-        return token_budget_for(model or "")
-    return UNKNOWN_MODEL_TOKEN_BUDGET
+def recall(session: Session, name: str, arguments: Json, format: FormatName) -> tuple[str, list[Json]]:
+    """A recall tool's answer: its text, and any attachment as content blocks of `format`."""
+    result = recall_tools.result_of(session, name, arguments)
+    if not result.attachments:
+        return result.text, []
+    [shown] = FORMATS[format].convert([Piece("user", result.attachments)])
+    return result.text, blocks_of(shown)
 
 
-def function_schema(name: str, description: str | None, parameters: Json) -> Json:
+def function_schema(name: str, description: str | None, parameters: Json, *, deferred: bool = False) -> Json:
     """A tool in the wordiest shape that any provider is sent."""
     parameters = {"additionalProperties": False, **parameters}
     function = {"name": name, "description": description, "parameters": parameters, "strict": True}
+    if deferred:
+        function["defer_loading"] = True
     return {"type": "function", "function": function}

@@ -166,12 +166,12 @@ def litellm_loop(session, provider, said, *, api="openai", stream=False):
     recorder = Recorder(session)
     tools = [{"type": "function", "function": {"name": "inspect_shelf", "parameters": PARAMETERS}}]
     messages = [{"role": "system", "content": SYSTEM}, *([{"role": "user", "content": said}] if said else [])]
-    where = {"model": "openai/gpt-4.1", "api_base": provider.url, "api_key": "none"}
+    where = {"model": f"openai/{MODELS['openai']}", "api_base": provider.url, "api_key": "none"}
     if api == "anthropic":
         where |= {"model": "anthropic/claude-sonnet-4-6", "api_base": provider.root}
         where |= {"thinking": {"type": "enabled", "budget_tokens": 1024}}
     while True:
-        answer = litellm.completion(**where, **recorder.request(messages, tools), stream=stream)
+        answer = recorder.complete(litellm.completion, messages, tools, **where, stream=stream)
         messages.append(reply := (litellm.stream_chunk_builder(list(answer)) if stream else answer).choices[0].message)
         if not reply.tool_calls:
             recorder.record(messages)

@@ -133,9 +133,10 @@ def result_stored(session, monkeypatch):
     stored, append = threading.Event(), session.append
 
     def watched(messages, **options):
-        append(messages, **options)
+        appended = append(messages, **options)
         if messages[-1]["role"] == "tool":
             stored.set()
+        return appended
 
     monkeypatch.setattr(session, "append", watched)
     return stored
@@ -154,15 +155,18 @@ def test_a_result_is_stored_while_an_earlier_call_hangs_and_then_raises(session,
     assert said_in(session) == [*CALLED, "paid"]
 
 
-def test_a_result_that_is_redacted_after_it_was_stored_is_replaced(session):
+def test_a_result_that_is_redacted_before_the_next_model_call_never_reaches_the_store(session, monkeypatch):
     def pay(who: str) -> str:
         """Pays."""
         return "paid ada@example.com" if who == "ada" else "paid"
 
+    asked, ask = [], session.backend.ask
+    monkeypatch.setattr(session.backend, "ask", lambda key, request: asked.append(request) or ask(key, request))
     with FakeProvider(script=in_turn(PAY_BOTH, Reply(DONE))) as provider:
         paying(session, provider, pay, PIIMiddleware("email", apply_to_tool_results=True)).invoke(ASKED)
     assert said_in(session) == [*CALLED, "paid [REDACTED_EMAIL]", "paid", DONE]
     assert "example.com" not in provider.requests[-1].text
+    assert "REDACTED_EMAIL" in str(asked) and "example.com" not in str(asked)
 
 
 def test_a_new_process_adds_the_results_that_a_step_still_lacks(session):
@@ -171,4 +175,4 @@ def test_a_new_process_adds_the_results_that_a_step_still_lacks(session):
     ada, bob = (ToolMessage(f"paid {who}", tool_call_id=who) for who in ("ada", "bob"))
     for messages in ([*step, bob], [*step, ada, bob]):
         TurnkeepMiddleware(session).after_agent({"messages": messages}, None)
-    assert said_in(session) == [*CALLED, "paid bob", "paid ada"]
+    assert said_in(session) == [*CALLED, "paid ada", "paid bob"]

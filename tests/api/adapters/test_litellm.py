@@ -136,4 +136,4 @@ def test_results_that_are_resent_in_another_order_are_stored_once(session):
     calls, first, second = step("weather", "map")
     Recorder(session).record([user("Hi."), calls, second, first])
     Recorder(session).record([user("Hi."), calls, first, second, reply("Done.")])
-    assert list(session.history()) == [user("Hi."), calls, second, first, reply("Done.")]
+    assert list(session.history()) == [user("Hi."), calls, first, second, reply("Done.")]

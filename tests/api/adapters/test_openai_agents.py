@@ -1,7 +1,19 @@
 import asyncio
+import json
 
 import pytest
-from agents import RunConfig, Runner, RunState, function_tool, handoff
+from agents import (
+    AgentHooks,
+    ModelRetrySettings,
+    ModelSettings,
+    RunConfig,
+    Runner,
+    RunState,
+    SessionSettings,
+    SQLiteSession,
+    function_tool,
+    handoff,
+)
 from agents.extensions.handoff_filters import remove_all_tools
 
 from support.fake_provider import FakeProvider, Reply
@@ -144,3 +156,111 @@ def test_runs_on_many_sessions_at_once_stay_apart(runtime):
     with FakeProvider(window=3000, script=Audit(8)) as provider:
         asyncio.run(main(agents_agent(provider)))
     assert [said_in(runtime.session(name)) for name in "abc"] == [audit_of(8)] * 3
+
+
+CARD = "4111 1111 1111 1111"
+
+
+def without_the_card(items):
+    return json.loads(json.dumps(items).replace(CARD, "[card]"))
+
+
+def masking(data):
+    for item in (*data.pre_handoff_items, *data.new_items):
+        item.raw_item = without_the_card(item.raw_item) if isinstance(item.raw_item, dict) else item.raw_item
+    return data.clone(input_history=tuple(without_the_card(data.input_history)))
+
+
+@pytest.mark.parametrize("filler", [0, 30])
+@pytest.mark.parametrize("way", ["handoff", "callback"])
+def test_what_a_filter_redacts_has_no_way_round(runtime, kept, way, filler):
+    call = {"type": "function_call", "call_id": "a", "name": "card", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "a", "output": f"The card is {CARD}."}
+    kept.session.append([{"role": "user", "content": "Find my card."}, call, output], format="responses")
+    for number in range(filler):
+        turn = [{"role": "user", "content": f"Next {number}."}, {"role": "assistant", "content": "word " * 150}]
+        kept.session.append(turn, format="responses")
+    kept.session.wait()
+    replies = [Reply(calls=[("search_history", {"q": "card"})]), Reply(DONE)]
+    replies[:0] = [Reply(calls=[("transfer_to_auditor", {})])] * (way == "handoff")
+    with FakeProvider(3000, in_turn(*replies)) as provider:
+        agent, config = agents_agent(provider), None
+        if way == "handoff":
+            agent = agents_agent(provider, name="desk", handoffs=[handoff(agent, input_filter=masking)])
+        else:
+            config = RunConfig(session_input_callback=lambda history, new: [*without_the_card(history), *new])
+        run(kept, agent, "Which card?", config)
+    assert not any("4111" in request.text for request in provider.requests[-2:])
+    assert "[card]" in provider.requests[-1].results[-1]
+    assert [entry.session_id for entry in runtime.sessions()] == ["s"]
+
+
+TOOLS = {
+    "type": "additional_tools",
+    "role": "developer",
+    "tools": [{"type": "function", "name": "f", "parameters": {}}],
+}
+
+
+@pytest.mark.parametrize(
+    ("said", "config"),
+    [
+        ("Go.", RunConfig(session_settings=SessionSettings(limit=2))),
+        ("Go.", RunConfig(session_settings=SessionSettings(limit=0))),
+        ("Go.", RunConfig(reasoning_item_id_policy="omit")),
+        ("Go.", RunConfig(session_input_callback=lambda history, new: [*history[-2:], *new])),
+        ([TOOLS, {"role": "user", "content": "Go."}], None),
+    ],
+)
+def test_the_sdks_settings_give_what_its_own_session_gives(runtime, said, config):
+    async def main(session, agent):
+        for given, options in (("First.", None), (said, config), ("Last.", None)):
+            alone = {"starting_agent": agent, "session": session, "run_config": options}
+            await Runner.run(input=given, **(kept.arguments(agent, options) if session is kept else alone))
+
+    kept, plain, sent = TurnkeepSession(runtime.session("s"), recall_tools=False), SQLiteSession("s"), []
+    for session in (kept, plain):
+        with FakeProvider(script=in_turn(*[SHELF, Reply("OK")] * 3)) as provider:
+            provider._check = lambda request: None  # what the SDK sends of itself need not pass
+            asyncio.run(main(session, agents_agent(provider)))
+        sent.append([request.messages for request in provider.requests])
+    assert sent[0] == sent[1]
+
+
+def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(kept):
+    paid = []
+
+    async def cancelled(provider):
+        async def pay(who: str) -> str:
+            if who == "ada":
+                while "paid" not in said_in(kept.session):
+                    await asyncio.sleep(0.001)
+                task.cancel()
+                await asyncio.Event().wait()
+            paid.append(who)
+            return "paid"
+
+        task = asyncio.current_task()
+        async with asyncio.timeout(30):
+            await Runner.run(input=QUERY, **kept.arguments(agents_agent(provider, tools=[function_tool(pay)])))
+
+    both = Reply(calls=[("pay", {"who": "ada"}), ("pay", {"who": "bob"})])
+    with FakeProvider(script=in_turn(both, Reply(DONE))) as provider:
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(cancelled(provider))
+        run(kept, agents_agent(provider), [])
+    assert paid == ["bob"] and "paid" in provider.requests[-1].results
+    assert said_in(kept.session) == [QUERY, {"who": "ada"}, {"who": "bob"}, "paid", DONE]
+
+
+def test_the_hosts_own_retry_policy_and_hooks_still_act(kept):
+    class Counting(AgentHooks):
+        async def on_tool_end(self, context, agent, tool, result):
+            ended.append(tool.name)
+
+    ended, retry = [], ModelRetrySettings(max_retries=1, backoff={"initial_delay": 0}, policy=lambda _: True)
+    config = RunConfig(model_settings=ModelSettings(retry=retry))
+    script = in_turn(Reply(status=401), SHELF, Reply(status=401), Reply(status=401))
+    with FakeProvider(script=script) as provider, pytest.raises(Exception, match="try again"):
+        run(kept, agents_agent(provider, hooks=Counting()), QUERY, config)
+    assert len(provider.requests) == 4 and ended == ["inspect_shelf"]

@@ -1,0 +1,188 @@
+"""The runs of a LangGraph graph: which session each has, and what its state says of the conversation.
+
+A graph's state is the conversation from the place where that state began. That place is noted in the state, under
+`turnkeep`, so a checkpointer keeps it. Whatever happens to such a state then happens to the session: time travel,
+`RemoveMessage`, an edit. An empty state after a restart has no note, and so removes nothing.
+
+LangGraph gives its hooks no name for a run. But within one, the messages of the state stay the same objects, while a
+run that resumes has new ones. So a run is known by the last message that it saw.
+"""
+
+import hashlib
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from itertools import compress, takewhile
+from typing import Any
+
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.config import get_config
+
+from turnkeep.adapters.fitter import Fitter
+from turnkeep.adapters.langchain_messages import Messages, messages_of
+from turnkeep.adapters.session_access import SessionAccess
+from turnkeep.adapters.sources import SessionFinder
+from turnkeep.adapters.transcript import Transcript
+from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.values import Json
+
+NOTE = "turnkeep"
+
+# The thread whose tool is running now, if the middleware has started it.
+calling_thread: ContextVar[str | None] = ContextVar("turnkeep_calling_thread", default=None)
+
+_MAX_SESSIONS = 256
+_MAX_RUNS = 32  # of one session at once
+_DIALECT = Messages()
+
+
+class Run:
+    """One state's messages on their way to a session."""
+
+    def __init__(self, access: SessionAccess, whole_history: bool) -> None:
+        self.access = access
+        self.transcript = Transcript(access, _DIALECT)
+        self.fitter = Fitter(self.transcript, messages_of, lambda message: _DIALECT.bodies(message, None))
+        self.stores_early = False
+        self.tool_step: int | None = None  # the graph's step in which a tool last ran
+        self.is_over = False
+        self._whole_history = whole_history
+        self._seen = 0  # how many messages the state had
+        self._last: AnyMessage | None = None
+        self._rewritten: list[AnyMessage] | None = None  # what an outer middleware made of those
+        self._lock = threading.Lock()
+
+    def is_continued_by(self, messages: Sequence[AnyMessage]) -> bool:
+        return 0 < self._seen <= len(messages) and messages[self._seen - 1] is self._last
+
+    def note(self) -> Json:
+        return {"session": self.access.session.id, "start": self.transcript.start}
+
+    def record(self, state: Mapping[str, Any]) -> None:
+        """Stores what the state has gained since the last model call."""
+        with self._lock:
+            held = state["messages"]
+            if self._rewritten is None:
+                self._store(state, held)
+            else:
+                self._rewritten += held[self._seen :]
+                self._store(state, self._rewritten)
+
+    def record_request(
+        self, state: Mapping[str, Any], messages: list[AnyMessage]
+    ) -> tuple[list[AnyMessage], list[AnyMessage]]:
+        """Stores the conversation that a request has. Returns the messages before it, and those after it."""
+        with self._lock:
+            held = state.get("messages") or []
+            opening, conversation, closing = _apart(messages, held)
+            self._rewritten = None if conversation == held else list(conversation)
+            self._store(state, conversation, is_request=True)
+            return [*opening, *_leading_system(conversation)], closing
+
+    def _store(self, state: Mapping[str, Any], messages: list[AnyMessage], is_request: bool = False) -> None:
+        held = state.get("messages") or []
+        system = len(_leading_system(messages))
+        said = messages[system:] if system else messages
+        gained = held[self._seen :]
+        is_resent = is_request and not gained and len(said) > 1 and isinstance(said[-1], HumanMessage)
+        if self.transcript.start is None or is_resent or any(isinstance(message, HumanMessage) for message in gained):
+            self._open(state, said)
+        else:
+            self.transcript.extend(said)
+        self._seen = len(held)
+        self._last = held[-1] if held else None
+        self.is_over = isinstance(self._last, AIMessage) and not self._last.tool_calls
+
+    def _open(self, state: Mapping[str, Any], said: list[AnyMessage]) -> None:
+        note = state.get(NOTE) or {}
+        has_note = note.get("session") == self.access.session.id
+        start = self.transcript.start
+        if self._whole_history and said:
+            start = ""
+        elif has_note:
+            start = note["start"]
+        elif start is None and said and _metadata().get("checkpoint_id"):
+            start = ""  # time travel, to before the first reply and so before the note
+        self.transcript.open(said, start, keep_steps=not has_note)
+
+
+class Runs:
+    """The runs that may yet go on, for each session."""
+
+    def __init__(self, finder: SessionFinder, whole_history: bool) -> None:
+        self._finder = finder
+        self._whole_history = whole_history
+        self._runs: dict[Hashable, list[Run]] = {}
+        self._lock = threading.Lock()
+
+    def named(self, runtime: Any) -> SessionAccess:
+        return self._finder.named(runtime, _session_id)
+
+    def stored(self, named: SessionAccess) -> SessionAccess:
+        return self._finder.stored(named)
+
+    def of(self, named: SessionAccess, state: Mapping[str, Any]) -> Run:
+        key = (id(named.session.backend), named.session.key)
+        messages = state.get("messages") or []
+        with self._lock:
+            for run in reversed(self._runs.get(key, ())):
+                if run.is_continued_by(messages):
+                    return run
+        run = Run(self.stored(named), self._whole_history)
+        with self._lock:
+            going = [other for other in self._runs.pop(key, ()) if not other.is_over]
+            self._runs[key] = [*going, run][-_MAX_RUNS:]
+            if len(self._runs) > _MAX_SESSIONS:
+                del self._runs[next(iter(self._runs))]
+        return run
+
+
+def graph_step() -> int | None:
+    return _metadata().get("langgraph_step")
+
+
+def thread_id() -> str | None:
+    id = _config().get("configurable", {}).get("thread_id")
+    return None if id is None else str(id)
+
+
+def _config() -> Mapping[str, Any]:
+    try:
+        return get_config()
+    except RuntimeError:  # called from outside a graph
+        return {}
+
+
+def _metadata() -> Json:
+    return _config().get("metadata") or {}
+
+
+def _session_id() -> str:
+    """The thread's id. A sub-agent that a tool runs inherits that, so it gets the place of its call as well."""
+    id = thread_id()
+    if id is None:
+        raise InvalidArgument('thread_id: pass config={"configurable": {"thread_id": ...}}, or give one session')
+    callers = _config()["configurable"].get("checkpoint_ns", "").split("|")[:-1]
+    if callers and (calling_thread.get() == id or any(caller.startswith("tools:") for caller in callers)):
+        return f"{id}.{hashlib.blake2b('|'.join(callers).encode(), digest_size=6).hexdigest()}"
+    return id
+
+
+def _leading_system(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """They are sent with each run, so they are not stored."""
+    return list(takewhile(lambda message: isinstance(message, SystemMessage), messages))
+
+
+def _apart(
+    messages: list[AnyMessage], state: list[AnyMessage]
+) -> tuple[list[AnyMessage], list[AnyMessage], list[AnyMessage]]:
+    """The conversation, between the messages that an outer middleware has added for this call alone."""
+    if messages == state:
+        return [], messages, []
+    ids = {message.id for message in state}
+    lasting = [message.id in ids or isinstance(message, ToolMessage) for message in messages]
+    if not any(message.id in ids for message in messages):
+        return [], messages, []
+    first = lasting.index(True)
+    closing = [message for message, lasts in zip(messages[first:], lasting[first:], strict=True) if not lasts]
+    return messages[:first], list(compress(messages, lasting)), closing

@@ -1,0 +1,61 @@
+"""What becomes of a run's input once the host has reshaped it, by a handoff's filter, a callback or a limit.
+
+The SDK reshapes the input of one run, and leaves its session as it is. So must turnkeep. But the session's overview,
+its recall and its tools know all that was taken out, so such a run may use none of them. It gets its own input
+instead. If that is too long, or a recall tool is called, a session that holds only that input does the work, and is
+deleted at once.
+"""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from turnkeep.core.counting.models import family_margin
+from turnkeep.core.messages import tokens
+from turnkeep.core.messages.drafts import drafts_of
+from turnkeep.core.messages.parts import Call
+from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, SessionConfig
+from turnkeep.core.sync.normal_form import form_of
+from turnkeep.core.values import own, to_text
+from turnkeep.session import Session
+
+
+def marks_of(item: Any) -> tuple[bytes, ...]:
+    """What an item says, in the aligner's normal form, which the SDK's tidying does not change."""
+    [draft] = drafts_of([item], "responses")
+    return form_of(draft.role, draft.parts, draft.body).marks
+
+
+def has_lost(expected: Sequence[Any], items: Sequence[Any]) -> bool:
+    """Whether one of `expected` is changed or missing. The SDK itself drops a call that has no result."""
+    if items[: len(expected)] == expected:
+        return False
+    given = {marks_of(item) for item in items}
+    answered = {item.get("call_id") for item in expected if str(item.get("type")).endswith("_output")}
+    for draft in drafts_of(expected, "responses"):
+        marks = form_of(draft.role, draft.parts, draft.body).marks
+        is_unanswered = any(isinstance(part, Call) and part.id not in answered for part in draft.parts)
+        if marks and marks not in given and not is_unanswered:
+            return True
+    return False
+
+
+def fits(session: Session, request: Sequence[Any], model: str | None) -> bool:
+    """Whether all of `request` surely does. Its JSON has more tokens than the provider will count."""
+    budget = session.info().effective_token_budget or DEFAULT_TOKEN_BUDGET
+    return not tokens.exceeds(to_text(own(request)), int(budget / family_margin(model)))
+
+
+@contextmanager
+def holding(session: Session, items: Sequence[Any]) -> Iterator[Session]:
+    """A session of the same user and budget that holds only `items`. Their ids are the same each time."""
+    info = session.info()
+    settings = {"token_budget": info.effective_token_budget, "model": info.model, "auto_commit_policy": None}
+    key = session.key._replace(id=f"turnkeep-run-{uuid.uuid4().hex}")
+    scratch = Session(session.backend, key, "responses", SessionConfig.of(settings), True)
+    try:
+        scratch.append(list(items), ids=[f"item_{number}" for number in range(len(items))])
+        yield scratch
+    finally:
+        scratch.delete()

@@ -1,0 +1,199 @@
+"""Keeps a session level with a host's own list of messages, through one Turn or many.
+
+`open` begins a Turn. It trusts nothing that it remembers of the session, and gives the whole list to the aligner, by
+`Session.sync`. `extend` goes on with the Turn: it sends only what follows the part of the list that is unchanged, so
+a Step costs the same however long the conversation is, and through a daemon too.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, Generic, TypeVar
+
+from turnkeep.adapters.session_access import SessionAccess
+from turnkeep.adapters.writer import Writer
+from turnkeep.core.errors import NotFound
+from turnkeep.core.results import Synced
+from turnkeep.core.values import Json
+
+M = TypeVar("M")
+
+_OPENING_MESSAGES = 32  # that are looked through for the session's own system messages
+_WATCHED_IN_A_TURN = 256
+
+
+class Dialect(ABC, Generic[M]):
+    """How one host's messages become OpenAI chat messages."""
+
+    # Whether the host's own code holds the list between Steps, and other adapters may be given it too.
+    is_hosts_own = False
+
+    @abstractmethod
+    def is_reply(self, message: M) -> bool: ...
+
+    @abstractmethod
+    def bodies(self, message: M, reply: M | None) -> list[Json]:
+        """`reply` is the newest one so far."""
+
+    @abstractmethod
+    def fields(self, message: M) -> Any:
+        """The message's own dicts and lists, not copies, in which a change made in place shows."""
+
+    def usage(self, reply: M) -> Any:
+        return None
+
+
+class Converted(Generic[M]):
+    """A host's list as chat messages. Only what has changed since the last list is converted."""
+
+    def __init__(self, dialect: Dialect[M]) -> None:
+        self._dialect = dialect
+        self.messages: list[M] = []
+        self.bodies: list[Json] = []
+        self._ends: list[int] = []  # for each message, how many bodies there are through it
+        self._fields: list[Any] = []
+        self._copies: list[Any] = []  # of those, as they were
+
+    def update(self, messages: list[M], watched: int | None = None) -> int:
+        """Returns how many bodies are as they were. Only the newest `watched` are checked for changes in place."""
+        same = self.unchanged(messages, watched)
+        dialect = self._dialect
+        reply = next((messages[at] for at in reversed(range(same)) if dialect.is_reply(messages[at])), None)
+        made = []
+        for message in messages[same:]:
+            if dialect.is_reply(message):
+                reply = message
+            made.append(dialect.bodies(message, reply))
+
+        if same and messages[same - 1] is not self.messages[same - 1]:  # equal copies: these are now the ones to watch
+            self.messages[:same] = messages[:same]
+            self._fields[:same] = map(dialect.fields, messages[:same])
+        kept = self._ends[same - 1] if same else 0
+        old = self.bodies[kept:]
+        del self.bodies[kept:], self._ends[same:]
+        for bodies in made:
+            self.bodies += bodies
+            self._ends.append(len(self.bodies))
+        self.messages[same:] = messages[same:]
+        self._fields[same:] = map(dialect.fields, messages[same:])
+        self._copies[same:] = map(_copied, self._fields[same:])
+        return kept + shared_length(old, self.bodies[kept:])
+
+    def unchanged(self, messages: list[M], watched: int | None = None) -> int:
+        """How many messages at the start of the list are as they were. Whole lists compare far quicker than a loop."""
+        count = len(self.messages)
+        try:
+            self.messages += messages[count:]
+            same = min(count, shared_length(self.messages, messages))
+        finally:
+            del self.messages[count:]
+        if watched and same == count and _equal(self._fields[-watched:], self._copies[-watched:]):
+            return same
+        return min(same, shared_length(self._fields, self._copies))
+
+
+def shared_length(first: list[Any], second: list[Any]) -> int:
+    """How many items at the start of two lists are equal."""
+    if _equal(first, second):
+        return len(first)
+    for at, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one is not other and not _equal(one, other):
+            return at
+    return min(len(first), len(second))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except ValueError:  # a tool's artifact, such as an array, need not have a yes or a no for this
+        return False
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return value
+
+
+class Transcript(Generic[M]):
+    def __init__(self, access: SessionAccess, dialect: Dialect[M]) -> None:
+        self.access = access
+        self.converted = Converted(dialect)
+        self.writer = Writer(access.session, "openai", shared=dialect.is_hosts_own)
+        self.start: str | None = None  # the id of the message that the list follows, or "" if it follows none
+        self._dialect = dialect
+        self._ids: list[str] = []  # of the bodies that are stored as the list has them
+        self._is_edited = False  # some that were stored after those have left the list
+        self._last_result = 0  # how many bodies there were through the newest tool result
+        self._lock = threading.Lock()
+
+    def open(self, messages: list[M], start: str | None, *, keep_steps: bool = True) -> None:
+        """The conversation after the message `start` is now this list. With None, the aligner works out the start."""
+        with self._lock:
+            self._update(messages, None)
+            session, bodies = self.access.session, self.converted.bodies
+            synced: Synced | None = None
+            if start == "":
+                start = self._own_opening()
+            if start is not None:
+                with suppress(NotFound):  # the session has lost that message since
+                    synced = session.sync(bodies, start or None, keep_steps=keep_steps, format="openai")
+            if synced is None:
+                synced, start = self._sync_unplaced(keep_steps)
+            self.start = start
+            self._ids = synced.message_ids
+            self._is_edited = False
+            self.writer.follow(synced.last_message_id or "")
+
+    def extend(self, messages: list[M], usage: Any = None) -> None:
+        """Stores what the list has gained or changed since. `usage` is for a new reply that does not bring its own."""
+        with self._lock:
+            known = len(self.converted.messages)
+            had_steps = self._update(messages, None if self._dialect.is_hosts_own else _WATCHED_IN_A_TURN)
+            new = self.converted.bodies[len(self._ids) :]
+            if self._is_edited:
+                after = self._ids[-1] if self._ids else self.start or ""
+                self._ids += self.writer.replace(after, new, keep_steps=not had_steps)
+                self._is_edited = False
+            elif new:
+                replies = [message for message in messages[known:] if self._dialect.is_reply(message)]
+                if usage is None and replies:
+                    usage = self._dialect.usage(replies[-1])
+                self._ids += self.writer.add(new, usage)
+
+    def add_result(self, result: M, reply: M | None) -> None:
+        """Stores a tool's result before the host has put it in the list."""
+        with self._lock:
+            self.writer.add_early(self._dialect.bodies(result, reply))
+
+    def _update(self, messages: list[M], watched: int | None) -> bool:
+        """Returns whether the part that has changed had tool Steps, which the host then lacks on purpose."""
+        last_result = self._last_result
+        same = self.converted.update(messages, watched)
+        for at in range(same, len(self.converted.bodies)):
+            if self.converted.bodies[at]["role"] == "tool":
+                self._last_result = at + 1
+        if same >= len(self._ids):
+            return False
+        del self._ids[same:]
+        self._is_edited = True
+        return last_result > same
+
+    def _sync_unplaced(self, keep_steps: bool) -> tuple[Synced, str]:
+        """Syncs a list whose start is not known, and returns that too."""
+        session, bodies = self.access.session, self.converted.bodies
+        if not bodies:
+            last = "".join(session.page(1).message_ids)
+            return Synced(session_id=session.id, message_ids=[], last_message_id=last, added=0, branch_id=None), last
+        synced = session.sync(bodies, mode="auto", keep_steps=keep_steps, format="openai")
+        before = session.page(2, through=synced.message_ids[0]).message_ids[:-1]
+        return synced, "".join(before)
+
+    def _own_opening(self) -> str:
+        """The id of the last system message that opens the session. Adapters store none, so it is no part of a list."""
+        page = self.access.session.page(limit=_OPENING_MESSAGES, format="native", reasoning=False)
+        opening = list(takewhile(lambda message: message["role"] == "system", page.messages))
+        return opening[-1]["id"] if opening else ""
