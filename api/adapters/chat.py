@@ -30,6 +30,16 @@ def calls_of(body: Json) -> Iterator[tuple[str, str, Json]]:
         yield made["id"], tool["name"], arguments_object(tool.get("arguments") or tool.get("input") or "")
 
 
+def with_notes(body: Json, host: str, notes: Json) -> Json:
+    """Keeps what only this host knows of a message, in the one field for such things that a context passes on."""
+    return {**body, "provider_specific_fields": {host: notes}} if notes else body
+
+
+def notes_of(body: Json, host: str) -> Json:
+    notes: Json = (body.get("provider_specific_fields") or {}).get(host) or {}
+    return notes
+
+
 def with_original(body: Json, host: str, original: Json, thoughts: str, signed: bool) -> Json:
     """Keeps a reply as the host had it, since providers ask for its signatures and item ids back.
 

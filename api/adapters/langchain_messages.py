@@ -42,7 +42,9 @@ class Messages(Dialect[AnyMessage]):
         content = message.content if isinstance(message.content, str) else [_stored(b) for b in message.content]
         body: Json = {"role": role if role == "assistant" else _ROLES.get(role, "user"), "content": content}
         if isinstance(message, ToolMessage):
-            body |= {"tool_call_id": message.tool_call_id} | ({"is_error": True} if message.status == "error" else {})
+            body["tool_call_id"] = message.tool_call_id
+            if message.status == "error":
+                body = chat.with_notes(body | {"is_error": True}, _HOST, {"status": "error"})
         return [body | {"name": message.name} if message.name else body]
 
 
@@ -118,6 +120,6 @@ def _message(body: Json) -> AnyMessage:
     if isinstance(content, list):
         content = [block["block"] if block["type"] == _HOST else block for block in content]
     if body["role"] == "tool":
-        status = "error" if body.get("is_error") else "success"
+        status = chat.notes_of(body, _HOST).get("status", "success")
         return ToolMessage(content, tool_call_id=body["tool_call_id"], name=name, status=status)
     return HumanMessage(content, name=name) if body["role"] == "user" else SystemMessage(content, name=name)

@@ -11,6 +11,7 @@ run that resumes has new ones. So a run is known by the last message that it saw
 import hashlib
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import compress, takewhile
 from typing import Any
@@ -23,7 +24,7 @@ from turnkeep.adapters.langchain_messages import Messages, messages_of
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.adapters.sources import SessionFinder
 from turnkeep.adapters.transcript import Transcript
-from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.errors import InvalidArgument, NotFound
 from turnkeep.core.values import Json
 
 NOTE = "turnkeep"
@@ -96,14 +97,17 @@ class Run:
     def _open(self, state: Mapping[str, Any], said: list[AnyMessage]) -> None:
         note = state.get(NOTE) or {}
         has_note = note.get("session") == self.access.session.id
+        first_id = f"state_{_short_hash(said[0].id)}" if said and said[0].id else None
         start = self.transcript.start
         if self._whole_history and said:
             start = ""
         elif has_note:
             start = note["start"]
-        elif start is None and said and _metadata().get("checkpoint_id"):
+        elif start is None and first_id and _metadata().get("checkpoint_id"):
             start = ""  # time travel, to before the first reply and so before the note
-        self.transcript.open(said, start, keep_steps=not has_note)
+            with suppress(NotFound):
+                start = self.transcript.id_before(first_id)
+        self.transcript.open(said, start, keep_steps=not has_note, first_id=first_id)
 
 
 class Runs:
@@ -164,8 +168,12 @@ def _session_id() -> str:
         raise InvalidArgument('thread_id: pass config={"configurable": {"thread_id": ...}}, or give one session')
     callers = _config()["configurable"].get("checkpoint_ns", "").split("|")[:-1]
     if callers and (calling_thread.get() == id or any(caller.startswith("tools:") for caller in callers)):
-        return f"{id}.{hashlib.blake2b('|'.join(callers).encode(), digest_size=6).hexdigest()}"
+        return f"{id}.{_short_hash('|'.join(callers))}"
     return id
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _leading_system(messages: Sequence[AnyMessage]) -> list[AnyMessage]:

@@ -7,9 +7,11 @@ from pydantic_ai import messages as p
 
 from turnkeep.adapters import chat
 from turnkeep.adapters.transcript import Dialect
+from turnkeep.core.formats.tool_media import MOVED
 from turnkeep.core.values import Json
 
 _HOST = "pydantic_ai"
+_FILES = ("image_url", "file")
 
 
 class Messages(Dialect[p.ModelMessage]):
@@ -33,12 +35,37 @@ class Messages(Dialect[p.ModelMessage]):
 def messages_of(bodies: list[Json], earlier: list[p.ModelMessage]) -> list[p.ModelMessage]:
     messages: list[p.ModelMessage] = []
     reply = next((message for message in reversed(earlier) if isinstance(message, p.ModelResponse)), None)
-    for body in bodies:
+    for body in _with_files_in_results(bodies):
         if body["role"] == "assistant":
             messages.append(reply := chat.original_of(body, _HOST, _load) or _response(body))
         else:
             messages.append(p.ModelRequest(list(_parts(body, reply))))
     return messages
+
+
+def _with_files_in_results(bodies: list[Json]) -> list[Json]:
+    """A context shows the files of a Step's results in a message after them. pydantic-ai does that in its own way."""
+    restored: list[Json] = []
+    emptied: list[int] = []  # the positions of the results whose files are still to come
+    for body in bodies:
+        blocks = list(chat.blocks_of(body))
+        if body["role"] == "tool":
+            if blocks[-1:] == [{"type": "text", "text": MOVED}]:
+                emptied.append(len(restored))
+        elif emptied:
+            places = [chat.notes_of(restored[at], _HOST).get("files_at", []) for at in emptied]
+            if sum(map(len, places)) == sum(block["type"] in _FILES for block in blocks):  # none gave way to a notice
+                for at, positions in zip(emptied, places, strict=True):
+                    content = chat.blocks_of(restored[at])[:-1]
+                    for position in positions:
+                        content.insert(position, blocks.pop(0))
+                    restored[at] = restored[at] | {"content": content}
+                body = body | {"content": blocks}
+            emptied = []
+            if not blocks and body["role"] == "user":
+                continue
+        restored.append(body)
+    return restored
 
 
 def _dumped(message: p.ModelMessage) -> Json:
@@ -69,7 +96,12 @@ def _stored(part: Any) -> Json:
         items = part.content_items(mode="str") if part.files else [part.model_response_str()]
         blocks = [_block(item) for item in items]
         body = {"role": "tool", "tool_call_id": part.tool_call_id, "content": chat.content_of(blocks)}
-        return body | {_HOST: _dumped_part(part)} if part.outcome != "success" or part.tool_kind else body
+        notes: Json = {}
+        if part.outcome != "success" or part.tool_kind:
+            notes["part"] = _dumped_part(part)
+        if part.files:
+            notes["files_at"] = [at for at, block in enumerate(blocks) if block["type"] in _FILES]
+        return chat.with_notes(body, _HOST, notes)
     if part.part_kind == "retry-prompt" and part.tool_name:
         return {"role": "tool", "tool_call_id": part.tool_call_id, "content": part.model_response()}
     # The framework's own parts, such as a request to try again, must not pass for the user's query.
@@ -116,7 +148,8 @@ def _parts(body: Json, reply: p.ModelResponse | None) -> Iterator[Any]:
     blocks = chat.blocks_of(body)
     if body["role"] == "tool":
         id = body["tool_call_id"]
-        original = _HOST in body and _loaded_part(body[_HOST])
+        notes = chat.notes_of(body, _HOST)
+        original = "part" in notes and _loaded_part(notes["part"])
         if original and original.tool_call_id == id and chat.blocks_of(_stored(original)) == blocks:
             yield original
         else:

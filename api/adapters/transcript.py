@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.adapters.writer import Writer
-from turnkeep.core.errors import NotFound
+from turnkeep.core.errors import Conflict, NotFound
 from turnkeep.core.results import Synced
 from turnkeep.core.values import Json
 
@@ -130,19 +130,23 @@ class Transcript(Generic[M]):
         self._last_result = 0  # how many bodies there were through the newest tool result
         self._lock = threading.Lock()
 
-    def open(self, messages: list[M], start: str | None, *, keep_steps: bool = True) -> None:
-        """The conversation after the message `start` is now this list. With None, the aligner works out the start."""
+    def open(
+        self, messages: list[M], start: str | None, *, keep_steps: bool = True, first_id: str | None = None
+    ) -> None:
+        """The conversation after the message `start` is now this list. With None, the aligner works out the start.
+
+        The first message is stored as `first_id`, if it is new and no other has that id.
+        """
         with self._lock:
             self._update(messages, None)
-            session, bodies = self.access.session, self.converted.bodies
             synced: Synced | None = None
             if start == "":
                 start = self._own_opening()
             if start is not None:
                 with suppress(NotFound):  # the session has lost that message since
-                    synced = session.sync(bodies, start or None, keep_steps=keep_steps, format="openai")
+                    synced = self._sync(first_id, after=start or None, keep_steps=keep_steps)
             if synced is None:
-                synced, start = self._sync_unplaced(keep_steps)
+                synced, start = self._sync_unplaced(first_id, keep_steps)
             self.start = start
             self._ids = synced.message_ids
             self._is_edited = False
@@ -169,6 +173,10 @@ class Transcript(Generic[M]):
         with self._lock:
             self.writer.add_early(self._dialect.bodies(result, reply))
 
+    def id_before(self, message_id: str) -> str:
+        """The id of the message before this one, or "" if it is the first. Raises NotFound if it is not there."""
+        return "".join(self.access.session.page(2, through=message_id).message_ids[:-1])
+
     def _update(self, messages: list[M], watched: int | None) -> bool:
         """Returns whether the part that has changed had tool Steps, which the host then lacks on purpose."""
         last_result = self._last_result
@@ -182,15 +190,21 @@ class Transcript(Generic[M]):
         self._is_edited = True
         return last_result > same
 
-    def _sync_unplaced(self, keep_steps: bool) -> tuple[Synced, str]:
+    def _sync_unplaced(self, first_id: str | None, keep_steps: bool) -> tuple[Synced, str]:
         """Syncs a list whose start is not known, and returns that too."""
         session, bodies = self.access.session, self.converted.bodies
         if not bodies:
             last = "".join(session.page(1).message_ids)
             return Synced(session_id=session.id, message_ids=[], last_message_id=last, added=0, branch_id=None), last
-        synced = session.sync(bodies, mode="auto", keep_steps=keep_steps, format="openai")
-        before = session.page(2, through=synced.message_ids[0]).message_ids[:-1]
-        return synced, "".join(before)
+        synced = self._sync(first_id, mode="auto", keep_steps=keep_steps)
+        return synced, self.id_before(synced.message_ids[0])
+
+    def _sync(self, first_id: str | None, **options: Any) -> Synced:
+        session, bodies = self.access.session, self.converted.bodies
+        if first_id and bodies:
+            with suppress(Conflict):
+                return session.sync(bodies, ids=[first_id, *[None] * (len(bodies) - 1)], format="openai", **options)
+        return session.sync(bodies, format="openai", **options)
 
     def _own_opening(self) -> str:
         """The id of the last system message that opens the session. Adapters store none, so it is no part of a list."""

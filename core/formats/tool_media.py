@@ -5,7 +5,7 @@ from itertools import groupby
 from turnkeep.core.values import Json
 
 _MEDIA = ("image_url", "file")
-_MOVED = "[The tool's attachments follow.]"
+MOVED = "[The tool's attachments follow.]"
 
 
 def with_media_after_results(messages: list[Json]) -> list[Json]:
@@ -20,7 +20,7 @@ def with_media_after_results(messages: list[Json]) -> list[Json]:
             if blocks:
                 media += blocks
                 words = [block for block in message["content"] if block.get("type") not in _MEDIA]
-                message = {**message, "content": [*words, {"type": "text", "text": _MOVED}]}
+                message = {**message, "content": [*words, {"type": "text", "text": MOVED}]}
             moved.append(message)
         if media:
             moved.append({"role": "user", "content": media})

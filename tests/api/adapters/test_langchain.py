@@ -176,3 +176,9 @@ def test_a_new_process_adds_the_results_that_a_step_still_lacks(session):
     for messages in ([*step, bob], [*step, ada, bob]):
         TurnkeepMiddleware(session).after_agent({"messages": messages}, None)
     assert said_in(session) == [*CALLED, "paid ada", "paid bob"]
+
+
+def test_a_failed_result_is_still_an_error_for_the_model(session):
+    with FakeProvider(script=in_turn(Reply(calls=[("inspect_shelf", {"number": "x"})]), Reply(DONE))) as provider:
+        langchain_agent(session, provider, api="anthropic").invoke(ASKED)
+    assert provider.requests[-1].messages[-1]["content"][0]["is_error"]

@@ -10,6 +10,7 @@ from pydantic_ai import (
     Tool,
     UsageLimits,
 )
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import UsageLimitExceeded
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse, TextPart
 
@@ -145,3 +146,20 @@ def test_a_result_is_stored_though_the_caller_leaves_the_run(session):
     with FakeProvider(script=Audit(1)) as provider:
         asyncio.run(leave(pydantic_agent(session, provider)))
     assert said_in(session) == audit_of(1)[:-1]
+
+
+def test_a_denied_call_reaches_the_model_as_it_would_without_turnkeep(session):
+    options = {"tools": [Tool(inspect_shelf, requires_approval=True)], "output_type": [str, DeferredToolRequests]}
+    outcomes = []
+
+    class Watching(AbstractCapability):
+        async def prepare_model_request(self, ctx, request_context):
+            outcomes.append(getattr(request_context.messages[-1].parts[-1], "outcome", None))
+            return request_context
+
+    with FakeProvider(script=in_turn(SHELF, Reply(DONE))) as provider:
+        agent = pydantic_agent(session, provider, others=[Watching()], **options)
+        paused = run(agent, QUERY)
+        denied = DeferredToolResults(approvals={paused.output.approvals[0].tool_call_id: False})
+        run(agent, message_history=paused.all_messages(), deferred_tool_results=denied)
+    assert outcomes == [None, "denied"]
