@@ -56,6 +56,12 @@ def test_copying_both_stores_each_session_once(shards, step, data):
     assert users_in(data) == ["ada", "bob"]
 
 
+def test_shards_in_mid_move_are_merged_into_a_database(shards, postgres_url):
+    report = copy([shards / "let-go/a", shards / "let-go/b"], postgres_url)
+    assert (report.sessions, report.already_there, report.not_copied) == (2, 1, [])
+    assert users_in(postgres_url) == ["ada", "bob"]
+
+
 def test_copying_leaves_a_shard_at_rest_to_its_release(shards, data):
     before = files_of(shards / "done")
     copy([shards / "done/a", shards / "done/b"], data)

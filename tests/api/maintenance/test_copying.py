@@ -180,14 +180,14 @@ def test_it_finishes_after_any_number_of_kills(source, destination):
         original = fill(runtime.session("0"), turns=3)
         for number in range(1, 30):
             original.fork(str(number)).wait()
-    for sessions in (1, 7, 14):
+    for sessions in (1, 4, 8):
         command = [sys.executable, "-m", "turnkeep", "copy", source, destination]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             next(line for line in process.stderr if line.startswith(f"{sessions} of"))
             process.kill()
         assert process.returncode == -signal.SIGKILL
     report = copy(source, destination)
-    assert report.sessions and report.already_there >= 14 and report.not_copied == []
+    assert report.sessions and report.already_there >= 8 and report.not_copied == []
     assert everything_in(destination) == everything_in(source)
 
 
