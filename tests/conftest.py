@@ -29,10 +29,11 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def data(request, tmp_path):
+def data(request, tmp_path, monkeypatch):
     store = request.config.getoption("--store")
     if store == "folder":
         return tmp_path / "data"
+    monkeypatch.chdir(tmp_path)  # a test that takes the URL for a folder makes one
     return request.getfixturevalue(f"{store}_url")
 
 

@@ -5,7 +5,7 @@ that may bear on it, and any other message only the few passages that match it w
 output only if it names something in it: old output is long, and often out of date.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from turnkeep.core.context.recall import Line, Lines, Room, Scope
 from turnkeep.core.messages import tokens
@@ -18,6 +18,8 @@ from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
 from turnkeep.core.search.terms import split, words_in
 from turnkeep.core.search.vocabulary import ASKING
 from turnkeep.core.store.records import Excerpt
+
+Texts = Callable[[list[int]], dict[int, tuple[Source, str]]]  # gives at least these passages, if they exist
 
 _MOST = 48  # excerpts, for a question
 _FEW = 5
@@ -80,14 +82,23 @@ def choose(
     return chosen
 
 
-def read(index: Index, own_id: str, cursors: dict[str, Cursor], excerpts: Sequence[Excerpt]) -> Lines:
+def passages_of(own_id: str, excerpts: Iterable[Excerpt]) -> dict[str, set[int]]:
+    """What to `peek` at for them."""
+    wanted: dict[str, set[int]] = {own_id: set()}
+    for excerpt in excerpts:
+        id = passage_id(excerpt.is_memory, 0, excerpt.place, excerpt.piece)
+        wanted.setdefault(excerpt.session_id or own_id, set()).add(id)
+    return wanted
+
+
+def read(texts_of: Texts, own_id: str, cursors: dict[str, Cursor], excerpts: Sequence[Excerpt]) -> Lines:
     """One whose session is not among `cursors`, or has taken something back since, has None."""
     places: dict[Excerpt, tuple[Cursor, int]] = {}
     for excerpt in excerpts:
         cursor = cursors.get(excerpt.session_id or own_id)
         if cursor and excerpt.incarnation in ("", cursor.incarnation):
             places[excerpt] = cursor, passage_id(excerpt.is_memory, cursor.number, excerpt.place, excerpt.piece)
-    texts = index.texts(id for _, id in places.values())
+    texts = texts_of([id for _, id in places.values()])
     lines = {excerpt: _line(excerpt, cursor, *texts[id]) for excerpt, (cursor, id) in places.items() if id in texts}
     return tuple(map(lines.get, excerpts))
 

@@ -5,7 +5,7 @@ it makes no terms and no vectors, and the order that it gives need only be rough
 tests/core/store/test_contract_search.py holds every store to this.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, Self
 
@@ -107,6 +107,18 @@ def unpack(id: int) -> tuple[bool, int, int, int]:
     return bool(id >> 62), id >> 42 & MAX_SESSIONS - 1, id >> 16 & _LAST_PLACE, id & MAX_PIECES - 1
 
 
+def in_session(id: int, number: int) -> int:
+    """A passage's id, from that which it would have in session 0."""
+    return id | passage_id(False, number, 0, 0)
+
+
+class Peek(NamedTuple):
+    """What an index has of those that were asked for, as of one moment."""
+
+    cursors: dict[str, Cursor]
+    texts: dict[int, tuple[Source, str]]
+
+
 class Index(Protocol):
     """One transaction on a user's index."""
 
@@ -138,6 +150,9 @@ class Index(Protocol):
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
         """How many passages have the term."""
+
+    def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
+        """The same for each of several."""
 
     def best(
         self, groups: Iterable[Iterable[str]], span: Span, left_out: Sequence[Span], among: int, limit: int
@@ -177,6 +192,9 @@ class SearchIndex(Protocol):
 
     def open(self) -> AbstractContextManager[Index]:
         """Makes it if need be. Raises NoSuchUser, or Damaged once it has removed an index that cannot be read."""
+
+    def peek(self, wanted: Mapping[str, Collection[int]]) -> Peek:
+        """The cursors of these sessions, and some passages of each, whose ids are given with a session number of 0."""
 
     def remove(self) -> None:
         """Needs no free space."""

@@ -105,9 +105,10 @@ def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
 
 def _counts(index: Index, query: list[Term], span: Span) -> dict[str, int]:
     """How many passages have each term, for the most telling of those that any has."""
+    texts = [term.text for term in query]
     if len(query) <= _MAX_TERMS:
-        return {term.text: count for term in query if (count := index.count(term.text, span))}
-    counts = {term: count for term in query if (count := index.count(term.text, span, _RARE))}
+        return {text: count for text, count in zip(texts, index.counts(texts, span), strict=True) if count}
+    counts = {term: count for term, count in zip(query, index.counts(texts, span, _RARE), strict=True) if count}
     chosen = sorted(counts, key=lambda term: -term.weight * math.log(4 * _RARE / counts[term]))[:_MAX_TERMS]
     return {term.text: counts[term] if counts[term] < _RARE else index.count(term.text, span) for term in chosen}
 

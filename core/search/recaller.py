@@ -138,13 +138,16 @@ class Recaller:
         indexer = Indexer(self._store, self._ask, key.owner)
         standing = self._standing(key, needs)
 
+        def read(texts_of: excerpts.Texts, cursors: dict[str, Cursor]) -> dict[Recall, Lines]:
+            self._used(key.owner, needs.head - cursors[key.id].seq > _READ_AHEAD_MESSAGES)
+            sources = {id: cursor for id, cursor in cursors.items() if standing.get(id) == cursor.incarnation}
+            return {recall: excerpts.read(texts_of, key.id, sources, recall.excerpts) for recall in needs.unread}
+
         def look(index: Index, cursors: dict[str, Cursor]) -> Supplied:
             own = cursors.get(key.id)
             if own is None or own.incarnation != needs.incarnation:  # the session will not take this answer
                 return Supplied(needs, {})
-            self._used(key.owner, needs.head - own.seq > _READ_AHEAD_MESSAGES)
-            sources = {id: cursor for id, cursor in cursors.items() if standing.get(id) == cursor.incarnation}
-            lines = {recall: excerpts.read(index, key.id, sources, recall.excerpts) for recall in needs.unread}
+            lines = read(index.texts, cursors)
             if question is None or sought is None:
                 return Supplied(needs, lines)
             archives = self._store.reader(key).archives
@@ -156,10 +159,16 @@ class Recaller:
         if question and question.scope == "user":
             return indexer.read(None, look)
         # Most often the index has all that could be recalled, and then nothing is written to it.
-        with indexer.index.open() as index:
-            cursors = {id: cursor for one in standing for id, cursor in index.cursors(one).items()}
-            if _has_enough(key.id, cursors, standing, needs):
-                return look(index, cursors)
+        if question is None:
+            wanted = excerpts.passages_of(key.id, (one for recall in needs.unread for one in recall.excerpts))
+            peek = indexer.index.peek({id: wanted[id] for id in standing})
+            if _has_enough(key.id, peek.cursors, standing, needs):
+                return Supplied(needs, read(lambda _: peek.texts, peek.cursors))
+        else:
+            with indexer.index.open() as index:
+                cursors = {id: cursor for one in standing for id, cursor in index.cursors(one).items()}
+                if _has_enough(key.id, cursors, standing, needs):
+                    return look(index, cursors)
         return indexer.read(key.id if len(standing) == 1 else None, look)
 
     def _standing(self, key: SessionKey, needs: Needs) -> dict[str, str]:

@@ -7,7 +7,7 @@ So no connection outlives its file or crosses a fork, and what has been removed 
 import errno
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from urllib.parse import quote
 
@@ -16,7 +16,7 @@ import msgspec
 from turnkeep.core import forks
 from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Damaged
-from turnkeep.core.search.index import Cursor, NoSuchUser
+from turnkeep.core.search.index import Cursor, NoSuchUser, Peek, in_session
 from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.disk import File, Machine, names_in
 from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
@@ -58,6 +58,12 @@ class IndexFile:
                 if self._machine.disk.stamp(self.sessions_folder):
                     raise Damaged("the search index was removed while in use; try again") from None
                 raise NoSuchUser("this user has no sessions") from None
+
+    def peek(self, wanted: Mapping[str, Collection[int]]) -> Peek:
+        with self.open() as index:
+            cursors = {id: cursor for one in wanted for id, cursor in index.cursors(one).items()}
+            ids = [in_session(id, cursor.number) for one, cursor in cursors.items() for id in wanted[one]]
+            return Peek(cursors, index.texts(ids))
 
     @reports_disk_errors
     def remove(self) -> None:

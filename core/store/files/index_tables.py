@@ -135,6 +135,9 @@ class SqliteIndex:
         matches = "SELECT 1 FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? LIMIT ?"
         return int(self._one(f"SELECT count(*) FROM ({matches})", _checksums(term), *span, at_most)[0])
 
+    def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
+        return [self.count(term, span, at_most) for term in terms]
+
     def best(
         self, groups: Iterable[Iterable[str]], span: Span, left_out: Sequence[Span], among: int, limit: int
     ) -> list[int]:

@@ -10,6 +10,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from turnkeep.core.errors import InvalidArgument
 
+_PARTS = re.compile(r"((?:\w+://[^@/]*@)?[^?]*)\??(.*)", re.DOTALL)  # as libpq has it, a password may hold a ?
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,62}")
 _DEFAULT_SCHEMA = "turnkeep"
 _DEFAULT_POOL_SIZE = 10
@@ -35,7 +36,9 @@ class Address:
     """libpq's parameters, and the two that are turnkeep's own: `schema` and `pool_size`."""
 
     def __init__(self, url: str) -> None:
-        base, _, query = url.partition("?")
+        parts = _PARTS.fullmatch(url)
+        assert parts, "it matches anything"
+        base, query = parts.groups()
         own = {"schema": _DEFAULT_SCHEMA, "pool_size": str(_DEFAULT_POOL_SIZE)}
         others = []
         for pair in filter(None, query.split("&")):

@@ -118,7 +118,7 @@ def change_archive(rows: SessionRows, incarnation: str, event: Event, state: Sta
         case "absent":
             rows.run(f"DELETE FROM turnkeep.archives WHERE {_THIS_ONE}", number=number)
         case "pending" if isinstance(event, Sealed):
-            put_archive(rows, number, event.meta, event.messages)
+            put_archive(rows, number, event.meta, event.messages, has_reasoning=event.meta.has_reasoning)
             if event.meta.hidden:
                 drop_reasoning()
         case "pending":

@@ -31,7 +31,7 @@ _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
 # A process that is stopped in mid-transaction keeps its row locks only this long.
 _BEGIN = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
+BEGIN ISOLATION LEVEL {};
 SET LOCAL idle_in_transaction_session_timeout = '15s';
 SET LOCAL jit = off;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
@@ -92,10 +92,11 @@ class Database:
             self._give_back(connection, pool)
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """All that this thread runs inside happens whole, or not at all."""
+    def transaction(self, *, as_of_one_moment: bool = False) -> Iterator[None]:
+        """All that this thread runs inside happens whole, or not at all. One that is of one moment only reads."""
         assert self._thread.transaction is None, "transactions do not nest"
-        connection, pool = self._begin()
+        level = "REPEATABLE READ READ ONLY" if as_of_one_moment else "READ COMMITTED"
+        connection, pool = self._begin(_BEGIN.format(level))
         try:
             self._thread.transaction = connection
             yield
@@ -136,7 +137,7 @@ class Database:
             if self._pool is None and not self._is_closed:
                 self._pool = ConnectionPool(
                     kwargs=self._arguments(),
-                    min_size=1,
+                    min_size=0,
                     max_size=self.address.pool_size,
                     name="turnkeep-database",
                     num_workers=1,
@@ -161,13 +162,13 @@ class Database:
         if pool:
             pool.putconn(connection)
 
-    def _begin(self) -> tuple[Connection, ConnectionPool[Connection] | None]:
+    def _begin(self, statement: str) -> tuple[Connection, ConnectionPool[Connection] | None]:
         tries = 0
         while True:
             tries += 1
             connection, pool = self._take()
             try:
-                self._execute(connection, _BEGIN, None, ConnectionLost)
+                self._execute(connection, statement, None, ConnectionLost)
                 return connection, pool
             except BaseException as error:
                 self._give_back(connection, pool)

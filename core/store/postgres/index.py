@@ -1,11 +1,11 @@
 """A user's search index: how it is opened and removed, and which sessions it is behind on."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from turnkeep.core.clock import Clock
 from turnkeep.core.keys import UserKey
-from turnkeep.core.search.index import FORMAT, Cursor, NoSuchUser
+from turnkeep.core.search.index import FORMAT, Cursor, NoSuchUser, Peek
 from turnkeep.core.store.postgres.database import Database
 from turnkeep.core.store.postgres.index_tables import PostgresIndex
 from turnkeep.core.store.postgres.rows import new_mark, owner_hash, session_hash
@@ -42,6 +42,9 @@ class PostgresSearchIndex:
         """One transaction at a time has a user's index, as it holds the lock on its row."""
         with self._database.transaction():
             yield PostgresIndex(self._database, self._owner, self._lock())
+
+    def peek(self, wanted: Mapping[str, Collection[int]]) -> Peek:
+        return PostgresIndex(self._database, self._owner, 0).peek(wanted)
 
     def remove(self) -> None:
         self._database.run("DELETE FROM turnkeep.indexes WHERE owner = %(owner)s", self._values)

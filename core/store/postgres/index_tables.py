@@ -8,7 +8,7 @@ Passages have serials in the order in which they came, and are embedded in that 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 from zlib import crc32
@@ -16,7 +16,19 @@ from zlib import crc32
 import msgspec
 
 from turnkeep.core.errors import Damaged, TooLarge
-from turnkeep.core.search.index import MAX_SESSIONS, Cursor, Embedded, Passage, Source, Span, passage_id, unpack
+from turnkeep.core.search.index import (
+    FORMAT,
+    MAX_SESSIONS,
+    Cursor,
+    Embedded,
+    Passage,
+    Peek,
+    Source,
+    Span,
+    in_session,
+    passage_id,
+    unpack,
+)
 from turnkeep.core.store.postgres.database import Database, Row
 from turnkeep.core.store.postgres.rows import session_hash
 
@@ -67,6 +79,12 @@ WITH matches AS MATERIALIZED (
 SELECT id FROM (
     SELECT DISTINCT ON (id >> %(shift)s) id, score FROM scored ORDER BY id >> %(shift)s, score DESC, id DESC
 ) AS best ORDER BY score DESC, id DESC LIMIT %(limit)s
+"""
+_PEEK = """
+SELECT c.data, p.id, p.source, p.text FROM unnest(%(sessions)s::uuid[], %(ids)s::bigint[]) AS wanted (session, id)
+JOIN turnkeep.cursors c ON c.owner = %(owner)s AND c.session = wanted.session
+JOIN turnkeep.indexes i ON i.owner = c.owner AND i.format = %(format)s
+LEFT JOIN turnkeep.passages p ON p.owner = c.owner AND p.id = wanted.id + c.number * %(first_session)s
 """
 _WAITING = f"""
 SELECT serial, id, text FROM turnkeep.passages WHERE {_MINE}
@@ -156,8 +174,16 @@ class PostgresIndex:
         return int(self._run(_REMOVE, **span._asdict())[0][0])
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
-        [count] = self._count_all([term], span)
-        return count if at_most < 0 else min(count, at_most)
+        return self.counts([term], span, at_most)[0]
+
+    def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
+        """They are remembered, since `best` needs them again."""
+        new = list({term for term in terms if (term, span) not in self._counts})
+        if new:
+            found = self._run(_COUNTS, words=self._words(new), **span._asdict())
+            self._counts.update(((term, span), count) for term, (count,) in zip(new, found, strict=True))
+        counts = [self._counts[term, span] for term in terms]
+        return counts if at_most < 0 else [min(count, at_most) for count in counts]
 
     def best(
         self, groups: Iterable[Iterable[str]], span: Span, left_out: Sequence[Span], among: int, limit: int
@@ -165,7 +191,7 @@ class PostgresIndex:
         wanted = {f"group_{position}": list(group) for position, group in enumerate(groups)}
         terms = [term for group in wanted.values() for term in group]
         [(passages, words)] = self._run(f"SELECT passages, words FROM turnkeep.indexes WHERE {_MINE}")
-        odds = [(passages - count + 0.5) / (count + 0.5) for count in self._count_all(terms, span)]
+        odds = [(passages - count + 0.5) / (count + 0.5) for count in self.counts(terms, span)]
         found = self._run(
             _BEST.format(groups=" AND ".join(f"words && %({name})s::bigint[]" for name in wanted)),
             **{name: self._words(group) for name, group in wanted.items()},
@@ -185,6 +211,18 @@ class PostgresIndex:
 
     def texts(self, ids: Iterable[int]) -> dict[int, tuple[Source, str]]:
         return {id: (_source(source), text.decode()) for id, source, text in self._of_ids("source, text", ids)}
+
+    def peek(self, wanted: Mapping[str, Collection[int]]) -> Peek:
+        """One statement, which needs no transaction."""
+        pairs = [(session_hash(session_id), id) for session_id, ids in wanted.items() for id in (None, *ids)]
+        values = {"sessions": [pair[0] for pair in pairs], "ids": [pair[1] for pair in pairs], "format": FORMAT}
+        peek = Peek({}, {})
+        for stored_cursor, id, source, text in self._run(_PEEK, **values, first_session=in_session(0, 1)):
+            cursor = _cursor(stored_cursor)
+            peek.cursors[cursor.session_id] = cursor
+            if id is not None:
+                peek.texts[id] = (_source(source), text.decode())
+        return peek
 
     def passages(self, span: Span) -> list[tuple[int, Source, str]]:
         statement = f"SELECT id, source, text FROM turnkeep.passages WHERE {_MINE} AND {_IN_SPAN} ORDER BY id"
@@ -227,13 +265,6 @@ class PostgresIndex:
     def nearest(self, model: str, sketch: bytes, span: Span, left_out: Sequence[Span], limit: int) -> dict[int, bytes]:
         values = {"model": model, "sketch": _bits(sketch), "left_out": _ranges(left_out), "limit": limit}
         return dict(self._run(_NEAREST, **values, **span._asdict()))
-
-    def _count_all(self, terms: Sequence[str], span: Span) -> list[int]:
-        new = list({term for term in terms if (term, span) not in self._counts})
-        if new:
-            found = self._run(_COUNTS, words=self._words(new), **span._asdict())
-            self._counts.update(((term, span), count) for term, (count,) in zip(new, found, strict=True))
-        return [self._counts[term, span] for term in terms]
 
     def _of_ids(self, columns: str, ids: Iterable[int]) -> list[Row]:
         wanted = list(ids)

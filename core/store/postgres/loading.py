@@ -1,11 +1,19 @@
-"""Making a session's rows, empty or from a snapshot. Each function here runs inside a transaction."""
+"""Making a session's rows, empty or from a snapshot."""
 
 from msgspec.structs import replace
 
-from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.errors import AlreadyExists, Stale
 from turnkeep.core.persistent import to_json
+from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost
 from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark
-from turnkeep.core.store.postgres.writing import put_archive, put_branches, put_messages, put_outputs, put_summary
+from turnkeep.core.store.postgres.writing import (
+    put_archive,
+    put_branches,
+    put_messages,
+    put_outputs,
+    put_summary,
+    seqs_with_reasoning,
+)
 from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import Snapshot, without_batches
 
@@ -40,11 +48,23 @@ def leave_hint(rows: SessionRows, kind: HintKind, due: float = 0) -> None:
     rows.run(_LEAVE_HINT, kind=kind, due=float(due))
 
 
-def load_snapshot(rows: SessionRows, snapshot: Snapshot) -> None:
+def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool) -> None:
+    """Makes the session, in a transaction of its own. A snapshot is read once, so a lost connection is Stale."""
     mark = new_mark(rows.clock)
-    if not insert_session(rows, snapshot.meta, mark):
-        raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
-    write_snapshot(rows, snapshot, mark)
+    cut_short = Stale("the connection to the database was lost, and nothing was changed; try again")
+    try:
+        with rows.database.transaction():
+            if not keep_user(rows, may_make=may_make_user):
+                raise rows.not_found()
+            if not insert_session(rows, snapshot.meta, mark):
+                raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
+            write_snapshot(rows, snapshot, mark)
+    except ConnectionLost:
+        raise cut_short from None
+    except CommitUnanswered:
+        rows.run("SELECT FROM turnkeep.users WHERE owner = %(owner)s FOR UPDATE")  # waits for that COMMIT
+        if rows.value(f"SELECT incarnation FROM turnkeep.sessions WHERE {HERE}") != snapshot.meta.incarnation:
+            raise cut_short from None
 
 
 def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
@@ -60,12 +80,11 @@ def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
     for count, archive in enumerate(snapshot.archives, 1):
         meta = archive.meta
         messages = without_batches(message for message in archive.messages if message.seq > written_through)
-        if archive.summary or not meta.has_reasoning:
-            messages = [message.without_reasoning() for message in messages]
+        has_reasoning = meta.has_reasoning and bool(seqs_with_reasoning(archive.messages))
         _delete_messages(rows, written_through, meta.last_seq)
         put_messages(rows, mark, messages)
         rows.run(f"DELETE FROM turnkeep.archives WHERE {HERE} AND number = %(number)s", number=count)
-        put_archive(rows, count, meta, archive.messages)
+        put_archive(rows, count, meta, archive.messages, has_reasoning=has_reasoning)
         if archive.summary:
             put_summary(rows, count, archive.summary)
         if archive.unreadable:

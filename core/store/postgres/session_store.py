@@ -28,7 +28,7 @@ from turnkeep.core.store.postgres.archive_store import Changes, Frames, change_a
 from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost
 from turnkeep.core.store.postgres.index import PostgresSearchIndex, stamp_of
 from turnkeep.core.store.postgres.leases import LeaseKeeper
-from turnkeep.core.store.postgres.loading import keep_user, leave_hint, load_snapshot, write_snapshot
+from turnkeep.core.store.postgres.loading import leave_hint, load_snapshot, write_snapshot
 from turnkeep.core.store.postgres.reader import PostgresReader
 from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark, records
 from turnkeep.core.store.postgres.session import Marks, SessionInMemory
@@ -147,11 +147,8 @@ class PostgresSessionStore(SessionInMemory):
 
     def fork(self, session_id: str, snapshot: Snapshot) -> None:
         rows = SessionRows(self.rows.database, self.clock, self.rows.key.owner.session(session_id))
-        with rows.database.transaction():
-            if not keep_user(rows, may_make=False):
-                raise self.rows.not_found()
-            self.archives.check_unchanged()
-            load_snapshot(rows, snapshot)
+        self.archives.check_unchanged()
+        load_snapshot(rows, snapshot, may_make_user=False)
 
     def delete(self, version: int) -> None:
         with self._writing(version, deletes=True):

@@ -15,7 +15,7 @@ from turnkeep.core.store.postgres.archive_store import Frames, PostgresArchiveSt
 from turnkeep.core.store.postgres.database import Database, Row
 from turnkeep.core.store.postgres.index import PostgresSearchIndex
 from turnkeep.core.store.postgres.leases import LeaseKeeper
-from turnkeep.core.store.postgres.loading import keep_user, load_snapshot
+from turnkeep.core.store.postgres.loading import load_snapshot
 from turnkeep.core.store.postgres.reader import PostgresReader
 from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark, owner_hash, record
 from turnkeep.core.store.postgres.session_store import PostgresSessionStore
@@ -182,10 +182,7 @@ class PostgresStore:
             after = {"owner": page[-1][0], "session": page[-1][1]}
 
     def load(self, key: SessionKey, snapshot: Snapshot) -> None:
-        rows = self.rows(key)
-        with self.database.transaction():
-            keep_user(rows, may_make=True)
-            load_snapshot(rows, snapshot)
+        load_snapshot(self.rows(key), snapshot, may_make_user=True)
 
     def erase_user(self, owner: UserKey) -> None:
         """The first statement waits for every write that is under way, and keeps out those that come later."""

@@ -67,7 +67,9 @@ def put_branches(rows: SessionRows, branches: Sequence[Branch], shelve: Sequence
         rows.run(_PUT_SHELVED, serials=[message.serial for message in some], data=data)
 
 
-def put_archive(rows: SessionRows, number: int, meta: ArchiveMeta, messages: Sequence[Message]) -> None:
+def put_archive(
+    rows: SessionRows, number: int, meta: ArchiveMeta, messages: Sequence[Message], *, has_reasoning: bool
+) -> None:
     """A pending one. Its messages have their rows already."""
     rows.run(
         _PUT_ARCHIVE,
@@ -75,7 +77,7 @@ def put_archive(rows: SessionRows, number: int, meta: ArchiveMeta, messages: Seq
         first=meta.first_seq,
         last=meta.last_seq,
         carried=list(meta.carried),
-        has_reasoning=meta.has_reasoning,
+        has_reasoning=has_reasoning,
         meta=to_json(meta),
         ids=packed_entries(number, (message for message in messages if message.seq >= meta.first_seq)),
     )

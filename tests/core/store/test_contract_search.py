@@ -201,3 +201,18 @@ def test_a_vector_goes_with_its_passage_and_never_joins_the_next_in_that_place(s
         index.drop(KEY.id)
     with search.open() as index:
         assert index.nearest("model", sketch(3), MESSAGES, NOTHING, 9) == index.unembedded("model", 100) == {}
+
+
+def test_several_terms_are_counted_at_once(search, cursor):
+    with search.open() as index:
+        assert index.counts(["red", "cat", "yak", "red"], MESSAGES) == [2, 0, 1, 2]
+        assert index.counts(["red", "cat"], MESSAGES, 1) == [1, 0]
+
+
+def test_a_peek_gives_the_cursors_and_passages_that_there_are(search, cursor):
+    with search.open() as index:
+        second = add_session(search, index, "t", ["cat"])
+    wanted = {KEY.id: [passage_id(False, 0, place, 0) for place in (2, 9)], "t": [], "missing": [1]}
+    found = passage(2, TERMS[1])
+    texts = {passage_id(False, cursor.number, 2, 0): (found.source, found.text)}
+    assert search.peek(wanted) == ({KEY.id: cursor, "t": second}, texts)
