@@ -189,13 +189,17 @@ _UNSAMPLED = {
     "vectors": ("sketch", "vector"),
 }
 
-# The version check, which every write of a SessionStore passes. It leaves the session's row locked.
+# The version check, which every write of a SessionStore passes. It leaves the session's row locked, and sees
+# to it that the write is durable when it is answered, whatever the server's default.
 IS_CURRENT = """
 CREATE OR REPLACE FUNCTION turnkeep.is_current(_owner uuid, _session uuid, _planned_on bigint, _holder bigint)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _version bigint;
 BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
     SELECT version INTO _version FROM turnkeep.sessions WHERE owner = _owner AND session = _session FOR NO KEY UPDATE;
     RETURN FOUND AND _version = _planned_on AND NOT EXISTS (
         SELECT FROM turnkeep.leases WHERE owner = _owner AND session = _session AND kind = 'writing'
@@ -212,9 +216,6 @@ CREATE FUNCTION turnkeep.append(
 BEGIN
     IF NOT turnkeep.is_current(_owner, _session, _planned_on, _holder) THEN
         RETURN false;
-    END IF;
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
     UPDATE turnkeep.sessions
     SET version = _version, head = _first_seq + cardinality(_messages) - 1, changed_at = _at, active_at = _at

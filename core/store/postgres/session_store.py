@@ -9,7 +9,7 @@ leaves its own random mark, so the database can be asked:
     the mark that the write was to replace  did not happen, and is Stale, so that its actor plans it again
     neither                                 may have happened and been written over; the caller is told just that
 
-Asking takes the session's lock, so it waits for a COMMIT that is still under way. An append is a single statement that
+Asking takes the session's lock, so it waits for a COMMIT that is still under way. A write of a single statement
 may not even have arrived yet. So that is first sent again, after which the lost one can only find its version gone.
 """
 
@@ -53,6 +53,11 @@ _SAVE_META = f"""
 UPDATE turnkeep.sessions SET meta = %(meta)b, incarnation = %(incarnation)s, archives = %(archives)s,
     archived = %(archived)s, changed_at = %(at)s
 WHERE {HERE}
+"""
+_SAVE_META_ALONE = f"""
+UPDATE turnkeep.sessions
+SET version = %(mark)s, edit = %(mark)s, meta = %(meta)b, incarnation = %(incarnation)s, changed_at = %(at)s
+WHERE {HERE} AND (SELECT turnkeep.is_current(%(owner)s, %(session)s, %(planned_on)s, %(holder)s)) RETURNING true
 """
 _FOUND_APPEND = f"""
 SELECT incarnation, (SELECT version FROM turnkeep.messages WHERE {HERE} AND seq = %(seq)s)
@@ -124,10 +129,21 @@ class PostgresSessionStore(SessionInMemory):
             self._set_carry(messages, state.archived)
 
     def save_meta(self, version: int, meta: SessionMeta) -> None:
-        with self._writing(version):
-            meta = self._write_meta(meta)
+        """One statement, since reading a context may call for it."""
+        self._check(version)
+        mark = new_mark(self.clock)
+        meta = replace(meta, updated_at=self.clock.now())
+        values = self.rows.here | {"planned_on": version, "holder": self._turn.holder, "mark": mark}
+        values |= {"meta": to_json(meta), "incarnation": meta.incarnation, "at": meta.updated_at}
+        try:
+            is_stored = bool(self.rows.database.run_once(_SAVE_META_ALONE, values))
+        except CommitUnanswered:
+            is_stored = bool(self.rows.database.run(_SAVE_META_ALONE, values)) or self._was_edited(mark, self._marks)
+        if not is_stored:
+            raise _stale()
         self.state.adopt(meta)
         self.state.changes += 1
+        self._know(self._marks._replace(version=mark, edit=mark))
 
     def remove_outputs(self, version: int, ids: Sequence[str]) -> None:
         with self._writing(version):
@@ -269,12 +285,9 @@ class PostgresSessionStore(SessionInMemory):
             self._marks = Marks()
             raise _stale() from None
         except CommitUnanswered:
-            found = rows.value(f"SELECT edit FROM turnkeep.sessions WHERE {HERE} FOR NO KEY UPDATE")
-            if found == before.edit:
+            if not self._was_edited(None if deletes else mark, before):
                 self._marks = Marks()
                 raise _stale() from None
-            if found != (None if deletes else mark):
-                raise
         if self._marks is before:  # or the body has read the session afresh
             self._know(before._replace(version=mark, edit=mark, shape=shape))
 
@@ -284,6 +297,13 @@ class PostgresSessionStore(SessionInMemory):
         with self._writing(version, reshapes=True) as mark:
             yield mark
             self.reload()
+
+    def _was_edited(self, mark: int | None, before: Marks) -> bool:
+        """A session that was deleted has no mark."""
+        found = self.rows.value(f"SELECT edit FROM turnkeep.sessions WHERE {HERE} FOR NO KEY UPDATE")
+        if found not in (mark, before.edit):
+            raise StorageError("the connection was lost during a change, which may have happened; see the session")
+        return bool(found == mark)
 
     def _was_appended(self, seq: int, mark: int) -> bool:
         found = self.rows.run(_FOUND_APPEND, seq=seq)

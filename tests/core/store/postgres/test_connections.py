@@ -10,7 +10,6 @@ from support.postgres import Cluster, sql
 from turnkeep import Runtime
 from turnkeep.core.errors import StorageError
 from turnkeep.core.keys import SessionKey
-from turnkeep.core.policies import SessionConfig
 from turnkeep.core.requests import Open
 from turnkeep.core.store.postgres import database, store
 
@@ -59,7 +58,7 @@ def test_a_cold_context_takes_at_most_three(opened, postgres_url, wired_url, wir
     found = []
     trips = wire.round_trips(lambda: found.append(replica.session("s").context()))
     assert found == [expected]
-    assert len(trips) <= 3, trips
+    assert len(trips) <= 3, b"\n".join(trips).decode(errors="replace")
 
 
 @pytest.mark.parametrize("delivered", [True, False])
@@ -87,8 +86,10 @@ def test_an_append_that_cannot_be_found_again_is_not_guessed_at(opened, postgres
 def test_any_other_write_whose_commit_is_unanswered_happens_once(opened, wired_url, wire, delivered):
     runtime = opened(wired_url, summarise=False)
     with wire.cutting(COMMIT, delivered=delivered):
-        runtime.engine.ask(SessionKey("default", "default", "s"), Open(SessionConfig(), create="must"))
+        runtime.engine.ask(SessionKey("default", "default", "s"), Open(create="must"))
     session = runtime.session("s")
+    with wire.cutting(b"is_current(", delivered=delivered):
+        session.configure(title="Cut")
     ids = session.append(turns(3)).message_ids
     with wire.cutting(COMMIT, delivered=delivered):
         assert session.commit(keep_recent_count=2).archive_ids == ["archive_001"]
@@ -97,7 +98,7 @@ def test_any_other_write_whose_commit_is_unanswered_happens_once(opened, wired_u
     with wire.cutting(COMMIT, delivered=delivered):
         fork = session.fork("copy")
     assert list(session.history()) == list(fork.history()) == turns(3)[:5]
-    assert (len(session.archives()), len(session.branches())) == (1, 1)
+    assert (len(session.archives()), len(session.branches()), session.info().title) == (1, 1, "Cut")
     with wire.cutting(COMMIT, delivered=delivered):
         session.delete()
     assert [entry.session_id for entry in runtime.sessions()] == ["copy"]

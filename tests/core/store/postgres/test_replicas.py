@@ -104,7 +104,7 @@ def test_each_archive_is_summarised_once(opened, url):
     assert sorted(summarised) == [f"archive_{number:03}" for number in range(1, 10)]
 
 
-def run_agent(next_session):
+def run_agent(next_session, reports_usage):
     """All that the model is sent. Every call is made on `next_session()`."""
     sent = []
 
@@ -113,10 +113,11 @@ def run_agent(next_session):
         context = next_session().context(tools=TOOLS)
         sent.append(context)
         thinking = {"type": "thinking", "thinking": "Hmm.", "signature": f"signed {len(sent)}"}
-        usage = {"input_tokens": int(context.estimated_tokens * 1.1) // 200 * 200 + 200, "output_tokens": 20}
-        next_session().append(
-            {"role": "assistant", "content": [thinking, *content]}, usage=usage, ids=[f"a{len(sent)}"]
-        )
+        extras = {"ids": [f"a{len(sent)}"]}
+        if reports_usage:
+            usage = {"input_tokens": int(context.estimated_tokens * 1.1) // 200 * 200 + 200, "output_tokens": 20}
+            extras |= {"usage": usage, "receipt": context.receipt}  # as a client does by itself
+        next_session().append({"role": "assistant", "content": [thinking, *content]}, **extras)
 
     for turn in range(10):
         query = f"Shelf {turn} has the {words(3, f'kind{turn}x')}. What was on shelf {turn // 3}?"
@@ -129,10 +130,13 @@ def run_agent(next_session):
     return sent
 
 
-def test_an_agent_whose_every_call_goes_to_another_replica_is_sent_the_same(opened, postgres_cluster, data):
+@pytest.mark.parametrize("reports_usage", [False, True])
+def test_an_agent_whose_every_call_goes_to_another_replica_is_sent_the_same(
+    opened, postgres_cluster, data, reports_usage
+):
     def run(location, replicas):
         sessions = [opened(location).session("s", format="anthropic", token_budget=3000) for _ in range(replicas)]
-        sent = run_agent(itertools.cycle(sessions).__next__)
+        sent = run_agent(itertools.cycle(sessions).__next__, reports_usage)
         epochs = [context.epoch for context in sent]  # their names are a session's own, so compare where they change
         return [(one.system, one.messages, one.estimated_tokens, epochs.index(one.epoch)) for one in sent]
 
