@@ -23,6 +23,7 @@ from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.weight import Scale
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Appended
+from turnkeep.core.search.recaller import ReadWithRecall
 from turnkeep.core.store.interface import Approach
 from turnkeep.core.store.records import Watchable
 
@@ -208,7 +209,8 @@ def _is_append(request: object) -> bool:
 
 
 def _approach(request: object, tries: int) -> Approach:
-    if tries == 1 and _is_append(request):
+    has_just_looked = type(request) is ReadWithRecall and request.supplied is not None  # the second half of one read
+    if tries == 1 and (_is_append(request) or has_just_looked):
         return "hopeful"
     if tries > _TRIES_IN_A_RACE or isinstance(request, _NEVER_RACING):
         return "alone"

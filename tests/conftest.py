@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.offline import stay_offline
-from support.postgres import pgbouncer, pgbouncer_url, postgres_cluster, postgres_url  # noqa: F401  (fixtures)
+from support.postgres import NoFolder, pgbouncer, pgbouncer_url, postgres_cluster, postgres_url  # noqa: F401  (fixtures)
 from turnkeep import Runtime
 
 settings.register_profile(
@@ -24,7 +24,7 @@ def pytest_addoption(parser):
         "--store",
         choices=["folder", "postgres", "pgbouncer"],
         default="folder",
-        help="what the `data` fixture names; tests that look at files pass only on a folder",
+        help="what the `data` fixture names; tests that look at files need a folder",
     )
 
 
@@ -34,7 +34,7 @@ def data(request, tmp_path, monkeypatch):
     if store == "folder":
         return tmp_path / "data"
     monkeypatch.chdir(tmp_path)  # a test that takes the URL for a folder makes one
-    return request.getfixturevalue(f"{store}_url")
+    return NoFolder(request.getfixturevalue(f"{store}_url"))
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ from turnkeep.core.summary.contract import Memory
 AskSession = Callable[[SessionKey, Ask[Any]], Any]
 
 # How an operation starts, in a store whose writers race:
-#   hopeful   from what is remembered, if anything is; it must end in `append` or `confirm`, which check that
+#   hopeful   from what is remembered, if anything is; a write or `confirm` finds out whether that still holds
 #   current   from what is stored now
 #   alone     the same, and other writers wait until `end`
 Approach = Literal["hopeful", "current", "alone"]

@@ -70,12 +70,16 @@ def with_turnkeep(folder, steps):
     return seconds
 
 
+def summarising(model):
+    sizes = {"trigger": ("tokens", int(BUDGET * FIRE_SHARE)), "keep": ("tokens", int(BUDGET * KEEP_SHARE))}
+    return SummarizationMiddleware(model, **sizes)
+
+
 def with_the_checkpointer(folder, steps):
     summariser = Scripted()
-    sizes = {"trigger": ("tokens", int(BUDGET * FIRE_SHARE)), "keep": ("tokens", int(BUDGET * KEEP_SHARE))}
     with closing(sqlite3.connect(f"{folder}/checkpoints.sqlite", check_same_thread=False)) as database:
         database.execute("PRAGMA synchronous=FULL")
-        seconds = outside_the_model(steps, [SummarizationMiddleware(summariser, **sizes)], SqliteSaver(database))
+        seconds = outside_the_model(steps, [summarising(summariser)], SqliteSaver(database))
     return seconds - summariser.seconds
 
 

@@ -132,9 +132,9 @@ KINDS = {
 }
 
 
-def turnkeep_finds(lines, questions, embedding_model=None):
+def turnkeep_finds(lines, questions, embedding_model=None, new_store=tempfile.TemporaryDirectory):
     ids, roles, texts, times = zip(*lines, strict=True)
-    with tempfile.TemporaryDirectory() as data, Runtime(data, embedding_model=embedding_model) as runtime:
+    with new_store() as data, Runtime(data, embedding_model=embedding_model) as runtime:
         session = runtime.session("dialogue")
         messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
         session.append(messages, ids=list(ids), created_at=list(times))

@@ -11,6 +11,7 @@ TITLES = {
     "library": "Library, against `SQLiteSession`",
     "agent_run": "A 300-Step agent, against LangGraph",
     "servers": "Daemon, against OpenViking 0.5.2",
+    "postgres": "PostgreSQL, against `SQLAlchemySession` and `PostgresSaver`",
     "scaling": "Against itself",
     "truth": "Survival, Stale and Binding",
     "evidence": "Evidence",

@@ -36,6 +36,15 @@ def free_port():
         return listener.getsockname()[1]
 
 
+class NoFolder(str):
+    """A URL as the `data` of a test that was written for a folder. The test is skipped once it looks at files."""
+
+    def _skip(self, *_, **__):
+        pytest.skip("it looks at the store's files")
+
+    __truediv__ = glob = rglob = mkdir = iterdir = exists = _skip
+
+
 class Server:
     """A program that listens on `port`, with a folder of its own. Neither of the two will run as root."""
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.postgres import NoFolder, tables_with
 from support.summaries import reply, step, user
 from turnkeep.actors.services import Options
 from turnkeep.core.store.files.disk import LocalDisk, Machine
@@ -31,6 +32,8 @@ def files_of(root):
 
 
 def traces(root, word):
+    if isinstance(root, NoFolder):
+        return tables_with(root, word)
     named = [str(path) for path in Path(root).rglob("*") if word in path.name]
     return named + [name for name, data in files_of(root).items() if word.encode() in data]
 

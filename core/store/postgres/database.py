@@ -194,7 +194,7 @@ class Database:
     def _error_for(self, error: psycopg.Error, connection: Connection, if_lost: type[StorageError]) -> TurnkeepError:
         if connection.closed:
             return if_lost(f"the connection to the database at {self.address} was lost; try again")
-        if isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
+        if isinstance(error, errors.DeadlockDetected | errors.SerializationFailure | errors.ForeignKeyViolation):
             return Stale("the database gave way to another writer, and nothing was changed; try again")
         cause = error.diag.message_primary or type(error).__name__
         if isinstance(error, errors.DataError):

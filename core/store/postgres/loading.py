@@ -18,29 +18,22 @@ from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import Snapshot, without_batches
 
 _INSERT_SESSION = """
+WITH made AS (INSERT INTO turnkeep.users VALUES (%(owner)s, %(account)b, %(name)b) ON CONFLICT DO NOTHING)
 INSERT INTO turnkeep.sessions (owner, session, version, edit, shape, changed_at, active_at, incarnation, id, meta)
 VALUES (%(owner)s, %(session)s, %(mark)s, %(mark)s, %(mark)s, %(at)s, %(at)s, %(incarnation)s, %(id)b, %(meta)b)
 ON CONFLICT DO NOTHING RETURNING true
 """
+_KEEP_USER = "SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR KEY SHARE"  # an erasure then waits
 _LEAVE_HINT = f"""
 INSERT INTO turnkeep.hints SELECT owner, session, %(kind)s, %(due)s FROM turnkeep.sessions WHERE {HERE} FOR KEY SHARE
 ON CONFLICT DO NOTHING
 """
 
 
-def keep_user(rows: SessionRows, *, may_make: bool) -> bool:
-    """Makes an erasure of the session's user wait for this transaction. Returns False if there is no such user."""
-    while not rows.run("SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR KEY SHARE"):
-        if not may_make:
-            return False
-        insert = "INSERT INTO turnkeep.users VALUES (%(owner)s, %(account)b, %(name)b) ON CONFLICT DO NOTHING"
-        rows.run(insert, account=rows.key.account.encode(), name=rows.key.user.encode())
-    return True
-
-
 def insert_session(rows: SessionRows, meta: SessionMeta, mark: int) -> bool:
-    """Returns False if there is one already."""
-    values = {"incarnation": meta.incarnation, "id": rows.key.id.encode(), "meta": to_json(meta)}
+    """With its user, if they are new. Returns False if there is one already."""
+    account, name, id = (part.encode() for part in rows.key)
+    values = {"account": account, "name": name, "id": id, "incarnation": meta.incarnation, "meta": to_json(meta)}
     return bool(rows.run(_INSERT_SESSION, mark=mark, at=meta.created_at, **values))
 
 
@@ -54,7 +47,7 @@ def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool)
     cut_short = Stale("the connection to the database was lost, and nothing was changed; try again")
     try:
         with rows.database.transaction():
-            if not keep_user(rows, may_make=may_make_user):
+            if not may_make_user and not rows.run(_KEEP_USER):
                 raise rows.not_found()
             if not insert_session(rows, snapshot.meta, mark):
                 raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
@@ -62,7 +55,7 @@ def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool)
     except ConnectionLost:
         raise cut_short from None
     except CommitUnanswered:
-        rows.run("SELECT FROM turnkeep.users WHERE owner = %(owner)s FOR UPDATE")  # waits for that COMMIT
+        rows.run("SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR UPDATE")  # waits for that COMMIT
         if rows.value(f"SELECT incarnation FROM turnkeep.sessions WHERE {HERE}") != snapshot.meta.incarnation:
             raise cut_short from None
 

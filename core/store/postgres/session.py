@@ -25,9 +25,9 @@ from turnkeep.core.store.gaps import missing_messages
 from turnkeep.core.store.ids import ArchivedIds
 from turnkeep.core.store.interface import Approach
 from turnkeep.core.store.lookup import Lookup
-from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost, Row
+from turnkeep.core.store.postgres.database import Row
 from turnkeep.core.store.postgres.leases import LEASE_SECONDS, Lease, LeaseKeeper
-from turnkeep.core.store.postgres.loading import insert_session, keep_user
+from turnkeep.core.store.postgres.loading import insert_session
 from turnkeep.core.store.postgres.reader import ArchiveRow, Archives, FetchedArchives, Outputs, read_messages
 from turnkeep.core.store.postgres.rows import SessionRows, new_mark, record
 from turnkeep.core.store.records import Contents, SessionMeta, lost_meta, new_meta
@@ -91,15 +91,16 @@ class SessionInMemory:
         self._has_looked = False
         if approach == "hopeful" and self._marks.version:
             return False
-        is_made = False
+        offered = None
         while not self._catch_up():
             if create is None:
                 raise self.rows.not_found()
-            is_made = self._create(create)
+            offered = new_meta(self.rows.key, create, self.clock)
+            insert_session(self.rows, offered, new_mark(self.clock))
         if approach == "alone":
             self._wait_for_turn()
             self._look()
-        return is_made
+        return offered is not None and offered.incarnation == self.state.meta.incarnation
 
     def end(self) -> None:
         if self._turn.holder:
@@ -166,19 +167,6 @@ class SessionInMemory:
                 raise Overloaded("another process is keeping the session busy, and nothing was done; try again")
             self.clock.sleep(pause * (0.5 + self.clock.chance()))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-
-    def _create(self, config: SessionConfig) -> bool:
-        """Returns whether this call made it."""
-        meta = new_meta(self.rows.key, config, self.clock)
-        try:
-            with self.rows.database.transaction():
-                keep_user(self.rows, may_make=True)
-                return insert_session(self.rows, meta, new_mark(self.clock))
-        except (CommitUnanswered, ConnectionLost):
-            with self.rows.database.transaction():  # it waits for the first, if that is still under way
-                keep_user(self.rows, may_make=True)
-                insert_session(self.rows, meta, new_mark(self.clock))
-            return self._catch_up() and self.state.meta.incarnation == meta.incarnation
 
     def _catch_up(self) -> bool:
         """Returns False if there is no such session."""

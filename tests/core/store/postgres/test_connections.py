@@ -85,7 +85,7 @@ def test_an_append_that_cannot_be_found_again_is_not_guessed_at(opened, postgres
 @pytest.mark.parametrize("delivered", [True, False])
 def test_any_other_write_whose_commit_is_unanswered_happens_once(opened, wired_url, wire, delivered):
     runtime = opened(wired_url, summarise=False)
-    with wire.cutting(COMMIT, delivered=delivered):
+    with wire.cutting(b"INSERT", delivered=delivered):
         runtime.engine.ask(SessionKey("default", "default", "s"), Open(create="must"))
     session = runtime.session("s")
     with wire.cutting(b"is_current(", delivered=delivered):

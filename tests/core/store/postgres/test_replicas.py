@@ -119,21 +119,19 @@ def run_agent(next_session, reports_usage):
             extras |= {"usage": usage, "receipt": context.receipt}  # as a client does by itself
         next_session().append({"role": "assistant", "content": [thinking, *content]}, **extras)
 
-    for turn in range(10):
+    for turn in range(12):
         query = f"Shelf {turn} has the {words(3, f'kind{turn}x')}. What was on shelf {turn // 3}?"
         next_session().append({"role": "user", "content": query}, ids=[f"q{turn}"])
         for call in (f"c{turn}a", f"c{turn}b"):
             ask_the_model({"type": "tool_use", "id": call, "name": "ls", "input": {}})
-            output = {"type": "tool_result", "tool_use_id": call, "content": words(120, call)}
+            output = {"type": "tool_result", "tool_use_id": call, "content": words(40, call)}
             next_session().append({"role": "user", "content": [output]}, ids=[call])
         ask_the_model({"type": "text", "text": f"Shelf {turn} is counted."})
     return sent
 
 
 @pytest.mark.parametrize("reports_usage", [False, True])
-def test_an_agent_whose_every_call_goes_to_another_replica_is_sent_the_same(
-    opened, postgres_cluster, data, reports_usage
-):
+def test_an_agent_whose_every_call_goes_elsewhere_is_sent_the_same(opened, postgres_cluster, data, reports_usage):
     def run(location, replicas):
         sessions = [opened(location).session("s", format="anthropic", token_budget=3000) for _ in range(replicas)]
         sent = run_agent(itertools.cycle(sessions).__next__, reports_usage)
