@@ -59,7 +59,7 @@ class SessionRows:
         self.database = database
         self.clock = clock
         self.key = key
-        self.here = {"owner": owner_hash(key.owner), "session": session_hash(key.id)}
+        self.here: dict[str, Any] = {"owner": owner_hash(key.owner), "session": session_hash(key.id)}
 
     def run(self, statement: str, **values: Any) -> list[Row]:
         return self.database.run(statement, self.here | values)

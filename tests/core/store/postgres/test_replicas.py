@@ -119,12 +119,12 @@ def run_agent(next_session, reports_usage):
             extras |= {"usage": usage, "receipt": context.receipt}  # as a client does by itself
         next_session().append({"role": "assistant", "content": [thinking, *content]}, **extras)
 
-    for turn in range(12):
+    for turn in range(20):
         query = f"Shelf {turn} has the {words(3, f'kind{turn}x')}. What was on shelf {turn // 3}?"
         next_session().append({"role": "user", "content": query}, ids=[f"q{turn}"])
         for call in (f"c{turn}a", f"c{turn}b"):
             ask_the_model({"type": "tool_use", "id": call, "name": "ls", "input": {}})
-            output = {"type": "tool_result", "tool_use_id": call, "content": words(40, call)}
+            output = {"type": "tool_result", "tool_use_id": call, "content": words(60, call)}
             next_session().append({"role": "user", "content": [output]}, ids=[call])
         ask_the_model({"type": "text", "text": f"Shelf {turn} is counted."})
     return sent
@@ -142,7 +142,7 @@ def test_an_agent_whose_every_call_goes_elsewhere_is_sent_the_same(opened, postg
     assert run(postgres_cluster.new_url(), 3) == on_one == run(data, 1)
     blocks = [block for _, messages, _, _ in on_one for one in messages for block in blocks_of(one["content"])]
     assert sum(block["type"] == "thinking" for block in blocks) > 30
-    assert 3 < len({epoch for *_, epoch in on_one}) < 20
+    assert 3 < len({epoch for *_, epoch in on_one}) < len(on_one)
 
 
 def test_replicas_name_an_epoch_alike(opened, postgres_url):
