@@ -114,7 +114,7 @@ class Recorder:
         with self._lock:
             self._prepare(None)
             system = sum(1 for _ in takewhile(_is_system, messages))
-            said = list(messages[system:])
+            said = messages[system:] if isinstance(messages, list) else list(messages[system:])
             if new:
                 self._transcript.open([], None)
             if new or self._is_same_turn(messages, said):
@@ -249,7 +249,7 @@ def _counted(policy: AutoCommitPolicy, count: int | None) -> AutoCommitPolicy:
 
 
 class _Chat(Dialect[Any]):
-    is_hosts_own = True
+    is_shared = True
 
     def __init__(self, internal_tools: set[str]) -> None:
         self._internal_tools = internal_tools

@@ -80,7 +80,9 @@ class TurnkeepSession(SessionABC):
 
         config = replace(config, call_model_input_filter=self.filter)
         if self._retry_of(agent).max_retries != 0:
-            retry = ModelSettings(retry=ModelRetrySettings(max_retries=_MAX_ATTEMPTS, policy=self._retry))
+            # Settings get deep copies, which of a bound method would take the session too.
+            policy = ModelRetrySettings(max_retries=_MAX_ATTEMPTS, policy=lambda failure: self._retry(failure))
+            retry = ModelSettings(retry=policy)
             config = replace(config, model_settings=(config.model_settings or ModelSettings()).resolve(retry))
         return {"starting_agent": starting_agent, "session": self, "run_config": config}
 

@@ -20,14 +20,13 @@ from turnkeep.core.values import Json
 M = TypeVar("M")
 
 _OPENING_MESSAGES = 32  # that are looked through for the session's own system messages
-_WATCHED_IN_A_TURN = 256
+_WATCHED_IN_A_TURN = 256  # the newest messages, which are checked at each Step for changes in place; `open` checks all
 
 
 class Dialect(ABC, Generic[M]):
     """How one host's messages become OpenAI chat messages."""
 
-    # Whether the host's own code holds the list between Steps, and other adapters may be given it too.
-    is_hosts_own = False
+    is_shared = False  # other adapters may be recording the same list
 
     @abstractmethod
     def is_reply(self, message: M) -> bool: ...
@@ -122,7 +121,7 @@ class Transcript(Generic[M]):
     def __init__(self, access: SessionAccess, dialect: Dialect[M]) -> None:
         self.access = access
         self.converted = Converted(dialect)
-        self.writer = Writer(access.session, "openai", shared=dialect.is_hosts_own)
+        self.writer = Writer(access.session, "openai", shared=dialect.is_shared)
         self.start: str | None = None  # the id of the message that the list follows, or "" if it follows none
         self._dialect = dialect
         self._ids: list[str] = []  # of the bodies that are stored as the list has them
@@ -156,7 +155,7 @@ class Transcript(Generic[M]):
         """Stores what the list has gained or changed since. `usage` is for a new reply that does not bring its own."""
         with self._lock:
             known = len(self.converted.messages)
-            had_steps = self._update(messages, None if self._dialect.is_hosts_own else _WATCHED_IN_A_TURN)
+            had_steps = self._update(messages, _WATCHED_IN_A_TURN)
             new = self.converted.bodies[len(self._ids) :]
             if self._is_edited:
                 after = self._ids[-1] if self._ids else self.start or ""

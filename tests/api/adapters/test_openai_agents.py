@@ -1,8 +1,10 @@
 import asyncio
+import copy
 import json
 
 import pytest
 from agents import (
+    Agent,
     AgentHooks,
     ModelRetrySettings,
     ModelSettings,
@@ -264,3 +266,8 @@ def test_the_hosts_own_retry_policy_and_hooks_still_act(kept):
     with FakeProvider(script=script) as provider, pytest.raises(Exception, match="try again"):
         run(kept, agents_agent(provider, hooks=Counting()), QUERY, config)
     assert len(provider.requests) == 4 and ended == ["inspect_shelf"]
+
+
+def test_the_settings_of_a_run_can_be_copied_as_the_sdk_does(kept):
+    settings = kept.arguments(Agent("a"))["run_config"].model_settings
+    assert copy.deepcopy(settings) == settings
