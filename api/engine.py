@@ -21,7 +21,7 @@ from turnkeep.core.operations.dispatch import run_for_user
 from turnkeep.core.results import SessionInfo
 from turnkeep.core.search.embedding_models import EmbeddingModel
 from turnkeep.core.search.embeddings import Embedder
-from turnkeep.core.search.recaller import Recaller, check_scope
+from turnkeep.core.search.recaller import Look, Recaller, check_scope
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.search.terms import forget_words
 from turnkeep.core.store.interface import Store
@@ -80,6 +80,8 @@ class Engine:
             self._quotas.check(key, request)
         if isinstance(request, requests.ReadContext):
             return cast(R, self._recaller.read_context(key, request))
+        if self._recaller and isinstance(request, Look):
+            return cast(R, self._recaller.look_at(key, request))
         if isinstance(request, requests.Open):
             check_scope(key, request.config)
         answer = self.supervisor.ask(key, request)

@@ -34,7 +34,7 @@ from turnkeep.server import openapi
 from turnkeep.server.connections import Connections
 from turnkeep.server.endpoints import Call, Endpoint, Endpoints
 from turnkeep.server.envelope import Answer, WrongMethod, failure
-from turnkeep.server.identity import CALLER, Caller, Headers, Keys
+from turnkeep.server.identity import CALLER, Caller, Headers, Keys, follows_a_link
 from turnkeep.server.limits import Intake
 from turnkeep.server.logs import log, logger
 from turnkeep.server.metrics import Metrics
@@ -43,8 +43,9 @@ from turnkeep.server.routes import api_endpoints
 from turnkeep.server.shares import WORKERS, Lanes
 from turnkeep.workers import Workers
 
+INSPECTOR_PAGES = ("/inspector", "/inspector/")
 # These hold nobody's data, and can be read without a key.
-OPEN_PATHS = ("/health", "/ready", "/openapi.json", "/inspector", "/inspector/")
+OPEN_PATHS = ("/health", "/ready", "/openapi.json", *INSPECTOR_PAGES)
 OPEN_FOLDER = "/inspector/static/"
 
 _NOBODY = Caller("", "", "user")  # who reads an open path without a key; no session can be theirs
@@ -156,10 +157,12 @@ class App:
         """None for somebody with no key who reads an open path."""
         if exchange.is_for_gateway:
             return self._keys.gateway_caller(exchange.headers)
+        path: str = exchange.scope["path"]
+        if path in INSPECTOR_PAGES and exchange.scope["method"] == "GET" and follows_a_link(exchange.headers):
+            return None
         caller = self._keys.caller(exchange.headers)
         if caller is not None:
             return caller
-        path: str = exchange.scope["path"]
         is_open = path in OPEN_PATHS or path.startswith(OPEN_FOLDER)
         if is_open and exchange.scope["method"] in ("GET", "HEAD"):
             return None

@@ -176,6 +176,12 @@ def refuse_web_pages(headers: Headers) -> None:
         raise PermissionDenied("with no key, another site's pages may not use this daemon")
 
 
+def follows_a_link(headers: Headers) -> bool:
+    """Whether a browser is opening this on loopback as a page of its own, which the linking site cannot read."""
+    is_page = headers.get(b"sec-fetch-mode") == b"navigate" and headers.get(b"sec-fetch-dest") == b"document"
+    return is_page and _names_loopback(headers.get(b"host", b""))
+
+
 @lru_cache(maxsize=16)
 def _names_loopback(host: bytes) -> bool:
     try:

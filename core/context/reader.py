@@ -11,9 +11,9 @@ A read takes three steps, and the reader keeps what each has worked out for the 
 from collections.abc import Hashable
 
 from turnkeep.core.archive.coverage import Unsettled, Visible
-from turnkeep.core.context.fit import Fit
 from turnkeep.core.context.pinned import PinnedView
 from turnkeep.core.context.recall import Recalls, Room, waiting_query
+from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.context.served import Served
 from turnkeep.core.context.window import Shown, Window
 from turnkeep.core.counting.budget import Budget, budget_for
@@ -28,6 +28,7 @@ from turnkeep.core.requests import ReadContext
 from turnkeep.core.results import Context, Stats
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.records import Contents
+from turnkeep.core.store.state import SessionState
 from turnkeep.core.values import own
 
 _MAX_WINDOWS = 4
@@ -36,9 +37,10 @@ _MAX_WINDOWS = 4
 class ContextReader:
     """The contexts of one session."""
 
-    def __init__(self, store: SessionStore) -> None:
+    def __init__(self, store: SessionStore, state: SessionState | None = None) -> None:
+        """`state` is for a look at something other than the store's own, such as the session as it once was."""
         self._store = store
-        self._state = store.state
+        self._state = state or store.state
         self._windows: dict[Hashable, Window] = {}  # least recently used first
         self.served = Served(store)
         self._recalls = Recalls()
@@ -77,10 +79,12 @@ class ContextReader:
         receipt = None
         if request.token_budget != 0:
             budget = self.budget(request)
-            shown = self._fitting_window(format, budget, tools).read()
+            window = self._fitting_window(format, budget, tools)
+            shown = window.read()
             ours = shown.message_tokens + shown.overview_tokens + tools_tokens(tools)
             estimated_tokens = budget.estimate(ours)
-            receipt = Receipt(state.head, ours, budget.tokens, budget.scale.model, shown.prefix)
+            recipe = str(self._recipe(window, shown))
+            receipt = Receipt(state.head, ours, budget.tokens, budget.scale.model, shown.prefix, recipe)
             active_tokens = shown.message_tokens
             if format.for_provider:
                 self.receipt = receipt
@@ -130,10 +134,32 @@ class ContextReader:
             self._budget = (meta, asked, budget_for(self._state.config, meta.scales, *asked))
         return self._budget[2]
 
-    def selection(self, request: ReadContext) -> tuple[list[Message], Fit]:
-        """The stored messages that a read shows, and what it shows beside them."""
+    def window(self, request: ReadContext) -> Window:
+        """The one that a read without tools would use."""
         self._refresh()
-        return self._fitting_window(format_named(request.format), self.budget(request), b"").selection()
+        return self._fitting_window(format_named(request.format), self.budget(request), b"")
+
+    def window_like(self, recipe: Recipe) -> Window:
+        """One with the format, the budget and the tools of an earlier read."""
+        self._refresh()
+        format = format_named(recipe.format)
+        recalls = self._recalls if format.for_provider else None
+        uri = self._state.key.uri
+        return Window(self._view, self._visible, "", uri, format, recipe.budget, b"", recipe.limit, recalls, recipe)
+
+    def _recipe(self, window: Window, shown: Shown) -> Recipe:
+        coverage = self._state.coverage
+        return Recipe(
+            window.format.name,
+            window.given,
+            window.limit,
+            window.tool_tokens,
+            window.origin,
+            coverage.count,
+            coverage.settled,
+            min(self._recalls.lines) if shown.recalled else 0,
+            shown.checksum,
+        )
 
     def _stats(self, shown: Shown, active_tokens: int) -> Stats:
         total = self._state.coverage.count

@@ -42,6 +42,7 @@ the real one will replace.
 import hashlib
 from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -50,6 +51,7 @@ from turnkeep.core.context.cut import Cut, advance, fits
 from turnkeep.core.context.fit import Fit, Records, fit
 from turnkeep.core.context.media_cap import MediaCap
 from turnkeep.core.context.recall import Block, Blocks, Placed, Recalls, Room
+from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.context.records import Record
 from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
@@ -80,6 +82,7 @@ class Shown(Struct, frozen=True):
     prefix: str
     epoch: str
     recalled: tuple[Recalled, ...] = ()
+    checksum: int = 0  # of all that was rendered: see recipe.py
 
 
 def _hash(*values: Any) -> str:
@@ -103,6 +106,7 @@ class _Rendering:
         self.opened = False  # whether a user message has been added
         self.rewrites = 0  # how often a message that had been added was changed by a later one
         self.tokens = self.messages = self.shortened = 0
+        self.checksum = 0
 
     def copy(self) -> "_Rendering":
         """A rendering to which the last unit can be added without changing this one."""
@@ -141,6 +145,7 @@ class _Rendering:
     def add(self, body: Json) -> None:
         """Adds one rendered message, joined to the one before or given an opening if the provider needs that."""
         format = self.format
+        self.checksum = crc32(encode(body), self.checksum)
         if self.bodies and format.revises(self.bodies[-1], body):
             self.rewrites += 1
         while self.bodies:
@@ -182,14 +187,20 @@ class Window:
         tools: bytes,
         limit: int | None = None,
         recalls: Recalls | None = None,
+        like: Recipe | None = None,
     ) -> None:
-        """`budget` is the host's figure, and `limit` what that comes to in turnkeep's tokens."""
+        """`budget` is the host's figure, and `limit` what that comes to in turnkeep's tokens.
+
+        `like` is the recipe of an earlier context. It stands in for that one's tools, which are not kept.
+        """
+        self.format, self.given, self.limit = format, budget, limit or budget
+        self.tool_tokens = like.tool_tokens if like else tools_tokens(tools)
         self._limit = None if limit == budget else limit
-        self._timeline, self._base, self._uri, self._format = timeline, visible.base, uri, format
-        self._reserved = tools_tokens(tools)
+        self._timeline, self._base, self._uri = timeline, visible.base, uri
+        self._reserved = self.tool_tokens
         if format.for_provider:
             self._reserved += _OPENING_TOKENS
-        self._budget = (limit or budget) - self._reserved
+        self._budget = self.limit - self._reserved
         self._records = Records.of(visible.base, timeline)
         self._whole = not visible.base and not visible.hidden and not timeline.revisions
         self._identity = _hash(
@@ -197,7 +208,7 @@ class Window:
             (self._records.overview.text, self._records.checkpoint.text),
             timeline.revisions,
         )
-        self._origin = _hash(identity, format.name, tools.decode(), timeline.revisions)
+        self.origin = like.origin if like else _hash(identity, format.name, tools.decode(), timeline.revisions)
         self.revisions = timeline.revisions
         self._cut = Cut(records_tokens=self._records.room(self._budget))
         self._folded = 0  # how many closed units `_cut` has taken in
@@ -233,7 +244,7 @@ class Window:
             rendering = rendering.copy()
             self._add(rendering, last, timeline.units[last])
         stand_in_at = 0
-        if last >= 0 and (timeline.units[last].waiting or timeline.units[last].hosted) and self._format.for_provider:
+        if last >= 0 and (timeline.units[last].waiting or timeline.units[last].hosted) and self.format.for_provider:
             stand_in_at = size  # whatever comes next starts a new epoch
         shown = Shown(
             rendering.bodies,
@@ -246,20 +257,22 @@ class Window:
             prefix=rendering.earlier.prefix,
             epoch=_hash(rendering.name, rendering.rewrites, stand_in_at, self.blocks.scope),
             recalled=self._recalled,
+            checksum=rendering.checksum,
         )
         self._shown, self._shown_size = shown, size
         return shown
 
-    def selection(self) -> tuple[list[Message], Fit]:
-        """The stored messages that `read` shows, as it shows them."""
+    def selection(self) -> tuple[list[Message], Fit, tuple[Block, ...]]:
+        """The stored messages that `read` shows, as it shows them, and what it shows beside them."""
         self.read()
         units = (*self._fit.head.values(), *self._timeline.units[self._fit.start :])
-        return [message for unit in units for message in self._media.applied(unit).messages], self._fit
+        messages = [message for unit in units for message in self._media.applied(unit).messages]
+        return messages, self._fit, self._shown_blocks
 
     def _more_media_give_way(self) -> bool:
         """Takes in the attachments appended since the last read. Returns whether earlier ones must now go."""
         before = self._media.given_way
-        if self._format.for_provider:
+        if self.format.for_provider:
             self._media = self._media.after(self._timeline.messages[self._media_size :])
             self._media_size = len(self._timeline.messages)
         return self._media.given_way != before
@@ -294,13 +307,14 @@ class Window:
         shows_all = cut.moved_at < 0 and not fitted.head and fitted.overview == self._records.overview
         if self._limit is not None and not shows_all:  # a new limit starts an epoch only if it may change what is shown
             name = _hash(name, self._limit)
-        if self._format.for_provider:
+        if self.format.for_provider:
             units = (*fitted.head.values(), *timeline.units[fitted.start :])
             self._media = MediaCap().after(message for unit in units for message in unit.messages)
             self._media_size = len(timeline.messages)
         if self._media.given_way:
             name = _hash(name, self._media.given_way)
-        self._rendering = _Rendering(self._format, self._uri, name, Earlier(self._origin, pristine=self._whole))
+        self._rendering = _Rendering(self.format, self._uri, name, Earlier(self.origin, pristine=self._whole))
+        self._rendering.checksum = crc32(fitted.overview.text.encode())  # the native format gives it apart
         self._fit, self._next_unit = fitted, fitted.start
 
         # System messages that are older than the overview go before it, even when they are in the tail.
@@ -312,7 +326,7 @@ class Window:
         leading = next((n for n, (_, unit) in enumerate(head) if not _is_system(unit)), len(head))
         for index, unit in head[:leading]:
             self._add_for_good(index, unit)
-        if fitted.overview.text and self._format.for_provider:
+        if fitted.overview.text and self.format.for_provider:
             self._rendering.add_words(fitted.overview.framed)
         for index, unit in head[leading:]:
             self._add_for_good(index, unit)
@@ -337,7 +351,7 @@ class Window:
         checkpoint = self._fit.checkpoint
         if index == self._records.anchor and checkpoint.text and self._base:
             rendering.tokens += checkpoint.tokens
-            if self._format.for_provider:
+            if self.format.for_provider:
                 rendering.add_words(checkpoint.framed)
             else:
                 rendering.add(_native_checkpoint(checkpoint, unit, self._base, self._uri))

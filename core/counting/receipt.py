@@ -11,16 +11,18 @@ class Receipt(NamedTuple):
     budget: int  # in the provider's tokens
     model: str
     prefix: str = ""  # what signed reasoning in the reply is bound to
+    recipe: str = ""  # how to make the context again: see `core.context.recipe`
 
     def __str__(self) -> str:
-        return f"{self.head}:{self.ours}:{self.budget}:{self.prefix}:{self.model}"
+        return f"{self.head}:{self.ours}:{self.budget}:{self.prefix}/{self.recipe}:{self.model}"
 
     @classmethod
     def parse(cls, text: str) -> "Receipt":
         try:
-            head, ours, budget, prefix, model = text.split(":", 4)
-            receipt = cls(int(head), int(ours), int(budget), model, prefix)
-            if receipt.head >= 0 and 0 <= receipt.ours < 2**44 and 0 < receipt.budget < 2**44 and len(text) <= 400:
+            head, ours, budget, names, model = text.split(":", 4)
+            prefix, _, recipe = names.partition("/")
+            receipt = cls(int(head), int(ours), int(budget), model, prefix, recipe)
+            if receipt.head >= 0 and 0 <= receipt.ours < 2**44 and 0 < receipt.budget < 2**44 and len(text) <= 600:
                 return receipt
         except (ValueError, AttributeError):
             pass

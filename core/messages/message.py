@@ -83,6 +83,8 @@ class Message(Persistent, frozen=True, dict=True):
     digest: str | None = None  # of what the host sent, when it also chose the id
     stored: tuple[StoredOutput, ...] = ()  # its tool outputs that were stored aside; `body` has their previews
     prefix: str | None = None  # names the context that signed reasoning was made in
+    answered: str | None = None  # the receipt of the context that it is the reply to
+    recalled: tuple[tuple[Any, ...], ...] = ()  # of a query's first reply: the fields of each Excerpt chosen for it
     pin_name: str | None = None  # see `pins`: no overview, memory or recall may be made of a message that has one
     pin_continues: bool = False  # it shares its name with the message before it, and does not replace that
     batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size

@@ -14,6 +14,7 @@ from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.messages.drafts import Draft, digest_of
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
+from turnkeep.core.operations.answered import fields_of_reply
 from turnkeep.core.operations.commit import auto_commit_due, commit
 from turnkeep.core.operations.counting import save_scale, take_usage
 from turnkeep.core.operations.describe import pending_tokens
@@ -189,6 +190,9 @@ class Batch:
             if draft.role == "system":
                 fields = {"pinned": True} | fields
             self.had_query = (fields.get("message_kind") or infer_kind(draft.role, parts)) == "user_query"
+
+        if self.receipt and draft.role == "assistant":
+            fields = fields | fields_of_reply(state, self.messages, self.receipt)
 
         large = []  # which of its results
         results = 0

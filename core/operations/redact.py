@@ -135,6 +135,8 @@ class _Redactor:
             masked = self._masked(whole)
             if masked is not whole:
                 message = self._with_previews(masked, message)
+        if message.answered and self._first_changed_seq and message.seq >= self._first_changed_seq:
+            message = replace(message, answered=REDACTED)  # its checksum would confirm a guess at the text
         # Such reasoning is good only after the messages that it was made after, and may hold the text encrypted.
         if self._first_changed_seq and message.seq >= self._first_changed_seq and signed_texts(message.parts):
             return recounted(message.without_reasoning())

@@ -62,18 +62,17 @@ class ReadTimeline(Ask[Stretch]):
     """The messages around a seq, or else the newest. It opens only the archives that hold them."""
 
     around: int | None = None
+    size: int = STRETCH_MESSAGES
 
 
 def read_timeline(session: OpenSession, request: ReadTimeline) -> Stretch:
-    store, around = session.store, request.around
+    store, size = session.store, request.size
     store.look_at_archives()
-    last = (
-        store.state.head
-        if around is None
-        else min(store.state.head, max(STRETCH_MESSAGES, around + STRETCH_MESSAGES // 2))
-    )
-    first, count = max(1, last - STRETCH_MESSAGES + 1), store.state.coverage.count
-    messages = messages_after(store, first - 1, STRETCH_MESSAGES)
+    last = store.state.head
+    if request.around is not None:
+        last = min(last, max(size, request.around + size // 2))
+    first, count = max(1, last - size + 1), store.state.coverage.count
+    messages = messages_after(store, first - 1, size)
     messages = [message for message in messages if message.seq <= last]
     states = {archive.number: archive.state for archive in store.state.coverage.unsettled}
     numbers = range(store.archives.holding(first, count), min(count, store.archives.holding(last, count)) + 1)

@@ -11,11 +11,13 @@ Recall is a help, so none of its failures fails a context. If the index fails, n
 be saved, the context comes without it, in an epoch of its own.
 """
 
+import dataclasses
 import logging
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,6 +36,8 @@ from turnkeep.core.search.index import Cursor, Index
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.interface import AskSession, Store
 from turnkeep.core.store.records import Excerpt, Recall
+
+R = TypeVar("R")
 
 _logger = logging.getLogger("turnkeep")
 
@@ -83,6 +87,14 @@ class ReadWithRecall(Ask[Context | Needs]):
     is_last_try: bool = False  # then the answer is a context, whatever it lacks
 
 
+@dataclass(frozen=True, kw_only=True)
+class Look(Ask[R]):
+    """A request that shows a context and saves nothing. A session may answer it with Needs, as it does a read."""
+
+    supplied: Supplied | None = None
+    is_last_try: bool = False
+
+
 def check_scope(key: SessionKey, config: SessionConfig) -> None:
     if config.recall == "user" and key.user == "default":
         raise InvalidArgument(
@@ -113,6 +125,15 @@ class Recaller:
             except StorageError:
                 unsaved = Supplied(replace(supplied.needs, question=None), supplied.lines)
                 answer = self._ask(key, ReadWithRecall(read, unsaved, is_last_try=True))
+        return answer
+
+    def look_at(self, key: SessionKey, look: Look[R]) -> R:
+        answer: R | Needs = self._ask(key, look)
+        tries = 0
+        while isinstance(answer, Needs):
+            tries += 1
+            supplied = self._supply(key, answer)
+            answer = self._ask(key, dataclasses.replace(look, supplied=supplied, is_last_try=tries == _TRIES))
         return answer
 
     def _supply(self, key: SessionKey, needs: Needs) -> Supplied:

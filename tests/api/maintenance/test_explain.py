@@ -61,12 +61,35 @@ def test_it_says_which_record_still_has_the_text(data):
         session.append([*user("Look."), *step("read", {}, {"order_id": "ORD-48213"}), *reply("Rather slow today.")])
         session.commit().wait()
         session.append(user("And now?"))
-        assert explain(runtime, session, "ORD-48213").shown_in == ["ledger"]
+        assert explain(runtime, session, "ORD-48213").shown_in == ["overview", "ledger"]  # the call is noted
+        assert explain(runtime, session, "order_id: ORD-48213").shown_in == ["ledger"]
         assert explain(runtime, session, "was looked up").shown_in == ["overview"]
-        assert explain(runtime, session, "ORD-48213", 40).cut_from == ["ledger"]
+        assert explain(runtime, session, "order_id: ORD-48213", 40).cut_from == ["ledger"]
         assert (
             "Neither the overview nor its ledger has it. The history does." in explain(runtime, session, "slow").lines()
         )
+
+
+def test_recalled_text_is_seen_and_explaining_saves_no_choice(runtime):
+    session = runtime.session("s", token_budget=4000)
+    session.append([*user("Hello."), *reply("Well. It is late. The walrus sleeps in the boathouse."), *user("Bye.")])
+    session.commit().wait()
+    session.append(user("Where does the walrus sleep?"))
+    before = runtime.engine.store.reader(session.key).meta()
+    found = explain(runtime, session, "in the boathouse")
+    assert (found.in_context, found.shown_in[-1], found.places[0].state) == (True, "recall", "recalled")
+    assert runtime.engine.store.reader(session.key).meta() == before
+    assert session.context().recalled
+    assert explain(runtime, session, "in the boathouse") == found
+
+
+def test_a_named_pin_is_raw_until_it_is_retired(runtime, session):
+    session.append([{"role": "system", "content": "First rule."}, *user("Go.")])
+    for day in ("Monday", "Tuesday"):
+        session.append({"role": "system", "content": f"The rule for {day}."}, pinned="day")
+    assert states(runtime, session, "rule") == ["raw", "retired", "raw"]
+    session.commit().wait()
+    assert states(runtime, session, "rule") == ["raw", "retired", "raw"]
 
 
 @pytest.mark.parametrize("format", ["openai", "anthropic", "native"])

@@ -1,0 +1,92 @@
+"""All that the inspector shows of a session at once. It is one request, so that its parts cannot disagree."""
+
+import hashlib
+from dataclasses import dataclass
+
+from turnkeep.core.errors import BudgetTooSmall
+from turnkeep.core.formats import FORMATS, FormatName
+from turnkeep.core.operations import archives, branches
+from turnkeep.core.operations.history import message_at
+from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.operations.placement import Placement, placement_answered, placement_now
+from turnkeep.core.operations.spans import start_of_reply
+from turnkeep.core.operations.timeline import ReadTimeline, Stretch, read_timeline
+from turnkeep.core.requests import Ask, ListArchives, ListBranches, ReadContext
+from turnkeep.core.results import ArchiveInfo, BranchInfo
+from turnkeep.core.search.recaller import Look, Needs
+from turnkeep.core.values import encode
+
+
+@dataclass(frozen=True)
+class Inspection:
+    stamp: str
+    stretch: Stretch
+    placement: Placement | str  # or why there is none
+    format: str  # that was asked for, or else the session's own
+    archives: list[ArchiveInfo]
+    branches: list[tuple[int, BranchInfo]]  # each with the seq that it departs after
+    redactions: int
+
+
+@dataclass(frozen=True)
+class Inspect(Look[Inspection]):
+    """With `reply`, the context is the one that the message with that seq answered."""
+
+    timeline: ReadTimeline
+    token_budget: int | None = None
+    format: FormatName | None = None
+    reply: int | None = None
+
+
+class ReadStamp(Ask[str]):
+    """A text that changes whenever an Inspection would. It is cheap enough to ask for every second."""
+
+
+def inspect(session: OpenSession, request: Inspect) -> Inspection | Needs:
+    store = session.store
+    stretch = read_timeline(session, request.timeline)
+    format = request.format or _own_format(session)
+    placement = _placement(session, request, format)
+    if isinstance(placement, Needs):
+        return placement
+    departures = {branch.id: branch.seq for branch in store.branches()}
+    return Inspection(
+        stamp=_stamp(session),
+        stretch=stretch,
+        placement=placement,
+        format=format,
+        archives=archives.list_archives(session, ListArchives()),
+        branches=[(departures.get(one.branch_id, 0), one) for one in branches.list_branches(session, ListBranches())],
+        redactions=len(session.state.meta.redactions),
+    )
+
+
+def read_stamp(session: OpenSession, request: ReadStamp) -> str:
+    session.store.look_at_archives()
+    return _stamp(session)
+
+
+def _stamp(session: OpenSession) -> str:
+    state = session.state
+    return hashlib.blake2b(encode([state.meta, state.head, state.coverage]), digest_size=8).hexdigest()
+
+
+def _placement(session: OpenSession, request: Inspect, format: str) -> Placement | Needs | str:
+    if request.reply is not None:
+        reply = start_of_reply(session.store, request.reply)
+        if reply is None:
+            return f"Message {request.reply:,} is not a reply."
+        return placement_answered(session.store, reply, request)
+    read = ReadContext.of({"token_budget": request.token_budget, "format": format})
+    try:
+        return placement_now(session.store, read, request)
+    except BudgetTooSmall as error:
+        return f"The shortest context takes {error.minimum:,} tokens."
+
+
+def _own_format(session: OpenSession) -> FormatName:
+    """That of the newest message, if a provider takes it."""
+    newest = message_at(session.store, session.state.head) if session.state.head else None
+    if newest and FORMATS[newest.format].for_provider:
+        return newest.format
+    return "openai"
