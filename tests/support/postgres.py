@@ -70,7 +70,7 @@ class Server:
         import psycopg
 
         with open(self.folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **self.as_user)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.as_user)
         deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(psycopg.OperationalError):

@@ -11,7 +11,7 @@ from support import store_steps
 from support.chat import turns, user, words
 from support.daemon import eventually
 from support.postgres import sql, tables_with
-from support.provider_rules import blocks_of
+from support.provider_rules import blocks_of, count_tokens
 from support.store_steps import KEY, make_archived, summary
 from support.stores import fill
 from turnkeep import maintenance
@@ -115,16 +115,19 @@ def run_agent(next_session, reports_usage):
         thinking = {"type": "thinking", "thinking": "Hmm.", "signature": f"signed {len(sent)}"}
         extras = {"ids": [f"a{len(sent)}"]}
         if reports_usage:
-            usage = {"input_tokens": int(context.estimated_tokens * 1.1) // 200 * 200 + 200, "output_tokens": 20}
+            usage = {
+                "input_tokens": count_tokens("anthropic", context.messages, context.system) + 30,
+                "output_tokens": 20,
+            }
             extras |= {"usage": usage, "receipt": context.receipt}  # as a client does by itself
         next_session().append({"role": "assistant", "content": [thinking, *content]}, **extras)
 
-    for turn in range(20):
+    for turn in range(12):
         query = f"Shelf {turn} has the {words(3, f'kind{turn}x')}. What was on shelf {turn // 3}?"
         next_session().append({"role": "user", "content": query}, ids=[f"q{turn}"])
         for call in (f"c{turn}a", f"c{turn}b"):
             ask_the_model({"type": "tool_use", "id": call, "name": "ls", "input": {}})
-            output = {"type": "tool_result", "tool_use_id": call, "content": words(60, call)}
+            output = {"type": "tool_result", "tool_use_id": call, "content": words(50, call)}
             next_session().append({"role": "user", "content": [output]}, ids=[call])
         ask_the_model({"type": "text", "text": f"Shelf {turn} is counted."})
     return sent
@@ -133,7 +136,7 @@ def run_agent(next_session, reports_usage):
 @pytest.mark.parametrize("reports_usage", [False, True])
 def test_an_agent_whose_every_call_goes_elsewhere_is_sent_the_same(opened, postgres_cluster, data, reports_usage):
     def run(location, replicas):
-        sessions = [opened(location).session("s", format="anthropic", token_budget=3000) for _ in range(replicas)]
+        sessions = [opened(location).session("s", format="anthropic", token_budget=2000) for _ in range(replicas)]
         sent = run_agent(itertools.cycle(sessions).__next__, reports_usage)
         epochs = [context.epoch for context in sent]  # their names are a session's own, so compare where they change
         return [(one.system, one.messages, one.estimated_tokens, epochs.index(one.epoch)) for one in sent]
