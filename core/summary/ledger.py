@@ -15,6 +15,7 @@ values are listed bare first. Then the likeliest ids become rows, with as many c
 """
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -36,6 +37,7 @@ from turnkeep.core.summary.mentions import (
     in_text,
     is_private_name,
     mentions_of,
+    shape_of,
     stored_mentions_of,
     window,
 )
@@ -51,6 +53,9 @@ _BARE_TOKENS, _BARE_SHARE = 150, 0.25  # what bare values get before any row: so
 _WIDTHS = (16, 10, 7, 5, 4, 3)  # how many columns a table may have, by the room that there is
 _PATCH_CELLS = 2
 _MOST_ROWS = 300
+_USUAL_VALUE_CHARS = 80
+_PASSING_SHAPES = ("url", "version", "name", "amount", "time", "folder")
+_MOST_PASSING = 5  # of each shape
 _WORD = re.compile(r"`([^`]+)`;?|(\S+)")
 
 
@@ -123,8 +128,8 @@ class Ledger:
 
     def render(self, max_tokens: int, shown: Container[str] = (), shown_rows: Container[str] = ()) -> str:
         """With its heading; empty if nothing fits. It repeats no value and no record that is `shown` elsewhere."""
-        likeliest = sorted(self.scores, key=self.scores.__getitem__, reverse=True)
-        ranked = [self.sources[value] for value in likeliest if value not in shown]
+        likeliest = sorted(self.scores, key=self._worth, reverse=True)
+        ranked = _without_passing_values([self.sources[value] for value in likeliest if value not in shown])
         records = [row for row in self.rows.values() if row.id not in shown_rows]
         records.sort(key=lambda row: -self.scores.get(row.id, 0))
         room = max_tokens - cost(HEADING) - cost(MORE) - 1
@@ -138,6 +143,23 @@ class Ledger:
                 return text
             room -= over
         return ""
+
+    def _worth(self, value: str) -> float:
+        """A very long value, such as a temporary file's path, takes the room of several others."""
+        return self.scores[value] * min(1, _USUAL_VALUE_CHARS / len(value)) ** 2
+
+
+def _without_passing_values(ranked: list[Mention]) -> list[Mention]:
+    """Output is full of links, versions and names from code. Of those that nobody took up, the likeliest few stay."""
+    counts: Counter[str] = Counter()
+    kept = []
+    for mention in ranked:
+        if mention.tier == "Seen" and mention.label == shape_of(mention.value)[0] and mention.label in _PASSING_SHAPES:
+            counts[mention.label] += 1
+            if counts[mention.label] > _MOST_PASSING:
+                continue
+        kept.append(mention)
+    return kept
 
 
 def _lines(ranked: list[Mention], records: list[Row], room: int) -> list[str]:

@@ -56,8 +56,8 @@ _SHAPES = {
     "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
     "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
     "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]"
-         r"|(?:\d+h)?\d+m[\d.]+s|\d+\.\d+m?s|\d+ms"
-         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times taken, counts, base64
+         r"|(?:\d+h)?\d+m[\d.]+s|\d+\.\d+m?s|\d+ms|\d+\.\d+[kKMG]?/\d+\.\d+[kKMG]?"
+         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times, progress, counts, base64
     "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
     "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
     "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),

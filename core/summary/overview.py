@@ -78,7 +78,9 @@ def parse(text: str) -> Overview:
         _upgrade(sections)
     said = sections.pop("quotes", [])
     values = tuple(sections.pop("ledger", ()))
-    return Overview(tuple(read_quotes(said)), quotes.INCOMPLETE in said, sections, values)
+    # A model's notes from 0.1.0 come without the words that they were made from.
+    incomplete = quotes.INCOMPLETE in said or (not said and bool(sections.get("goals") or sections.get("instructions")))
+    return Overview(tuple(read_quotes(said)), incomplete, sections, values)
 
 
 def _upgrade(sections: dict[str, list[str]]) -> None:

@@ -61,6 +61,7 @@ _SENTENCE = re.compile(
 _OPTION = re.compile(r"^\W{0,3}([1-9]|[A-D])[.)] +(.+)", re.MULTILINE)
 _LISTED_OPTION = re.compile(r"\((\w)\) .*?;(?: |$)")
 _OPTION_MARK = re.compile(r"(?<![A-Za-z\d.,:$])(?:[1-9]|(?<= )[A-D])(?![A-Za-z\d]|[.,:]\d)")
+_COMMAND = re.compile(r"/\w*")  # meant for the client, and no answer
 _YES_OR_NO = re.compile(r"\w{1,4}[,.，。、]")
 
 
@@ -172,6 +173,8 @@ def needs_question(answer: str) -> bool:
 
 def _question_for(answer: str, ending: str) -> str:
     """As much of the assistant's `ending` as `answer` needs to be understood."""
+    if _COMMAND.fullmatch(answer):
+        return ""
     marks = _OPTION_MARK.findall(answer)
     chosen = [option[0] for option in _LISTED_OPTION.finditer(ending) if option[1] in marks]
     if chosen:

@@ -79,7 +79,7 @@ def shorten_overview(
 
     sections = Notes(left_out.recent).after(earlier.sections) if left_out.recent else earlier.sections
     told = {item.removeprefix("Assistant: ") for item in items_in(checkpoint)}
-    sections = {**sections, "calls": [item for item in sections.get("calls", ()) if item not in told]}
+    sections = {key: [item for item in items if item not in told] for key, items in sections.items()}
     notes = render(sections, min(rest - for_ledger, NOTES_TOKENS))
     room -= tokens.count(notes)
     words = write_quotes(quotes, room - for_ledger, earlier.incomplete or left_out.unread)

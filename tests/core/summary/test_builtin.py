@@ -187,6 +187,12 @@ def test_an_overview_that_0_1_0_wrote_is_carried_on_without_its_claims():
     assert "## Standing" not in overview and "## Done" not in overview
 
 
+def test_a_models_overview_from_0_1_0_keeps_its_notes_and_admits_that_it_quotes_nothing():
+    overview = summarise(job(user("Go on."), overview="## Standing instructions\n- Answer in French.")).overview
+    assert said(overview) == ["(Some are left out.)", "- User: Go on."]
+    assert "Answer in French." in section(overview, "Standing instructions")
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_quotes_come_back_from_the_stored_form_unchanged(seed):
     rng = random.Random(seed)
