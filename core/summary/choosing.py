@@ -52,6 +52,7 @@ _OPENING_MESSAGES = 4
 _REQUEST_TERMS = 3
 _MISSES = 30  # groups in a row that do not fit, before the room counts as full
 _SHORT_MESSAGE_TOKENS = 35
+_PLAIN_SENTENCE_TOKENS = 14
 _CUE_FACTOR = 1.2
 _CHOICE_FACTOR = 1.4  # for picking one of the options that the assistant offered
 
@@ -211,6 +212,7 @@ class _Said:
         sentence, place = self.sentences[number], self.quote_of[number]
         rarity = sum(map(self.rarity.__getitem__, sentence.terms)) / (len(sentence.terms) + 0.5)
         worth = rarity * sentence.form / (1 + len(self.spans[place]) / 4)
+        worth *= min(1, _PLAIN_SENTENCE_TOKENS / sentence.tokens) ** 0.15  # a long one takes the room of two
         if self.quotes[place].asked.startswith("("):
             worth *= _CHOICE_FACTOR
         return worth

@@ -181,7 +181,9 @@ def _cells(record: dict[str, Any], id: str) -> tuple[tuple[str, str], ...]:
     own = {name: value for name, value in islice(record.items(), 60) if not isinstance(value, dict | list)}
     pairs = list(fields(own))
     for name, value in islice(record.items(), 60):
-        if isinstance(value, dict) and not any(isinstance(inner, dict) for inner in value.values()):
+        if isinstance(value, dict) and all(type(inner) is int for inner in value.values()):  # such as prices by class
+            pairs += [(f"{name}.{inner}", str(number)) for inner, number in islice(value.items(), 6)]
+        elif isinstance(value, dict) and not any(isinstance(inner, dict) for inner in value.values()):
             pairs += [(f"{name}.{inner}", text) for inner, text in islice(fields({name: value}), 6)]
         elif isinstance(value, list):
             firsts = [text for item in value[:6] for _, text in islice(fields({name: item}), 1)]
@@ -189,9 +191,13 @@ def _cells(record: dict[str, Any], id: str) -> tuple[tuple[str, str], ...]:
     cells = {
         _key(name): _cell(text, _CELL_CHARS)
         for name, text in pairs
-        if text.strip() and text != id and MASK not in text and not is_private_name(name[-64:])
+        if text.strip() and text != id and MASK not in text and not _is_private(name)
     }
     return tuple(islice(cells.items(), _MOST_COLUMNS))
+
+
+def _is_private(column: str) -> bool:
+    return any(map(is_private_name, (column[-64:], *column[-64:].split("."))))
 
 
 def _in_lines(text: str) -> Iterator[Row]:

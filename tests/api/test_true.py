@@ -7,6 +7,7 @@ import pytest
 from support.summaries import ledger, reply, said, section, step, user
 from turnkeep import Runtime
 from turnkeep.core.messages import tokens
+from turnkeep.core.summary.rows import rows_in
 
 BUDGET = 3000
 WORK = [message for n in range(12) for message in step("look", {"n": n}, "more of the same\n" * 80)]
@@ -198,6 +199,12 @@ def test_each_id_stands_with_what_tells_it_from_its_rivals(overview_of, padding)
     rows = {line.split()[0]: line for line in ledger(overview).splitlines() if line.startswith("  ")}
     assert all(f"{n}00{n}" in rows[f"card_{n}77"] for n in (1, 2, 3))
     assert "frozen" in rows["card_277"] and "frozen" not in rows["card_177"]
+
+
+def test_a_nested_number_stands_under_its_own_name_unless_that_is_private():
+    record = {"id": "HAT276", "prices": {"basic_economy": 80, "business": 410}, "card": {"cvv": "9817", "kind": "visa"}}
+    [row] = rows_in(json.dumps(record))
+    assert dict(row.cells) == {"prices.basic_economy": "80", "prices.business": "410", "card.kind": "visa"}
 
 
 def test_lines_of_text_are_records_too(overview_of):

@@ -37,7 +37,10 @@ def size(messages):
 
 def transcripts(folder, budget, half):
     """Those with a step to score, each with the values that its steps need."""
-    for path in sorted((SHARED / "corpus" / folder).glob("*.json"))[half::2]:
+    paths = sorted((SHARED / "corpus" / folder).glob("*.json"))
+    if folder != "coding":  # there one session has nearly all of the values, so there is no half to hold out
+        paths = paths[half::2]
+    for path in paths:
         chat = [message for message in json.loads(path.read_bytes()) if message["role"] != "system"]
         if needs := measure().needs(chat, budget, count):
             yield path.stem, chat, needs
