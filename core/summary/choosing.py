@@ -212,7 +212,7 @@ class _Said:
         sentence, place = self.sentences[number], self.quote_of[number]
         rarity = sum(map(self.rarity.__getitem__, sentence.terms)) / (len(sentence.terms) + 0.5)
         worth = rarity * sentence.form / (1 + len(self.spans[place]) / 4)
-        worth *= min(1, _PLAIN_SENTENCE_TOKENS / sentence.tokens) ** 0.15  # a long one takes the room of two
+        worth *= math.pow(min(1, _PLAIN_SENTENCE_TOKENS / sentence.tokens), 0.15)  # a long one takes the room of two
         if self.quotes[place].asked.startswith("("):
             worth *= _CHOICE_FACTOR
         return worth
