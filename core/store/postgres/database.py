@@ -11,10 +11,11 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
+from psycopg.abc import PQGen
 from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
@@ -22,11 +23,14 @@ from turnkeep.core import forks
 from turnkeep.core.errors import DiskFull, PermissionDenied, ReadOnly, Stale, StorageError, TurnkeepError
 from turnkeep.core.store.postgres.address import Address
 
+R = TypeVar("R")
 Row = tuple[Any, ...]
-Connection = psycopg.Connection[Row]
 
 WAIT_SECONDS = 5.0  # for a connection, which also rides out a quick restart of the server
+ANSWER_SECONDS = 30.0  # after which a server counts as hung
 
+_LONG_ANSWER_SECONDS = 600.0  # inside a transaction, where one statement may erase a large user
+_POLL_SECONDS = 0.1
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
 # A process that is stopped in mid-transaction keeps its row locks only this long.
@@ -47,6 +51,22 @@ class ConnectionLost(StorageError):
 
 class CommitUnanswered(StorageError):
     """The connection broke after a write was sent, so it may have happened."""
+
+
+class Connection(psycopg.Connection[Row]):
+    """It waits only so long for an answer. No setting of the server's can do that for one that has stopped."""
+
+    def wait(self, gen: PQGen[R], interval: float = _POLL_SECONDS, timeout: float | None = None) -> R:
+        if timeout is None:
+            timeout = ANSWER_SECONDS
+            if self.pgconn.transaction_status == TransactionStatus.INTRANS:
+                timeout = _LONG_ANSWER_SECONDS
+        try:
+            return super().wait(gen, interval, timeout)
+        except psycopg.Error:
+            if self.pgconn.transaction_status == TransactionStatus.ACTIVE:
+                self.pgconn.finish()
+            raise
 
 
 class _OfThread(threading.local):
@@ -114,7 +134,7 @@ class Database:
     def connect(self) -> Connection:
         """One that is not the pool's, which says only that it has none, and never why."""
         try:
-            return psycopg.connect(**self._arguments())
+            return Connection.connect(**self._arguments())
         except psycopg.Error as error:
             cause = " ".join(str(error).partition("\n")[0].split()).removeprefix("connection failed: ")
         if "authentication failed" in cause or "no password supplied" in cause:
@@ -136,6 +156,7 @@ class Database:
         with self._lock:
             if self._pool is None and not self._is_closed:
                 self._pool = ConnectionPool(
+                    connection_class=Connection,
                     kwargs=self._arguments(),
                     min_size=0,
                     max_size=self.address.pool_size,

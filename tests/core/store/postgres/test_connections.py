@@ -114,6 +114,19 @@ def test_a_server_that_hangs_is_not_usable(opened, wired_url, wire, monkeypatch)
     eventually(its_store.is_usable)
 
 
+def test_a_call_gives_up_on_a_server_that_hangs(opened, wired_url, wire, monkeypatch):
+    session = opened(wired_url + "&connect_timeout=2", summarise=False).session("s")
+    session.append(user("Before."))
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "ANSWER_SECONDS", 0.2)
+        patch.setattr(database, "WAIT_SECONDS", 0.2)
+        wire.is_stalled = True
+        with pytest.raises(StorageError, match="timeout expired"):
+            session.context()
+    wire.is_stalled = False
+    assert texts(session) == ["Before."]
+
+
 def test_it_rides_out_cut_connections_and_a_crash(monkeypatch):
     monkeypatch.setattr(database, "WAIT_SECONDS", 0.3)
     with Cluster(synchronous_commit="off", wal_writer_delay="10s") as cluster, Runtime(cluster.url()) as runtime:

@@ -41,7 +41,7 @@ def all_that_is_said(error):
 )
 def test_what_is_not_supported_is_refused_and_makes_no_folder(location, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("psycopg.connect", lambda **_: pytest.fail("it tried to connect"))
+    monkeypatch.setattr("psycopg.Connection.connect", lambda **_: pytest.fail("it tried to connect"))
     with pytest.raises(InvalidArgument, match="data: ") as refusal:
         Runtime(location)
     assert PASSWORD not in all_that_is_said(refusal.value)

@@ -115,10 +115,8 @@ def run_agent(next_session, reports_usage):
         thinking = {"type": "thinking", "thinking": "Hmm.", "signature": f"signed {len(sent)}"}
         extras = {"ids": [f"a{len(sent)}"]}
         if reports_usage:
-            usage = {
-                "input_tokens": count_tokens("anthropic", context.messages, context.system) + 30,
-                "output_tokens": 20,
-            }
+            counted = count_tokens("anthropic", context.messages, context.system)
+            usage = {"input_tokens": counted + 30, "output_tokens": 20}
             extras |= {"usage": usage, "receipt": context.receipt}  # as a client does by itself
         next_session().append({"role": "assistant", "content": [thinking, *content]}, **extras)
 
