@@ -51,6 +51,7 @@ class SessionActor(Actor):
         self._session = OpenSession(self._store, self)
         self._followed_changes = 0  # the value of `state.changes` that was last followed up
         self._watched: tuple[Watchable, ...] = ()
+        self._has_lost_a_commit = False  # an automatic one, to another writer, as it might every time
         on_made(self)
 
     def handle(self, message: Any) -> Any:
@@ -86,9 +87,10 @@ class SessionActor(Actor):
         tries = 0
         while True:
             tries += 1
-            approach = _approach(request, tries)
+            approach = "alone" if self._has_lost_a_commit else _approach(request, tries)
             try:
                 self._session.is_new = store.begin(create, approach)
+                self._has_lost_a_commit = False
                 answer = operation(self._session, request)
                 if store.state.changes != self._followed_changes:
                     self._follow_up()
@@ -197,6 +199,7 @@ class SessionActor(Actor):
     def recover_from(self, error: Exception) -> None:
         public_error(error)
         self.recover()
+        self._has_lost_a_commit = isinstance(error, Stale)
 
     def _ask_from_inside(self, key: SessionKey, request: requests.Ask[R]) -> R:
         """For a listener that runs within an operation, and would wait for ever in the mailbox."""

@@ -15,7 +15,7 @@ from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.interface import Busy
 from turnkeep.core.store.postgres.leases import Lease, LeaseKeeper
 from turnkeep.core.store.postgres.reader import Archives, PostgresReader
-from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce
 from turnkeep.core.store.postgres.writing import json_or_null, put_archive, put_summary, remove_reasoning
 
 Changes = list[tuple[Event, State]]
@@ -88,8 +88,8 @@ class PostgresArchiveStore:
             if not rows.value(is_untidy, number=event.number):
                 return
         with rows.database.transaction():
-            locking = f"UPDATE turnkeep.sessions SET progress = %(mark)s WHERE {HERE} RETURNING incarnation"
-            if rows.value(locking, mark=new_mark(rows.clock)) != incarnation:
+            locking = f"UPDATE turnkeep.sessions SET progress = %(nonce)s WHERE {HERE} RETURNING incarnation"
+            if rows.value(locking, nonce=new_nonce(rows.clock)) != incarnation:
                 raise Stale("the session was rewound or deleted meanwhile; try again")
             if isinstance(event, Sealed):
                 raise Stale("the commit that this archive belongs to has been given up")

@@ -33,11 +33,13 @@ _LONG_ANSWER_SECONDS = 600.0  # inside a transaction, where one statement may er
 _POLL_SECONDS = 0.1
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
-# A process that is stopped in mid-transaction keeps its row locks only this long.
+# A process that is stopped in mid-transaction keeps its row locks only this long. The planner has no
+# statistics on most columns (see `schema`), and every statement in a transaction has an index that is meant for it.
 _BEGIN = """
 BEGIN ISOLATION LEVEL {};
 SET LOCAL idle_in_transaction_session_timeout = '15s';
 SET LOCAL jit = off;
+SET LOCAL enable_seqscan = off;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
 """
 

@@ -8,7 +8,7 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.search.index import FORMAT, Cursor, NoSuchUser, Peek
 from turnkeep.core.store.postgres.database import Database
 from turnkeep.core.store.postgres.index_tables import PostgresIndex
-from turnkeep.core.store.postgres.rows import new_mark, owner_hash, session_hash
+from turnkeep.core.store.postgres.rows import new_nonce, owner_hash, session_hash
 
 _LOCK = "SELECT identity, format FROM turnkeep.indexes WHERE owner = %(owner)s FOR NO KEY UPDATE"
 _MAKE = """
@@ -70,7 +70,7 @@ class PostgresSearchIndex:
         if only is not None:
             statement += " AND session = %(session)s"
             values = values | {"session": session_hash(only)}
-        return {id.decode(): stamp_of(*marks) for id, *marks in self._database.run(statement, values)}
+        return {id.decode(): stamp_of(*nonces) for id, *nonces in self._database.run(statement, values)}
 
     def _lock(self) -> int:
         """Returns its identity. One that another release made, with other terms, is made again."""
@@ -80,5 +80,5 @@ class PostgresSearchIndex:
                 return int(found[0][0])
             if found:
                 self.remove()
-            if not self._database.run(_MAKE, self._values | {"identity": new_mark(self._clock), "format": FORMAT}):
+            if not self._database.run(_MAKE, self._values | {"identity": new_nonce(self._clock), "format": FORMAT}):
                 raise NoSuchUser("this user has no sessions")

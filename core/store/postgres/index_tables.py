@@ -110,6 +110,7 @@ class PostgresIndex:
         self._owner = owner
         self._prefix = owner.int >> 97 << 32
         self._counts: dict[tuple[str, Span], int] = {}
+        self._session_ids: dict[int, str] = {}  # by number
         self.identity = identity
 
     def cursors(self, only: str | None = None) -> dict[str, Cursor]:
@@ -125,10 +126,13 @@ class PostgresIndex:
         return self.cursors(session_id).get(session_id)
 
     def session_id(self, id: int) -> str:
-        found = self._run(f"SELECT data FROM turnkeep.cursors WHERE {_MINE} AND number = %(n)s", n=unpack(id)[1])
-        if not found:
-            raise Damaged("the search index has a passage of no session; try again")
-        return _cursor(found[0][0]).session_id
+        number = unpack(id)[1]
+        if number not in self._session_ids:
+            found = self._run(f"SELECT data FROM turnkeep.cursors WHERE {_MINE} AND number = %(n)s", n=number)
+            if not found:
+                raise Damaged("the search index has a passage of no session; try again")
+            self._session_ids[number] = _cursor(found[0][0]).session_id
+        return self._session_ids[number]
 
     def new_number(self) -> int:
         [(number,)] = self._run(f"SELECT coalesce(max(number), 0) + 1 FROM turnkeep.cursors WHERE {_MINE}")
@@ -148,6 +152,7 @@ class PostgresIndex:
         )
 
     def drop(self, session_id: str) -> None:
+        self._session_ids.clear()
         delete = f"DELETE FROM turnkeep.cursors WHERE {_MINE} AND session = %(session)s RETURNING number"
         for (number,) in self._run(delete, session=session_hash(session_id)):
             for memory in (False, True):

@@ -5,7 +5,7 @@
 
 A lease only prevents wasted work. A holder that was stopped may wake and believe that it still has one, so no write
 relies on that belief: a summary is stored only in a transaction that finds the lease still its holder's, and any other
-write names a version. Each taking has a new holder's mark, so one that was lost is never found again.
+write names a version. Each taking has a new holder's nonce, so one that was lost is never found again.
 """
 
 import threading
@@ -15,7 +15,7 @@ from typing import Literal
 
 from turnkeep.core import forks
 from turnkeep.core.errors import TurnkeepError
-from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce
 
 LEASE_SECONDS = 15.0
 
@@ -41,11 +41,11 @@ class Lease:
         self._rows = rows
         self._kind = kind
         self._keeper = keeper
-        self.holder = 0  # its mark, from `take` until `release`
+        self.holder = 0  # its nonce, from `take` until `release`
 
     def take(self) -> bool:
         """Returns False if another has it. Raises SessionNotFound."""
-        holder = new_mark(self._rows.clock)
+        holder = new_nonce(self._rows.clock)
         is_taken = self._rows.value(_TAKE, kind=self._kind, holder=holder, seconds=LEASE_SECONDS)
         if is_taken is None:
             raise self._rows.not_found()

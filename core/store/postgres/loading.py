@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from turnkeep.core.errors import AlreadyExists, Stale
 from turnkeep.core.persistent import to_json
 from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost
-from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce
 from turnkeep.core.store.postgres.writing import (
     put_archive,
     put_branches,
@@ -20,7 +20,7 @@ from turnkeep.core.store.snapshot import Snapshot, without_batches
 _INSERT_SESSION = """
 WITH made AS (INSERT INTO turnkeep.users VALUES (%(owner)s, %(account)b, %(name)b) ON CONFLICT DO NOTHING)
 INSERT INTO turnkeep.sessions (owner, session, version, edit, shape, changed_at, active_at, incarnation, id, meta)
-VALUES (%(owner)s, %(session)s, %(mark)s, %(mark)s, %(mark)s, %(at)s, %(at)s, %(incarnation)s, %(id)b, %(meta)b)
+VALUES (%(owner)s, %(session)s, %(nonce)s, %(nonce)s, %(nonce)s, %(at)s, %(at)s, %(incarnation)s, %(id)b, %(meta)b)
 ON CONFLICT DO NOTHING RETURNING true
 """
 _KEEP_USER = "SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR KEY SHARE"  # an erasure then waits
@@ -30,11 +30,11 @@ ON CONFLICT DO NOTHING
 """
 
 
-def insert_session(rows: SessionRows, meta: SessionMeta, mark: int) -> bool:
+def insert_session(rows: SessionRows, meta: SessionMeta, nonce: int) -> bool:
     """With its user, if they are new. Returns False if there is one already."""
     account, name, id = (part.encode() for part in rows.key)
     values = {"account": account, "name": name, "id": id, "incarnation": meta.incarnation, "meta": to_json(meta)}
-    return bool(rows.run(_INSERT_SESSION, mark=mark, at=meta.created_at, **values))
+    return bool(rows.run(_INSERT_SESSION, nonce=nonce, at=meta.created_at, **values))
 
 
 def leave_hint(rows: SessionRows, kind: HintKind, due: float = 0) -> None:
@@ -43,15 +43,15 @@ def leave_hint(rows: SessionRows, kind: HintKind, due: float = 0) -> None:
 
 def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool) -> None:
     """Makes the session, in a transaction of its own. A snapshot is read once, so a lost connection is Stale."""
-    mark = new_mark(rows.clock)
+    nonce = new_nonce(rows.clock)
     cut_short = Stale("the connection to the database was lost, and nothing was changed; try again")
     try:
         with rows.database.transaction():
             if not may_make_user and not rows.run(_KEEP_USER):
                 raise rows.not_found()
-            if not insert_session(rows, snapshot.meta, mark):
+            if not insert_session(rows, snapshot.meta, nonce):
                 raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
-            write_snapshot(rows, snapshot, mark)
+            write_snapshot(rows, snapshot, nonce)
     except ConnectionLost:
         raise cut_short from None
     except CommitUnanswered:
@@ -60,7 +60,7 @@ def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool)
             raise cut_short from None
 
 
-def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
+def write_snapshot(rows: SessionRows, snapshot: Snapshot, nonce: int) -> None:
     """In place of all that the session had.
 
     The snapshot may be reading from this very session as it goes. So each part is written over only once it has been
@@ -75,7 +75,7 @@ def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
         messages = without_batches(message for message in archive.messages if message.seq > written_through)
         has_reasoning = meta.has_reasoning and bool(seqs_with_reasoning(archive.messages))
         _delete_messages(rows, written_through, meta.last_seq)
-        put_messages(rows, mark, messages)
+        put_messages(rows, nonce, messages)
         rows.run(f"DELETE FROM turnkeep.archives WHERE {HERE} AND number = %(number)s", number=count)
         put_archive(rows, count, meta, archive.messages, has_reasoning=has_reasoning)
         if archive.summary:
@@ -89,7 +89,7 @@ def write_snapshot(rows: SessionRows, snapshot: Snapshot, mark: int) -> None:
     archived = max(written_through, snapshot.meta.archived)
     carry = tuple(message.seq for message in snapshot.live if message.seq <= archived)
     _delete_messages(rows, written_through, 2**62)
-    put_messages(rows, mark, without_batches(snapshot.live))
+    put_messages(rows, nonce, without_batches(snapshot.live))
     ids = put_outputs(rows, snapshot.outputs)
     rows.run(f"DELETE FROM turnkeep.outputs WHERE {HERE} AND id <> ALL(%(ids)s::text[])", ids=ids)
     unreadable += snapshot.set_aside

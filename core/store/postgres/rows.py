@@ -31,7 +31,7 @@ def _hash(data: bytes) -> UUID:
     return UUID(bytes=hashlib.sha256(data).digest()[:16])
 
 
-def new_mark(clock: Clock) -> int:
+def new_nonce(clock: Clock) -> int:
     """A random bigint above 0, which stands for one write or one holder."""
     return int(clock.nonce(), 16) >> 2 | 1 << 62
 

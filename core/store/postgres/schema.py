@@ -4,7 +4,7 @@ Every key begins with `owner`, a hash of the account and user, and no transactio
 than an index allows, so `session` is a hash too. All that a host wrote is `bytea`, which takes any bytes.
 
 Each message is one row, live or archived: an archive is only a range of seqs. Every write to a session first locks its
-row in `sessions`, and ends by giving it a new `version`. That and the other three marks there are random numbers, not
+row in `sessions`, and ends by giving it a new `version`. That and the other three nonces there are random numbers, not
 counts, so a process that remembers one is never misled by a database that was restored, or failed over:
 
     version    changes with every write but those of Phase 2; it is what a write names

@@ -1,6 +1,6 @@
 """Catching up: how a process keeps a session in memory while other processes write to its rows.
 
-It remembers the session's marks (see `schema`), and `begin` sends them to the function `catch_up`. One round trip then
+It remembers the session's nonces (see `schema`), and `begin` sends them to the function `catch_up`. One round trip then
 brings all that it lacks:
 
     The database finds                           Because of                     And sends
@@ -29,7 +29,7 @@ from turnkeep.core.store.postgres.database import Row
 from turnkeep.core.store.postgres.leases import LEASE_SECONDS, Lease, LeaseKeeper
 from turnkeep.core.store.postgres.loading import insert_session
 from turnkeep.core.store.postgres.reader import ArchiveRow, Archives, FetchedArchives, Outputs, read_messages
-from turnkeep.core.store.postgres.rows import SessionRows, new_mark, record
+from turnkeep.core.store.postgres.rows import SessionRows, new_nonce, record
 from turnkeep.core.store.records import Contents, SessionMeta, lost_meta, new_meta
 from turnkeep.core.store.state import SessionState
 
@@ -44,7 +44,7 @@ _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
-class Marks(NamedTuple):
+class Seen(NamedTuple):
     """A session's row as it was last seen. All are 0 if it has not been."""
 
     version: int = 0
@@ -84,19 +84,19 @@ class SessionInMemory:
         self.state = SessionState(rows.key)
         self.outputs = Outputs(rows)
         self._turn = Lease(rows, "writing", keeper)
-        self._marks = Marks()
+        self._seen = Seen()
         self._has_looked = False  # since `begin`
 
     def begin(self, create: SessionConfig | None = None, approach: Approach = "current") -> bool:
         self._has_looked = False
-        if approach == "hopeful" and self._marks.version:
+        if approach == "hopeful" and self._seen.version:
             return False
         offered = None
         while not self._catch_up():
             if create is None:
                 raise self.rows.not_found()
             offered = new_meta(self.rows.key, create, self.clock)
-            insert_session(self.rows, offered, new_mark(self.clock))
+            insert_session(self.rows, offered, new_nonce(self.clock))
         if approach == "alone":
             self._wait_for_turn()
             self._look()
@@ -107,7 +107,7 @@ class SessionInMemory:
             self._turn.release()
 
     def forget(self) -> None:
-        self._marks = Marks()
+        self._seen = Seen()
         self.end()
 
     def close(self) -> None:
@@ -122,16 +122,16 @@ class SessionInMemory:
                 %(owner)s, %(session)s, %(version)s, %(edit)s, %(shape)s, -1, %(head)s, %(head_version)s
             ) WHERE kind <> 'message'
         """
-        found = self.rows.run(statement, **self._marks._asdict())
+        found = self.rows.run(statement, **self._seen._asdict())
         if not found:
             raise self.rows.not_found()
         if found[0][0] == "afresh":
             raise Stale("the session has changed while it was being read; try again")
         self._survey(found, state.coverage.count)
-        self._marks = self._marks._replace(progress=Marks(*found[0][1][:6]).progress)
+        self._seen = self._seen._replace(progress=Seen(*found[0][1][:6]).progress)
 
     def reload(self) -> None:
-        self._marks = Marks()
+        self._seen = Seen()
         self._look()
 
     def find(self, id: str) -> Message | None:
@@ -170,17 +170,17 @@ class SessionInMemory:
 
     def _catch_up(self) -> bool:
         """Returns False if there is no such session."""
-        known = self._marks
+        known = self._seen
         found = self.rows.run(_CATCH_UP, **known._asdict())
         self._has_looked = True
         if found and found[0][0] == "same":
             return True
-        self._marks = Marks()  # so that an error on the way leaves nothing half trusted
+        self._seen = Seen()  # so that an error on the way leaves nothing half trusted
         if not found:
             return False
         state = self.state
         kind, numbers, stored_meta = found[0][:3]
-        marks = Marks(*numbers[:6])
+        seen = Seen(*numbers[:6])
         archived, count = numbers[6:]
         was_incarnation = state.meta.incarnation if known.version else None
         if stored_meta is not None:
@@ -189,24 +189,24 @@ class SessionInMemory:
             state.changes += 1
         if kind == "afresh":
             self._start_afresh(was_incarnation, archived)
-        if kind == "afresh" or marks.progress != known.progress:
+        if kind == "afresh" or seen.progress != known.progress:
             self._survey(found, count, is_first=kind == "afresh")
         if kind == "afresh":
             state.newest_archive = self.archives.meta(count)
             state.had_query = state.newest_archive.had_query
 
         messages, _ = read_messages(self.clock.paced([row[2] for row in found if row[0] == "message"]))
-        gaps = missing_messages(messages, LIVE, state.head + 1, marks.head)
+        gaps = missing_messages(messages, LIVE, state.head + 1, seen.head)
         spans = {gap[2:] for gap in state.meta.gaps}  # a copy of a damaged session has them on record
         state.unsaved_gaps += [gap for gap in gaps if gap[2:] not in spans]
         state.extend(self.clock.paced(messages))
-        state.head = marks.head
-        self._know(marks)
+        state.head = seen.head
+        self._know(seen)
         return True
 
-    def _know(self, marks: Marks) -> None:
-        self._marks = marks
-        self.state.version = marks.version
+    def _know(self, seen: Seen) -> None:
+        self._seen = seen
+        self.state.version = seen.version
 
     def _start_afresh(self, was_incarnation: str | None, archived: int) -> None:
         state = self.state

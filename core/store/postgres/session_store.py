@@ -2,11 +2,11 @@
 
 A connection can break after the COMMIT has been sent and before it is answered. Neither answer may then be guessed: a
 write that is taken as failed is made again and doubled, and one that is taken as done may be lost. But each write
-leaves its own random mark, so the database can be asked:
+leaves its own random nonce, so the database can be asked:
 
     The session has                         So the write
-    this write's mark                       happened
-    the mark that the write was to replace  did not happen, and is Stale, so that its actor plans it again
+    this write's nonce                       happened
+    the nonce that the write was to replace  did not happen, and is Stale, so that its actor plans it again
     neither                                 may have happened and been written over; the caller is told just that
 
 Asking takes the session's lock, so it waits for a COMMIT that is still under way. A write of a single statement
@@ -30,8 +30,8 @@ from turnkeep.core.store.postgres.index import PostgresSearchIndex, stamp_of
 from turnkeep.core.store.postgres.leases import LeaseKeeper
 from turnkeep.core.store.postgres.loading import leave_hint, load_snapshot, write_snapshot
 from turnkeep.core.store.postgres.reader import PostgresReader
-from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark, records
-from turnkeep.core.store.postgres.session import Marks, SessionInMemory
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce, records
+from turnkeep.core.store.postgres.session import Seen, SessionInMemory
 from turnkeep.core.store.postgres.writing import (
     json_or_null,
     put_branches,
@@ -48,7 +48,7 @@ SELECT turnkeep.append(
     %(messages)b, %(with_reasoning)b::bigint[], %(output_ids)b, %(output_metas)b::bytea[], %(outputs)b::bytea[]
 )
 """
-_MARK = f"UPDATE turnkeep.sessions SET version = %(mark)s, edit = %(mark)s, shape = %(shape)s WHERE {HERE}"
+_NEW_VERSION = f"UPDATE turnkeep.sessions SET version = %(nonce)s, edit = %(nonce)s, shape = %(shape)s WHERE {HERE}"
 _SAVE_META = f"""
 UPDATE turnkeep.sessions SET meta = %(meta)b, incarnation = %(incarnation)s, archives = %(archives)s,
     archived = %(archived)s, changed_at = %(at)s
@@ -56,7 +56,7 @@ WHERE {HERE}
 """
 _SAVE_META_ALONE = f"""
 UPDATE turnkeep.sessions
-SET version = %(mark)s, edit = %(mark)s, meta = %(meta)b, incarnation = %(incarnation)s, changed_at = %(at)s
+SET version = %(nonce)s, edit = %(nonce)s, meta = %(meta)b, incarnation = %(incarnation)s, changed_at = %(at)s
 WHERE {HERE} AND (SELECT turnkeep.is_current(%(owner)s, %(session)s, %(planned_on)s, %(holder)s)) RETURNING true
 """
 _FOUND_APPEND = f"""
@@ -76,7 +76,7 @@ class PostgresSessionStore(SessionInMemory):
         return PostgresReader(self.rows)
 
     def search_index(self) -> PostgresSearchIndex:
-        stamp = stamp_of(self._marks.version, self._marks.progress)
+        stamp = stamp_of(self._seen.version, self._seen.progress)
         return PostgresSearchIndex(self.rows.database, self.clock, self.rows.key.owner, stamp)
 
     def branches(self) -> list[Branch]:
@@ -96,11 +96,11 @@ class PostgresSessionStore(SessionInMemory):
 
     def append(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
         self._check(version)
-        mark = new_mark(self.clock)
+        nonce = new_nonce(self.clock)
         values = self.rows.here | {
             "planned_on": version,
             "holder": self._turn.holder,
-            "version": mark,
+            "version": nonce,
             "first_seq": messages[0].seq,
             "at": messages[-1].at,
             "messages": [to_json(message) for message in self.clock.paced(messages)],
@@ -113,37 +113,37 @@ class PostgresSessionStore(SessionInMemory):
             [(is_stored,)] = self.rows.database.run_once(_APPEND, values)
         except CommitUnanswered:
             [(is_stored,)] = self.rows.database.run(_APPEND, values)
-            is_stored = is_stored or self._was_appended(messages[0].seq, mark)
+            is_stored = is_stored or self._was_appended(messages[0].seq, nonce)
         if not is_stored:
             raise _stale()
-        marks, self._marks = self._marks, Marks()
+        seen, self._seen = self._seen, Seen()
         self.state.extend(self.clock.paced(messages))
-        self._know(Marks(mark, marks.edit, marks.shape, marks.progress, messages[-1].seq, mark))
+        self._know(Seen(nonce, seen.edit, seen.shape, seen.progress, messages[-1].seq, nonce))
 
     def replace_live(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
         state = self.state
         known = {message.seq: message for message in state.live.messages}
-        with self._reshaping(version) as mark:
-            put_messages(self.rows, mark, [message for message in messages if message is not known.get(message.seq)])
+        with self._reshaping(version) as nonce:
+            put_messages(self.rows, nonce, [message for message in messages if message is not known.get(message.seq)])
             put_outputs(self.rows, outputs)
             self._set_carry(messages, state.archived)
 
     def save_meta(self, version: int, meta: SessionMeta) -> None:
         """One statement, since reading a context may call for it."""
         self._check(version)
-        mark = new_mark(self.clock)
+        nonce = new_nonce(self.clock)
         meta = replace(meta, updated_at=self.clock.now())
-        values = self.rows.here | {"planned_on": version, "holder": self._turn.holder, "mark": mark}
+        values = self.rows.here | {"planned_on": version, "holder": self._turn.holder, "nonce": nonce}
         values |= {"meta": to_json(meta), "incarnation": meta.incarnation, "at": meta.updated_at}
         try:
             is_stored = bool(self.rows.database.run_once(_SAVE_META_ALONE, values))
         except CommitUnanswered:
-            is_stored = bool(self.rows.database.run(_SAVE_META_ALONE, values)) or self._was_edited(mark, self._marks)
+            is_stored = bool(self.rows.database.run(_SAVE_META_ALONE, values)) or self._was_edited(nonce, self._seen)
         if not is_stored:
             raise _stale()
         self.state.adopt(meta)
         self.state.changes += 1
-        self._know(self._marks._replace(version=mark, edit=mark))
+        self._know(self._seen._replace(version=nonce, edit=nonce))
 
     def remove_outputs(self, version: int, ids: Sequence[str]) -> None:
         with self._writing(version):
@@ -153,8 +153,8 @@ class PostgresSessionStore(SessionInMemory):
         """There is nothing that is not written with what it is derived from."""
 
     def replace(self, version: int, snapshot: Snapshot) -> None:
-        with self._reshaping(version) as mark:
-            write_snapshot(self.rows, snapshot, mark)
+        with self._reshaping(version) as nonce:
+            write_snapshot(self.rows, snapshot, nonce)
             leave_hint(self.rows, "work")
             self.search_index().remove()
 
@@ -183,7 +183,7 @@ class PostgresSessionStore(SessionInMemory):
             self._change_archives(changes)
             meta = self._write_meta(replace(meta, archives=newest.number, archived=newest.meta.last_seq))
             self._set_carry(live, newest.meta.last_seq)
-        marks, self._marks = self._marks, Marks()
+        seen, self._seen = self._seen, Seen()
         for chunk in chunks:
             self.archives.remember(chunk.number, chunk.meta)
         state.take_sealed(chunks)
@@ -193,7 +193,7 @@ class PostgresSessionStore(SessionInMemory):
         state.changes += 1
         self._lookup.forget_live()
         self.archives.uncovered = range(state.coverage.settled + 1, newest.number + 1)
-        self._know(marks)
+        self._know(seen)
 
     @contextmanager
     def rewinding(
@@ -205,12 +205,12 @@ class PostgresSessionStore(SessionInMemory):
         meta = branching.meta if branching else replace(state.meta, incarnation=self.clock.nonce())
         archived = self.archives.meta(archives).last_seq
         live = [message for message in messages if message.seq <= seq]
-        with self._reshaping(version) as mark:
+        with self._reshaping(version) as nonce:
             self._change_archives(changes)
             rows.run(f"DELETE FROM turnkeep.messages WHERE {HERE} AND seq > %(seq)s", seq=seq)
             if branching:
                 live += branching.messages
-                put_messages(rows, mark, branching.messages)
+                put_messages(rows, nonce, branching.messages)
                 put_outputs(rows, branching.outputs)
                 unshelve = f"DELETE FROM turnkeep.shelf WHERE {HERE} AND serial = ANY(%(serials)s::bigint[])"
                 rows.run(unshelve, serials=list(branching.unshelve))
@@ -251,14 +251,14 @@ class PostgresSessionStore(SessionInMemory):
                 self.rows.run(delete, kind=kind)
         else:
             unchanged = f"SELECT FROM turnkeep.sessions WHERE {HERE} AND shape = %(shape)s FOR NO KEY UPDATE"
-            self.rows.run(f"{delete} AND EXISTS ({unchanged})", kind=kind, shape=self._marks.shape)
+            self.rows.run(f"{delete} AND EXISTS ({unchanged})", kind=kind, shape=self._seen.shape)
 
     def clear_hints_if_gone(self) -> None:
         """They go with the session."""
 
     def _check(self, version: int) -> None:
         """Against what this process knows. The database checks against what all know."""
-        if version != self._marks.version:
+        if version != self._seen.version:
             raise _stale()
 
     @contextmanager
@@ -269,45 +269,45 @@ class PostgresSessionStore(SessionInMemory):
 
     @contextmanager
     def _writing(self, version: int, *, reshapes: bool = False, deletes: bool = False) -> Iterator[int]:
-        """The transaction of any write but an append. It gives the write's mark."""
+        """The transaction of any write but an append. It gives the write's nonce."""
         self._check(version)
-        rows, before = self.rows, self._marks
-        mark = new_mark(self.clock)
-        shape = mark if reshapes else before.shape
+        rows, before = self.rows, self._seen
+        nonce = new_nonce(self.clock)
+        shape = nonce if reshapes else before.shape
         try:
             with rows.database.transaction():
                 is_current = "SELECT turnkeep.is_current(%(owner)s, %(session)s, %(version)s, %(holder)s)"
                 if not rows.value(is_current, version=version, holder=self._turn.holder):
                     raise _stale()
-                rows.run(_MARK, mark=mark, shape=shape)
-                yield mark
+                rows.run(_NEW_VERSION, nonce=nonce, shape=shape)
+                yield nonce
         except ConnectionLost:
-            self._marks = Marks()
+            self._seen = Seen()
             raise _stale() from None
         except CommitUnanswered:
-            if not self._was_edited(None if deletes else mark, before):
-                self._marks = Marks()
+            if not self._was_edited(None if deletes else nonce, before):
+                self._seen = Seen()
                 raise _stale() from None
-        if self._marks is before:  # or the body has read the session afresh
-            self._know(before._replace(version=mark, edit=mark, shape=shape))
+        if self._seen is before:  # or the body has read the session afresh
+            self._know(before._replace(version=nonce, edit=nonce, shape=shape))
 
     @contextmanager
     def _reshaping(self, version: int) -> Iterator[int]:
         """A write after which the session is read afresh, before anybody else can have changed it."""
-        with self._writing(version, reshapes=True) as mark:
-            yield mark
+        with self._writing(version, reshapes=True) as nonce:
+            yield nonce
             self.reload()
 
-    def _was_edited(self, mark: int | None, before: Marks) -> bool:
-        """A session that was deleted has no mark."""
+    def _was_edited(self, nonce: int | None, before: Seen) -> bool:
+        """A session that was deleted has no nonce."""
         found = self.rows.value(f"SELECT edit FROM turnkeep.sessions WHERE {HERE} FOR NO KEY UPDATE")
-        if found not in (mark, before.edit):
+        if found not in (nonce, before.edit):
             raise StorageError("the connection was lost during a change, which may have happened; see the session")
-        return bool(found == mark)
+        return bool(found == nonce)
 
-    def _was_appended(self, seq: int, mark: int) -> bool:
+    def _was_appended(self, seq: int, nonce: int) -> bool:
         found = self.rows.run(_FOUND_APPEND, seq=seq)
-        if found and found[0][1] == mark:
+        if found and found[0][1] == nonce:
             return True
         if found and found[0][0] != self.state.meta.incarnation:
             raise StorageError("the connection was lost during an append, which may have happened; see the history")

@@ -17,7 +17,7 @@ from turnkeep.core.store.postgres.index import PostgresSearchIndex
 from turnkeep.core.store.postgres.leases import LeaseKeeper
 from turnkeep.core.store.postgres.loading import load_snapshot
 from turnkeep.core.store.postgres.reader import PostgresReader
-from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_mark, owner_hash, record
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce, owner_hash, record
 from turnkeep.core.store.postgres.session_store import PostgresSessionStore
 from turnkeep.core.store.records import Hint, Listed, SessionMeta
 from turnkeep.core.store.snapshot import Snapshot
@@ -82,7 +82,7 @@ class PostgresStore:
         self.clock = clock
         self._frames = Frames()
         self._keeper = LeaseKeeper()
-        self._taker = 0  # its mark on the hints that it has taken
+        self._taker = 0  # its nonce on the hints that it has taken
         self._probe: tuple[threading.Thread, threading.Event] | None = None
 
     def exists(self) -> bool:
@@ -199,7 +199,7 @@ class PostgresStore:
     def take_hints(self, seconds: float | None) -> list[Hint]:
         if seconds is None:
             return self.hints()
-        self._taker = self._taker or new_mark(self.clock)
+        self._taker = self._taker or new_nonce(self.clock)
         values = {"horizon": self.clock.now() + seconds, "seconds": 1.5 * seconds, "limit": _HINTS_PER_SWEEP}
         return _hints(self.database.run(_TAKE_HINTS, values | {"taker": self._taker}))
 

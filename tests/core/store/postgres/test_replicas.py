@@ -66,6 +66,13 @@ def test_racing_writers_lose_and_double_nothing(opened, url):
     assert maintenance.doctor(opened(url)).healthy
 
 
+def test_a_session_that_is_never_quiet_still_commits_by_itself(opened, postgres_url):
+    sessions = [opened(postgres_url).session("s", token_budget=1500) for _ in range(3)]
+    together(*(lambda session=session: [session.append(user(words(40))) for _ in range(60)] for session in sessions))
+    assert len(sessions[0].archives()) > 2
+    assert sessions[0].info().total_message_count == 180
+
+
 def test_of_writers_that_expect_the_same_last_message_one_wins(opened, url):
     sessions = [opened(url).session("s") for _ in range(3)]
     [last] = sessions[0].append(user()).message_ids
