@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.daemon import Daemon, refusal, result
+from support.daemon import Daemon, eventually, refusal, result
 from support.stores import files_of, fill, on_hooked_disk
 from support.summaries import reply, step, user
 from turnkeep import Runtime
@@ -143,11 +143,12 @@ def test_every_reply_leads_back_to_the_context_that_it_answered(runtime, data, f
     assert len(session.archives()) > 2
     assert format == "native" or any(context.recalled for context in list(sent.values())[:-8])
     session.configure(token_budget=9000)
+    eventually(lambda: not runtime.engine.store.hints())
     before = files_of(data)
     for seq, context in sent.items():
         assert answered(runtime, session, seq) == (context.system, context.messages)
     changed = {name for name, _ in files_of(data).items() ^ before.items()}
-    assert {name for name in changed if "search" not in name} == set()
+    assert {name for name in changed if "index.sqlite" not in name} == set()
 
 
 def test_an_output_that_a_commit_stored_aside_is_whole_again(runtime):

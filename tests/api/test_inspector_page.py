@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from support.daemon import Daemon
+from support.daemon import Daemon, eventually
 from support.fake_model import FakeModel
 from support.stores import files_of
 from support.summaries import reply, step, user
@@ -378,7 +378,9 @@ def test_it_shows_branches_pins_recall_redactions_usage_and_what_a_reply_answere
     usage = {"prompt_tokens": 200, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 150}}
     session.append(reply("By the water."), usage=usage)
     session.commit().wait()
-    before = {name: content for name, content in files_of(data).items() if "search" not in name}
+    eventually(lambda: all(hint.key != session.key for hint in runtime.engine.store.hints()))
+    folder = data / "users" / "default" / session.key.user / "sessions"
+    before = files_of(folder)
 
     page = visit(session)
     detail = page.locator("#detail")
@@ -402,8 +404,8 @@ def test_it_shows_branches_pins_recall_redactions_usage_and_what_a_reply_answere
     expect(detail).to_contain_text("Where does the walrus sleep?assistant: Well. It is late. The walrus sleeps")
     page.check("#as-json")
     assert json.loads(page.locator("#payload").text_content()) == {"messages": sent.messages}
-    now = files_of(data)
-    assert {name: now[name] for name in before} == before
+    changed = {name for name, _ in files_of(folder).items() ^ before.items()}
+    assert before and changed <= {"s/.lock"}  # any listing of sessions notes itself in the lock
 
 
 def test_text_is_never_markup(visit, runtime):
