@@ -279,6 +279,8 @@ def test_with_no_key_a_link_opens_it_and_a_model_that_is_down_is_explained(page,
             session.append(chat(1))
             session.commit()
 
+            linked = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
+            assert daemon.http.get("/inspector/api/sessions", headers=linked).status_code == 403
             page.set_content(f'<a href="{daemon.url}/inspector">Look</a>')
             page.click("a")
             failed = page.locator("#troubles .banner", has_text="archive_002 has failed")
