@@ -48,7 +48,7 @@ class ArchiveActor(Actor):
         self.stopped = Letter(None, Reply())  # answered when it has let go of everything
         self.is_left_behind = False  # by a runtime that has closed, whose host expects no more callbacks
         self._call: Call | None = None  # in the pool
-        self._starts_calls = services.options.summarise  # until it is told to finish
+        self._starts_calls = services.options.summarise and not services.hand_over  # until it is told to finish
         self._waited_after_close = 0.0
         self._unpublished: Answer | None = None  # paid for, so it is kept until the store takes it
         self._last_look: tuple[str, Coverage] | None = None  # the incarnation and its coverage, under this claim
@@ -68,6 +68,10 @@ class ArchiveActor(Actor):
         match message:
             case m.ChangeArchives():
                 self._change(message)
+            case m.ArchivesChanged():
+                self._note_change(message)
+                if message.is_retry and self._call is None:
+                    self._work()
             case m.Calling():
                 self._note_start(message.call)
             case m.Answered(answer=None):
@@ -93,7 +97,7 @@ class ArchiveActor(Actor):
         self.stopped.answer(None)
 
     def after_letter(self, letter: Letter) -> None:
-        if not isinstance(letter.message, m.ChangeArchives):  # more chunks may follow one, and then Work does
+        if not isinstance(letter.message, m.ChangeArchives | m.ArchivesChanged):  # more may follow, and then Work does
             self._services.retire_archiver(self.key)
 
     def _apply(self, incarnation: str, coverage: Coverage, events: Sequence[Event]) -> None:
@@ -111,10 +115,19 @@ class ArchiveActor(Actor):
         if any(event.number <= count for event in message.events):
             coverage = survey(archives, count)
         self._apply(message.incarnation, coverage, message.events)
+        is_retry = any(isinstance(event, Retried | Redone) for event in message.events)
+        change = m.ArchivesChanged(tuple(event.number for event in message.events), is_retry)
+        if not self._services.hand_over:
+            self._note_change(change)
+        elif is_retry or tracing.is_on():
+            self._services.hand_over(self.key, change)
+
+    def _note_change(self, change: m.ArchivesChanged) -> None:
+        self._last_look = None
         trace = tracing.current()
         if trace:
-            self._traces.update({event.number: trace for event in message.events})
-        if any(isinstance(event, Retried | Redone) for event in message.events):
+            self._traces.update(dict.fromkeys(change.numbers, trace))
+        if change.is_retry:
             self._services.outage.probe_now(self.key)
 
     # Phase 2

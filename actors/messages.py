@@ -48,6 +48,14 @@ class Work(Reminder):
 
 
 @dataclass(frozen=True)
+class ArchivesChanged(Reminder):
+    """From the runtime that changed them, to the one that summarises. `is_retry`: a host wants a call made now."""
+
+    numbers: tuple[int, ...]
+    is_retry: bool
+
+
+@dataclass(frozen=True)
 class Finish:
     """The runtime has closed: publish what has been paid for, and retire."""
 

@@ -104,13 +104,19 @@ class RecoveryActor(Actor):
 
     def _sweep(self) -> None:
         self._start_watching()
+        if self._services.hand_over:  # the other process sweeps the store, but does not know what is resident here
+            self._reconcile_resident()
+            return
         for hint in self._store.take_hints(self._options.sweep_seconds):
             self._take_hint(hint)
-        for key in self._services.resident():
-            self._services.tell_session(key, m.Reconcile(), wake=False)
+        self._reconcile_resident()
         self._store.sweep()
         for listener in self._services.on_sweep:
             listener()
+
+    def _reconcile_resident(self) -> None:
+        for key in self._services.resident():
+            self._services.tell_session(key, m.Reconcile(), wake=False)
 
     def _start_watching(self) -> None:
         hints = self._store.watch_of_hints()
@@ -118,7 +124,7 @@ class RecoveryActor(Actor):
             with _importing:  # watchdog is slow to import, so that is done on this thread
                 from turnkeep.actors.watcher import Watcher
 
-            self._watcher = Watcher(hints, self._services.tell_recovery)
+            self._watcher = Watcher(None if self._services.hand_over else hints, self._services.tell_recovery)
 
     def _take_hint(self, hint: Hint | None) -> None:
         """Each sweep works the wait out again, in case the clock has been put right."""

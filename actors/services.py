@@ -17,6 +17,9 @@ from turnkeep.core.summary.summariser import Summariser
 
 RETRY_SECONDS = 1  # after an error, until the actor is reminded of its work
 
+# Takes what would be told to an ArchiveActor, where Phase 2 is another process's work.
+HandOver = Callable[[SessionKey, m.Work | m.ArchivesChanged], None]
+
 
 class Options(Request):
     """How a runtime uses threads and memory. docs/python.md describes each."""
@@ -41,13 +44,14 @@ class Services(Protocol):
     scheduler: Scheduler
     tally: Tally
     outage: Outage
+    hand_over: HandOver | None
     on_removed: list[Callable[[SessionKey, AskSession | None], object]]
     on_sweep: list[Callable[[], object]]
 
     @property
     def is_closed(self) -> bool: ...
     def ask_archiver(self, key: SessionKey, message: m.ChangeArchives) -> None: ...
-    def tell_archiver(self, key: SessionKey, message: m.Work) -> None: ...
+    def tell_archiver(self, key: SessionKey, message: m.Work | m.ArchivesChanged) -> None: ...
     def tell_session(self, key: SessionKey, message: m.Reconcile, *, wake: bool = True) -> bool: ...
     def tell_recovery(self, message: m.Reminder) -> None: ...
     def tell(self, actor: Actor, message: object) -> None: ...

@@ -26,7 +26,7 @@ from turnkeep.actors.outage import Outage
 from turnkeep.actors.pacing import SHORT_MESSAGES, PacingClock
 from turnkeep.actors.recovery import RecoveryActor
 from turnkeep.actors.scheduler import Scheduler
-from turnkeep.actors.services import Options
+from turnkeep.actors.services import HandOver, Options
 from turnkeep.actors.session import SessionActor
 from turnkeep.actors.tally import Tally
 from turnkeep.core import forks, requests
@@ -54,6 +54,7 @@ class Supervisor:
         self.summariser = summariser
         self.options = options
         self.scheduler = scheduler
+        self.hand_over: HandOver | None = None  # set it before `start`
         self.listeners: list[Callable[[m.SessionEvent], object]] = []
         self.on_removed: list[Callable[[SessionKey, AskSession | None], object]] = []  # run inside the session's actor
         self.on_sweep: list[Callable[[], object]] = []
@@ -124,7 +125,10 @@ class Supervisor:
                 self.tell(actor, message)
             return actor is not None
 
-    def tell_archiver(self, key: SessionKey, message: m.Work) -> None:
+    def tell_archiver(self, key: SessionKey, message: m.Work | m.ArchivesChanged) -> None:
+        if self.hand_over:
+            self.hand_over(key, message)
+            return
         with self.lock:
             if self.options.summarise and not self._closed:
                 self.tell(self._archiver(key), message)

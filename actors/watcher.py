@@ -50,14 +50,15 @@ class _Handler(events.FileSystemEventHandler):
 
 
 class Watcher:
-    """Watches the store's hints, and a few archives of the sessions that were used last."""
+    """Watches the store's hints, if it is given them, and a few archives of the sessions that were used last."""
 
-    def __init__(self, hints: Watchable, tell: Callable[[m.Reminder], None]) -> None:
+    def __init__(self, hints: Watchable | None, tell: Callable[[m.Reminder], None]) -> None:
         self._tell = tell
         self._watches: dict[SessionKey, dict[Watchable, ObservedWatch]] = {}  # least recently asked for first
         self._observer = Observer()
         self._observer.start()
-        self._start(hints, _Handler(hints, lambda name: tell(m.HintSeen(name)), lambda: tell(m.Sweep())))
+        if hints:
+            self._start(hints, _Handler(hints, lambda name: tell(m.HintSeen(name)), lambda: tell(m.Sweep())))
 
     def watch(self, key: SessionKey, places: tuple[Watchable, ...]) -> bool:
         """Returns whether any watch is new: what happened before it started has raised no event."""

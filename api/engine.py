@@ -27,6 +27,7 @@ from turnkeep.core.search.terms import forget_words
 from turnkeep.core.store.interface import Store
 from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
+from turnkeep.elsewhere import Elsewhere, EmbedderElsewhere
 from turnkeep.index_upkeep import IndexUpkeep
 from turnkeep.quotas import Quotas
 from turnkeep.request_spans import ask_in_span
@@ -48,6 +49,7 @@ class Engine:
         embedding_model: EmbeddingModel | None = None,
         *,
         reads_ahead: bool = True,
+        elsewhere: Elsewhere | None = None,
     ) -> None:
         """Without `reads_ahead`, no thread works on a search index in the background."""
         self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
@@ -56,10 +58,17 @@ class Engine:
             options = options.model_copy(update={"summarise": False})
         self.supervisor = Supervisor(self.store, summariser, options, scheduler or Scheduler())
         self.supervisor.listeners.extend(listeners)
-        self._embedder = Embedder(embedding_model, self.store.clock) if embedding_model else None
-        self.upkeep = IndexUpkeep(self.supervisor, self._embedder, reads_ahead=reads_ahead)
-        self.searcher = Searcher(self.store, self.supervisor.ask, self.upkeep.before_search, self._embedder)
-        self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self._embedder)
+        self._elsewhere = elsewhere
+        if elsewhere:
+            self.supervisor.hand_over = elsewhere.tell_archiver
+        self.embedder: Embedder | None = None
+        if embedding_model and elsewhere:
+            self.embedder = EmbedderElsewhere(embedding_model, self.store.clock, elsewhere)
+        elif embedding_model:
+            self.embedder = Embedder(embedding_model, self.store.clock)
+        self.upkeep = IndexUpkeep(self.supervisor, self.embedder, reads_ahead=reads_ahead, elsewhere=elsewhere)
+        self.searcher = Searcher(self.store, self.supervisor.ask, self.upkeep.before_search, self.embedder)
+        self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self.embedder)
         self._quotas = None
         if options.user_quota_bytes:
             self._quotas = Quotas(self.store, self.supervisor.ask, options.user_quota_bytes)
@@ -85,7 +94,7 @@ class Engine:
         if isinstance(request, requests.Open):
             check_scope(key, request.config)
         answer = self.supervisor.ask(key, request)
-        if self._embedder and isinstance(request, requests.Describe):
+        if self.embedder and isinstance(request, requests.Describe):
             cast(SessionInfo, answer).embedding = self.upkeep.is_embedding(key)
         return answer
 
@@ -103,6 +112,12 @@ class Engine:
             if key.owner == owner:
                 with suppress(SessionNotFound):
                     self.ask(key, requests.Describe())  # so that its actor finds it gone, and lets go of it
+
+    def last_error(self) -> str | None:
+        """The summariser's, until a call succeeds."""
+        if self._elsewhere:
+            return self._elsewhere.last_error()
+        return self.supervisor.tally.last_error
 
     def wait_for_summaries(self, seconds: float) -> None:
         """Until the sessions that it works on, and that have work due now, are covered or the time is up."""

@@ -19,6 +19,7 @@ from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.embeddings import Embedder
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.interface import AskSession
+from turnkeep.elsewhere import Elsewhere
 
 _SLICE_MESSAGES = 100
 _REST = 9  # times as long as the work, since it takes the GIL from appends
@@ -30,9 +31,17 @@ _USERS_PER_SWEEP = 20
 
 
 class IndexUpkeep:
-    """One thread at most does the background work, a slice for each user in turn."""
+    """One thread at most does the background work, a slice for each user in turn. Or it is done `elsewhere`."""
 
-    def __init__(self, supervisor: Supervisor, embedder: Embedder | None = None, *, reads_ahead: bool = True) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        embedder: Embedder | None = None,
+        *,
+        reads_ahead: bool = True,
+        elsewhere: Elsewhere | None = None,
+    ) -> None:
+        self._elsewhere = elsewhere
         self._supervisor = supervisor
         self._store = supervisor.store
         self._embedder = embedder
@@ -57,10 +66,12 @@ class IndexUpkeep:
         """Their index has been read. If it `is_behind`, the work on it starts now, and otherwise at the next sweep."""
         if owner == self._deleter:
             self._deletions = 0
-        if self._works:
+        if self._elsewhere:
+            self._elsewhere.index_used(owner, is_behind)
+        elif self._works:
             self._used_at[owner] = time.monotonic()
             if is_behind or self._embedder:
-                self._take_up([owner])
+                self.take_up([owner])
 
     def is_embedding(self, key: SessionKey) -> bool:
         """Indexes the session's words, and says whether any text is still to be embedded. If so, that is under way."""
@@ -73,7 +84,7 @@ class IndexUpkeep:
         except TurnkeepError:  # a search will report it
             return False
         if is_behind:
-            self._take_up([key.owner])
+            self.take_up([key.owner])
         return is_behind
 
     def close(self) -> None:
@@ -109,7 +120,7 @@ class IndexUpkeep:
             indexer.index.remove()
 
     def _archived(self, event: SessionEvent) -> None:
-        self._take_up([UserKey(event.account, event.user)], may_make_index=True)
+        self.take_up([UserKey(event.account, event.user)], may_make_index=True)
 
     def _sweep(self) -> None:
         horizon = time.monotonic() - _LATELY_SECONDS
@@ -119,9 +130,13 @@ class IndexUpkeep:
         self._unvisited = self._unvisited or self._store.users()
         visited = self._unvisited[-_USERS_PER_SWEEP:]
         del self._unvisited[-_USERS_PER_SWEEP:]
-        self._take_up([*self._used_at, *(owner for owner in visited if self._store.search_index(owner).exists())])
+        self.take_up([*self._used_at, *(owner for owner in visited if self._store.search_index(owner).exists())])
 
-    def _take_up(self, owners: list[UserKey], *, may_make_index: bool = False) -> None:
+    def take_up(self, owners: list[UserKey], *, may_make_index: bool = False) -> None:
+        """Starts the work on their indexes."""
+        if self._elsewhere:
+            self._elsewhere.take_up_indexes(owners, may_make_index)
+            return
         for owner in owners:
             self._waiting[owner] = may_make_index or self._waiting.get(owner, False)
         if owners:

@@ -1,7 +1,7 @@
 """The way in: a store, and sessions on it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import iscoroutinefunction
 from typing import Any, Literal, Self
 
@@ -14,6 +14,7 @@ from turnkeep.core.formats import FormatName
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.embedding_models import EmbeddingModel, model_named
 from turnkeep.core.search.recaller import check_scope
+from turnkeep.elsewhere import Elsewhere
 from turnkeep.engine import Engine
 from turnkeep.session import Session, expect_string, new_session_id
 from turnkeep.settings import Settings
@@ -166,13 +167,8 @@ class Runtime(Sessions):
         callbacks = {"committed": on_committed, "summarised": on_summarised}
         if summariser is not None:
             _expect_blocking("summariser", summariser)
-        self.engine = Engine(
-            settings.location,
-            summariser_for(settings, summariser),
-            Options.of(options | {"extraction_token_budget": settings.extraction_token_budget}),
-            listeners=[_only(kind, callback) for kind, callback in callbacks.items() if callback is not None],
-            embedding_model=_embedding_model(settings),
-        )
+        listeners = [_only(kind, callback) for kind, callback in callbacks.items() if callback is not None]
+        self.engine = engine_for(settings, Options.of(options), summariser, listeners)
         super().__init__(self.engine)
 
     def close(self, wait_seconds: float = 0) -> None:
@@ -187,6 +183,23 @@ class Runtime(Sessions):
                 self.engine.wait_for_summaries(wait_seconds)
         finally:
             super().close()
+
+
+def engine_for(
+    settings: Settings,
+    options: Options,
+    summariser: Callable[[Any], Any] | None = None,
+    listeners: Iterable[Callable[[m.SessionEvent], object]] = (),
+    elsewhere: Elsewhere | None = None,
+) -> Engine:
+    return Engine(
+        settings.location,
+        summariser_for(settings, summariser),
+        options.model_copy(update={"extraction_token_budget": settings.extraction_token_budget}),
+        listeners=listeners,
+        embedding_model=_embedding_model(settings),
+        elsewhere=elsewhere,
+    )
 
 
 def _only(kind: str, callback: Callable[[m.SessionEvent], object]) -> Callable[[m.SessionEvent], object]:

@@ -84,6 +84,16 @@ def from_headers(headers: Mapping[bytes, bytes]) -> Trace:
     return extract({name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()})
 
 
+def flush() -> None:
+    """Sends the spans that wait, for a process that will end without running exit handlers."""
+    if is_on():
+        from opentelemetry.trace import get_tracer_provider
+
+        provider = get_tracer_provider()
+        if hasattr(provider, "force_flush"):  # the SDK's has it, and the API does not promise it
+            provider.force_flush()
+
+
 @contextmanager
 def _span(name: str, kind: Kind) -> Iterator[Attributes]:
     from opentelemetry.trace import SpanKind, StatusCode, get_tracer

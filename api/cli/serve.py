@@ -37,6 +37,9 @@ TokenBudget = Annotated[
         envvar="TURNKEEP_TOKEN_BUDGET", min=1, max=2**30, metavar="N", help="The gateway's. Default: each model's."
     ),
 ]
+Workers = Annotated[
+    int, typer.Option(envvar="TURNKEEP_WORKERS", min=1, max=32, metavar="N", help="Processes that serve requests.")
+]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     typer.Option(envvar="TURNKEEP_LOG_LEVEL", case_sensitive=False, help="debug logs every request."),
@@ -47,6 +50,7 @@ def serve(
     data: common.Data = None,
     host: Host = "127.0.0.1",
     port: Port = 1933,
+    workers: Workers = 1,
     api_key: ApiKey = None,
     keys_file: KeysFile = None,
     model: common.Model = None,
@@ -72,6 +76,7 @@ def serve(
     daemon.serve(
         host,
         port,
+        workers,
         api_key,
         keys_file,
         log_level,

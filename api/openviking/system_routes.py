@@ -63,7 +63,7 @@ def observe_system(call: Call) -> Observed:
     """Say how the store, the summariser and the caller's background work are."""
     supervisor = call.engine.supervisor
     is_usable = call.engine.store.is_usable()
-    error = supervisor.tally.last_error
+    error = call.engine.last_error()
     due = len(_with_work(call)) if is_usable else 0
     store = "The store can be used." if is_usable else "The store cannot be used."
     summariser = f"The summariser is {supervisor.summariser.name}."

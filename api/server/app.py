@@ -22,7 +22,6 @@ from urllib.parse import unquote_to_bytes
 from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from turnkeep.aio import AsyncRuntime
 from turnkeep.core import tracing
 from turnkeep.core.errors import InvalidArgument, NotFound, TurnkeepError, Unauthenticated, Unavailable
 from turnkeep.core.values import encode
@@ -36,8 +35,9 @@ from turnkeep.server.endpoints import Call, Endpoint, Endpoints
 from turnkeep.server.envelope import Answer, WrongMethod, failure
 from turnkeep.server.identity import CALLER, Caller, Headers, Keys, follows_a_link
 from turnkeep.server.limits import Intake
+from turnkeep.server.link import Peer
 from turnkeep.server.logs import log, logger
-from turnkeep.server.metrics import Metrics
+from turnkeep.server.metrics import ProcessMetrics
 from turnkeep.server.probes import Probes
 from turnkeep.server.routes import api_endpoints
 from turnkeep.server.shares import WORKERS, Lanes
@@ -98,14 +98,24 @@ class _Target:
 
 
 class App:
-    def __init__(self, runtime: AsyncRuntime, keys: Keys, connections: Connections, gateway: GatewaySettings) -> None:
+    """One of as many as there are request `processes`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        keys: Keys,
+        connections: Connections,
+        gateway: GatewaySettings,
+        main_process: Peer,
+        processes: int,
+    ) -> None:
         self._connections = connections
         self.workers = Workers(WORKERS)
         self.stopping = threading.Event()
-        self._engine, self._keys = runtime.sync.engine, keys
-        self._intake, self._lanes = Intake(), Lanes(self.workers)
-        self._metrics = Metrics(self._engine.supervisor, self._intake)
-        probes, mcp = Probes(self._engine, keys, self._metrics, self._lanes), _LazyMcp(self._engine, self._lanes)
+        self._engine, self._keys = engine, keys
+        self._intake, self._lanes = Intake(processes), Lanes(self.workers, processes)
+        self.metrics = ProcessMetrics(engine.supervisor, self._intake.requests)
+        probes, mcp = Probes(self._engine, keys, main_process, self._lanes), _LazyMcp(self._engine, self._lanes)
         endpoints = [*api_endpoints(), *inspector.routes, *_own_routes]
         self.gateway = _LazyGateway(self._engine, self._lanes, gateway)
         routes = [
@@ -203,7 +213,7 @@ class App:
 
     def _record(self, exchange: Exchange, seconds: float) -> None:
         route, status = exchange.route, exchange.status
-        self._metrics.latency(route, status).observe(seconds)
+        self.metrics.latency(route, status).observe(seconds)
         if status >= 500:
             level = logging.ERROR
         elif status >= 400 and status != 404:

@@ -1,57 +1,64 @@
-"""Running the daemon: the socket, the server, and stopping."""
+"""Running the daemon: its socket, and its main process."""
 
-import asyncio
 import gc
 import ipaddress
 import logging
 import resource
-import signal
 import socket
-import sys
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
-
-import uvicorn
-import uvloop
+from typing import Any
 
 from turnkeep import __version__
-from turnkeep.aio import AsyncRuntime
+from turnkeep.actors.services import Options
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.messages import tokens
+from turnkeep.engine import Engine
 from turnkeep.gateway.settings import GatewaySettings
+from turnkeep.server import background
 from turnkeep.server.app import App
-from turnkeep.server.connections import MAX_CONNECTIONS, Connections
+from turnkeep.server.children import Child
+from turnkeep.server.connections import MAX_CONNECTIONS
 from turnkeep.server.identity import Keys
 from turnkeep.server.logs import log, log_to_stderr
-from turnkeep.server.protocol import RequestFilter
+from turnkeep.server.metrics import Metrics
+from turnkeep.server.processes import Processes
+from turnkeep.server.serving import Service, serve_requests, worker_main
+from turnkeep.settings import Settings
 
-_SWITCH_SECONDS = 0.000_25  # or a reply waits five milliseconds each time that Phase 2 has the interpreter
-_DRAIN_SECONDS = 5
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed as it is being reused
-_WARM_UP_SECONDS = 0.1
-_UPKEEP_SECONDS = 1
 _DESCRIPTORS = 2 * MAX_CONNECTIONS  # half are left to the store
 
 
 def serve(
     host: str,
     port: int,
+    workers: int,
     api_key: str | None,
     keys_file: Path | None,
     log_level: str,
     gateway: GatewaySettings,
-    **settings: Any,
+    user_quota_bytes: int | None,
+    **given: Any,
 ) -> None:
-    """Returns after SIGTERM or SIGINT. `settings` are those of `Runtime`."""
+    """Returns after SIGTERM or SIGINT. This process is the first of the `workers`. `given` are fields of Settings."""
     keys = Keys(api_key, keys_file)
+    settings = Settings.of(**given)
+    options = Options.of({"user_quota_bytes": user_quota_bytes})
     with listen(host, port, keys) as listener:
         log_to_stderr(log_level)
-        connections = Connections(min(MAX_CONNECTIONS, _raise_descriptor_limit() // 2))
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        uvloop.run(_run(listener, keys, connections, gateway, AsyncRuntime(**settings)))
+        max_connections = min(MAX_CONNECTIONS // workers, _raise_descriptor_limit() // 2)
+        service = Service(listener, workers, max_connections, keys, gateway, settings, options)
+        processes = Processes(
+            Child("background", log_level, background.main, settings, options),
+            [Child(f"worker {number}", log_level, worker_main, service) for number in range(2, workers + 1)],
+        )
+        gc.freeze()  # or a child's first collection would copy all the memory that it shares
+        try:
+            processes.start(listener)
+            serve_requests(service, processes, partial(_on_ready, service, processes), processes.drain)
+        finally:
+            processes.stop()
+    log(logging.INFO, "stopped")
 
 
 def address_of(host: str, port: int, keys: Keys) -> tuple[socket.AddressFamily, Any]:
@@ -73,61 +80,19 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise InvalidArgument(f"cannot listen: {error.strerror}; choose another --host or --port") from None
 
 
-async def _run(
-    listener: socket.socket, keys: Keys, connections: Connections, gateway: GatewaySettings, runtime: AsyncRuntime
-) -> None:
-    async with runtime:
-        app = App(runtime, keys, connections, gateway)
-        config = uvicorn.Config(
-            app,
-            http=cast(type[asyncio.Protocol], partial(RequestFilter, connections)),
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, which would end the process before the runtime closes.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        host, port = listener.getsockname()[:2]
-        engine = runtime.sync.engine
-        log(
-            logging.INFO,
-            "listening",
-            url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
-            version=__version__,
-            data=engine.store.location,
-            auth_mode=keys.mode,
-            summariser=engine.supervisor.summariser.name,
-        )
-        gc.freeze()  # or each full collection walks all that was imported
-        # The vocabulary loads after the first health check, and mostly before the first append.
-        warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, app.workers.run, lambda: tokens.count(""))
-        upkeep = asyncio.create_task(_keep_up(keys, connections))
-        await server.serve([listener])
-        app.stopping.set()
-        warm_up.cancel()
-        upkeep.cancel()
-        await app.gateway.close()
-        await asyncio.to_thread(app.workers.close)
-    log(logging.INFO, "stopped")
-
-
-async def _keep_up(keys: Keys, connections: Connections) -> None:
-    while True:
-        await asyncio.sleep(_UPKEEP_SECONDS)
-        connections.close_overdue(time.monotonic())
-        try:
-            if keys.mode == "api_key" and await asyncio.to_thread(keys.reload):
-                log(logging.INFO, "keys reloaded", keys=len(keys.holders))
-        except InvalidArgument as error:
-            log(logging.ERROR, "the keys stay as they were", cause=error.message)
+def _on_ready(service: Service, processes: Processes, engine: Engine, app: App) -> None:
+    host, port = service.listener.getsockname()[:2]
+    log(
+        logging.INFO,
+        "listening",
+        url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+        version=__version__,
+        data=engine.store.location,
+        auth_mode=service.keys.mode,
+        summariser=engine.supervisor.summariser.name,
+        children=processes.pids(),
+    )
+    processes.supervise(Metrics(engine.store, app.metrics))
 
 
 def _raise_descriptor_limit() -> int:

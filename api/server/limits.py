@@ -55,11 +55,14 @@ class JsonMeter:
 
 
 class Intake:
-    """Counts each user's requests in progress, and the bytes of their bodies. It lives on the event loop."""
+    """Counts each user's requests in progress, and the bytes of their bodies. It lives on the event loop.
 
-    def __init__(self) -> None:
-        self.requests = Allowance(MAX_REQUESTS)
-        self.body_bytes = Allowance(MAX_HELD_BYTES)
+    Each of the daemon's request `processes` has an equal part of the limits, but always room for the largest body.
+    """
+
+    def __init__(self, processes: int = 1) -> None:
+        self.requests = Allowance(MAX_REQUESTS // processes)
+        self.body_bytes = Allowance(max(MAX_HELD_BYTES // processes, 2 * MAX_BODY_BYTES))
 
     async def admit(self, user: UserKey, headers: Headers, receive: Receive) -> bytes:
         """Reads the body. Give it to `release` once the request is answered."""

@@ -1,28 +1,48 @@
-"""Prometheus metrics. No label holds an id, so their number does not grow with the store."""
+"""Prometheus metrics. No label holds an id, so their number does not grow with the store.
+
+Each process keeps its own, and the main process adds them up for a scrape. prometheus_client's multiprocess mode would
+need a folder, and cannot take a figure that is read only when it is asked for.
+"""
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from operator import add
 from threading import Lock
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
+from prometheus_client.registry import Collector
 
 from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core.archive.coverage import survey
 from turnkeep.core.errors import StorageError
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.store.interface import Store
-from turnkeep.server.limits import Intake
+from turnkeep.server.shares import Allowance
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 _LATENCY_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _SURVEY_SECONDS = 0.25
 _UNCOVERED_STATES = ("pending", "failed", "invalid")
+_NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
+    "turnkeep_mailbox_depth_max": max,
+    "turnkeep_request_seconds_created": min,
+    "process_start_time_seconds": min,
+}
+
+
+class ReadMetrics:
+    """Asks a child for its own metrics."""
+
+
+class Scrape:
+    """Asks the main process for the text of all metrics."""
 
 
 class _Uncovered(NamedTuple):
@@ -69,10 +89,13 @@ class Backlog:
         return _Uncovered(tuple(archive.state for archive in uncovered), uncovered[0].meta.at if uncovered else None)
 
 
-class Metrics:
-    def __init__(self, supervisor: Supervisor, intake: Intake) -> None:
-        self._supervisor, self._intake, self._backlog = supervisor, intake, Backlog(supervisor.store)
-        self._registry, self._scraping = CollectorRegistry(), Lock()
+class ProcessMetrics:
+    """Those of this process. One that serves `requests` has their allowance."""
+
+    def __init__(self, supervisor: Supervisor, requests: Allowance | None = None) -> None:
+        self._supervisor = supervisor
+        self._requests = requests
+        self._registry = CollectorRegistry()
         latency = Histogram(
             "turnkeep_request_seconds",
             "Time to answer a request.",
@@ -86,38 +109,74 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def scrape(self) -> bytes:
-        """Reads the disk, so it runs on a worker."""
-        with self._scraping:
-            return generate_latest(self._registry)
+    def read(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def collect(self) -> Iterator[Metric]:
         actors, tally = self._supervisor.actors(), self._supervisor.tally
         kinds = Counter(type(actor).__name__.removesuffix("Actor").lower() for actor in actors)
         depths = [actor.mailbox.pending for actor in actors]
-        sessions, states, age_seconds = self._backlog.look()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        yield gauge(
-            "turnkeep_requests_in_progress", "Requests let in and not yet answered.", self._intake.requests.held
-        )
+        if self._requests:
+            yield gauge("turnkeep_requests_in_progress", "Requests let in and not yet answered.", self._requests.held)
         yield gauge("turnkeep_mailbox_depth", "Messages in all mailboxes.", sum(depths))
         yield gauge("turnkeep_mailbox_depth_max", "Messages in the fullest mailbox.", max(depths, default=0))
         resident = {kind: kinds[kind] for kind in ("session", "archive", "recovery")}
-        yield _by(gauge, "turnkeep_resident_actors", "Actors in memory.", "kind", resident)
-        yield gauge("turnkeep_unsettled_sessions", "Sessions with archive work to do.", sessions)
-        uncovered = {state: states[state] for state in _UNCOVERED_STATES}
-        yield _by(gauge, "turnkeep_archives", "Uncovered archives in the store.", "state", uncovered)
-        yield gauge("turnkeep_oldest_uncovered_archive_age_seconds", "0 if all are covered.", age_seconds)
+        yield labelled(gauge, "turnkeep_resident_actors", "Actors in memory.", "kind", resident)
         yield counter("turnkeep_archives_sealed", "Archives made by commits.", self._events["committed"])
         yield counter("turnkeep_archives_completed", "Archives covered.", self._events["summarised"])
         yield counter("turnkeep_degraded", "Times that the built-in summariser stood in.", tally.degraded)
         calls = {"ok": tally.calls - tally.failures, "failed": tally.failures}
-        yield _by(counter, "turnkeep_model_calls", "Calls to the summariser.", "outcome", calls)
+        yield labelled(counter, "turnkeep_model_calls", "Calls to the summariser.", "outcome", calls)
         tokens = {"prompt": tally.prompt_tokens, "completion": tally.completion_tokens}
-        yield _by(counter, "turnkeep_model_tokens", "Tokens of the calls that succeeded.", "kind", tokens)
+        yield labelled(counter, "turnkeep_model_tokens", "Tokens of the calls that succeeded.", "kind", tokens)
 
 
-def _by(
+class Metrics:
+    """Those of the whole daemon, in its main process."""
+
+    def __init__(self, store: Store, own: ProcessMetrics) -> None:
+        self._backlog = Backlog(store)
+        self._own = own
+        self._scraping = Lock()
+
+    def scrape(self, of_children: Callable[[], Iterable[Metric]]) -> bytes:
+        """Reads the store and waits for other processes, so it runs on a thread."""
+        with self._scraping:
+            families = summed([*self._own.read(), *of_children(), *self._of_store()])
+        return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families)))
+
+    def _of_store(self) -> Iterator[Metric]:
+        sessions, states, age_seconds = self._backlog.look()
+        gauge = GaugeMetricFamily
+        yield gauge("turnkeep_unsettled_sessions", "Sessions with archive work to do.", sessions)
+        uncovered = {state: states[state] for state in _UNCOVERED_STATES}
+        yield labelled(gauge, "turnkeep_archives", "Uncovered archives in the store.", "state", uncovered)
+        yield gauge("turnkeep_oldest_uncovered_archive_age_seconds", "0 if all are covered.", age_seconds)
+
+
+def summed(families: Iterable[Metric]) -> list[Metric]:
+    """One family of each name, with one sample for each set of labels."""
+    totals: dict[str, Metric] = {}
+    places: dict[tuple[str, frozenset[Any]], int] = {}  # of each sample, in its family's list
+    for family in families:
+        total = totals.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+        for sample in family.samples:
+            place = places.setdefault((sample.name, frozenset(sample.labels.items())), len(total.samples))
+            if place == len(total.samples):
+                total.add_sample(sample.name, sample.labels, sample.value)
+            else:
+                value = _NOT_SUMMED.get(sample.name, add)(total.samples[place].value, sample.value)
+                total.samples[place] = Sample(sample.name, sample.labels, value)
+    return list(totals.values())
+
+
+def cumulative(families: Iterable[Metric]) -> list[Metric]:
+    """Those that only ever rise."""
+    return [family for family in families if family.type in ("counter", "histogram")]
+
+
+def labelled(
     kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, help: str, label: str, values: dict[str, int]
 ) -> Metric:
     family = kind(name, help, labels=[label])

@@ -60,7 +60,8 @@ class _Lane:
 class Lanes:
     """Runs blocking calls on the workers. A call waits for a place in its session's lane, and then in its user's."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, processes: int = 1) -> None:
+        self._most_waiting = MAX_SESSION_REQUESTS // processes  # the daemon's other request processes have as many
         self._workers = workers
         self._lanes: dict[Hashable, _Lane] = {}
         self._last_progress = time.monotonic()
@@ -73,8 +74,8 @@ class Lanes:
     async def run(self, user: UserKey, subject: Hashable, call: Callable[[], R]) -> R:
         """`subject` is the session's id or, for a call that is about no one session, the name of what it does."""
         name = (user, subject)
-        if name in self._lanes and self._lanes[name].requests >= MAX_SESSION_REQUESTS:
-            raise Overloaded(f"{MAX_SESSION_REQUESTS} requests are waiting ahead of this one; try again shortly")
+        if name in self._lanes and self._lanes[name].requests >= self._most_waiting:
+            raise Overloaded(f"{self._most_waiting} requests are waiting ahead of this one; try again shortly")
         of_session = self._enter(name, SESSION_WORKERS)
         of_user = self._enter(user, USER_WORKERS)
         try:
