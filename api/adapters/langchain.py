@@ -194,7 +194,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         opening, closing = run.record_request(request.state, request.messages)
         # A step of the graph between the tools and the model may redact a result, which must not be stored before.
         run.stores_early = graph_step() in (None, (run.tool_step or 0) + 1)
-        shown = run.fitter.context([*self._beside(request), *(message.text for message in (*opening, *closing))])
+        shown = run.fitter.context([*self._beside(request), *map(_text_of, (*opening, *closing))])
         given: Json = {field.name: getattr(request, field.name) for field in fields(ModelRequest)}
         given["messages"] = [*opening, *shown, *closing]
         fitted = _FittedRequest(**given)
@@ -205,7 +205,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         """All that the request holds but for its messages."""
         answer = request.response_format
         tools = [*request.tools, *filter(None, [getattr(answer, "schema", answer)])]
-        return [*map(self._schema, tools), request.system_message and request.system_message.text]
+        return [*map(self._schema, tools), request.system_message and _text_of(request.system_message)]
 
     def _schema(self, tool: Any) -> Json:
         if isinstance(tool, dict):
@@ -231,6 +231,11 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
 def _in_thread(access: SessionAccess, function: Callable[..., R], *arguments: Any) -> Awaitable[R]:
     """The thread gets the caller's context variables, in which LangGraph keeps the run's config."""
     return access.in_thread(partial(copy_context().run, function, *arguments))
+
+
+def _text_of(message: AnyMessage) -> str:
+    """As a plain string, which is far quicker to encode than LangChain's own kind."""
+    return str.__str__(message.text)
 
 
 def _model_name(request: ModelRequest[Any]) -> object:

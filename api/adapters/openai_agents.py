@@ -56,7 +56,7 @@ class TurnkeepSession(SessionABC):
     ) -> None:
         self._access = SessionAccess(session, token_budget)
         self.session, self.session_id = self._access.session, session.id
-        self.session_settings = session_settings
+        self.session_settings = session_settings or SessionSettings()
         self.tools = [self._tool(function) for function in RECALL_FUNCTIONS] if recall_tools else []
         self._model: str | None = None
         self._config: RunConfig | None = None  # the host's, if it has called `arguments`
@@ -200,7 +200,7 @@ class TurnkeepSession(SessionABC):
             run.writer.follow(run.writer.last or "".join(self.session.page(1).message_ids))
         beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *more]
         run.writer.receipt = None
-        is_its_own = run.is_reshaped or bool(run.inserted)
+        is_its_own = run.is_reshaped or run.is_rearranged
         if is_its_own and not run.has_tightened and fits(self.session, [*beside, *items], self._model):
             return items
         if run.is_reshaped:

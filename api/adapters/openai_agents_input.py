@@ -14,7 +14,6 @@ from typing import Any
 from turnkeep.core.counting.models import family_margin
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.drafts import drafts_of
-from turnkeep.core.messages.parts import Call
 from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, SessionConfig
 from turnkeep.core.sync.normal_form import form_of
 from turnkeep.core.values import own, to_text
@@ -28,17 +27,9 @@ def marks_of(item: Any) -> tuple[bytes, ...]:
 
 
 def has_lost(expected: Sequence[Any], items: Sequence[Any]) -> bool:
-    """Whether one of `expected` is changed or missing. The SDK itself drops a call that has no result."""
-    if items[: len(expected)] == expected:
-        return False
+    """Whether one of `expected` is changed or missing."""
     given = {marks_of(item) for item in items}
-    answered = {item.get("call_id") for item in expected if str(item.get("type")).endswith("_output")}
-    for draft in drafts_of(expected, "responses"):
-        marks = form_of(draft.role, draft.parts, draft.body).marks
-        is_unanswered = any(isinstance(part, Call) and part.id not in answered for part in draft.parts)
-        if marks and marks not in given and not is_unanswered:
-            return True
-    return False
+    return any(marks and marks not in given for marks in map(marks_of, expected))
 
 
 def fits(session: Session, request: Sequence[Any], model: str | None) -> bool:

@@ -35,6 +35,7 @@ class Run:
     before: list[Any]  # the input at the last model call, or the history that the run was given
     added: list[Any] = field(default_factory=list)  # stored since
     is_reshaped: bool = False  # its input lacks something that the session has
+    is_rearranged: bool = False  # its input has all that, but among other items or in another order
     inserted: list[Any] = field(default_factory=list)  # put into the input, but not stored there
     omits_ids: bool = False  # the SDK takes the ids off its reasoning
     agent: Agent[Any] | None = None
@@ -63,6 +64,7 @@ class Run:
                 known = set(map(marks_of, expected))
                 size = len(items) - len(list(takewhile(lambda item: marks_of(item) not in known, reversed(items))))
                 if may_reshape:
+                    self.is_rearranged = True
                     self.is_reshaped = self.is_reshaped or has_lost(expected, items)
                     self.inserted += [item for item in items[:size] if marks_of(item) not in known]
             reasoning = [item for item in items if item.get("type") == "reasoning"]

@@ -211,6 +211,7 @@ TOOLS = {
         ("Go.", RunConfig(session_settings=SessionSettings(limit=0))),
         ("Go.", RunConfig(reasoning_item_id_policy="omit")),
         ("Go.", RunConfig(session_input_callback=lambda history, new: [*history[-2:], *new])),
+        ("Go.", RunConfig(session_input_callback=lambda history, new: [*new, *history])),
         ([TOOLS, {"role": "user", "content": "Go."}], None),
     ],
 )
