@@ -15,6 +15,7 @@ from turnkeep.core.store.files.meta import write_meta
 from turnkeep.core.store.files.outputs import Outputs
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session import set_aside
+from turnkeep.core.store.files.session_lock import new_lock_bytes
 from turnkeep.core.store.records import Hint
 from turnkeep.core.store.snapshot import Snapshot, without_batches
 
@@ -59,7 +60,7 @@ def write_session(machine: Machine, folder: str, snapshot: Snapshot) -> None:
         BranchFiles(machine, folder).create(snapshot.branches, snapshot.shelf)
     set_aside(machine, folder, snapshot.set_aside)
     write_file(disk, f"{folder}/{LOG}", documents(without_batches(snapshot.live)))
-    write_file(disk, f"{folder}/{LOCK}", b"")  # or it could not be deleted from a full disk
+    write_file(disk, f"{folder}/{LOCK}", new_lock_bytes(snapshot.head))
     write_meta(disk, folder, snapshot.meta)
     if snapshot.changed_at is not None:
         for name in (LOG, META):

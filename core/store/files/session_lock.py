@@ -140,6 +140,11 @@ class SessionLock:
             self._file.write(_WANTED, value)
 
 
+def new_lock_bytes(head: int) -> bytes:
+    """The `.lock` of a session that is made whole, with all through `head` durable."""
+    return bytes(_HEAD_START) + _HEAD.pack(head, ~head)
+
+
 def signal_phase_2(machine: Machine, folder: str) -> None:
     """Needs no lock, as nobody else writes these bytes. If it fails, the next sweep finds the same."""
     with suppress(OSError), closing(machine.disk.open(f"{folder}/{LOCK}")) as file:
