@@ -38,8 +38,6 @@ def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractCon
     """An empty store to load a backup into, which is always a folder. Nothing can open it until the block has ended."""
     if not is_folder(destination):
         raise InvalidArgument("destination: name a new or empty folder; to fill a database, use `turnkeep copy`")
-    if not is_folder(destination):
-        raise InvalidArgument("destination: a backup is a folder; to fill a database, use `turnkeep copy`")
     return new_backup(source, destination)
 
 

@@ -55,9 +55,9 @@ def session_error(session: OfSession, error: OSError) -> TurnkeepError:
 def disk_errors() -> Iterator[None]:
     try:
         yield
+    except TurnkeepError:  # Timeout is an OSError too
+        raise
     except OSError as error:
-        if isinstance(error, TurnkeepError):  # Timeout is both
-            raise
         raise storage_error(error) from error
 
 
@@ -65,9 +65,9 @@ def disk_errors() -> Iterator[None]:
 def session_errors(session: OfSession) -> Iterator[None]:
     try:
         yield
+    except TurnkeepError:
+        raise
     except OSError as error:
-        if isinstance(error, TurnkeepError):
-            raise
         raise session_error(session, error) from error
 
 
@@ -78,6 +78,8 @@ def reports_disk_errors(function: Callable[P, R]) -> Callable[P, R]:
     def reporting(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
+        except TurnkeepError:
+            raise
         except OSError as error:
             raise storage_error(error) from error
 
@@ -91,6 +93,8 @@ def reports_session_errors(method: Callable[Concatenate[S, P], R]) -> Callable[C
     def reporting(session: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return method(session, *args, **kwargs)
+        except TurnkeepError:
+            raise
         except OSError as error:
             raise session_error(session, error) from error
 

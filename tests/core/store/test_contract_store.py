@@ -21,7 +21,7 @@ from support.store_steps import (
     visit,
     with_output,
 )
-from turnkeep.core.errors import AlreadyExists, SessionNotFound, Stale
+from turnkeep.core.errors import AlreadyExists, SessionNotFound, Stale, Timeout
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.store.records import Hint, SessionMeta
@@ -244,3 +244,12 @@ def test_a_replaced_session_is_the_snapshot_for_every_process(store, other):
             assert (one.state.meta.incarnation, one.state.live.messages) == ("another", snapshot.live)
             assert one.outputs.ids() == []
             one.end()
+
+
+def test_a_timeout_of_the_source_of_a_snapshot_is_not_blamed_on_the_store(copy_in):
+    def archives():
+        raise Timeout("the session did not answer")
+        yield
+
+    with pytest.raises(Timeout, match="did not answer"):
+        copy_in(replace(snapshot(), archives=archives()))
