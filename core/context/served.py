@@ -41,7 +41,7 @@ class Served:
             return
         self._unsaved = _Read(format.name, state.meta.incarnation, state.head, prefix)
         if (saved or format.signs_reasoning or self._is_signing()) and not state.needs_repair:
-            self._store.save_meta(state.version, replace(state.meta, served=state.meta.served | {format.name: prefix}))
+            self._store.note_read(state.version, replace(state.meta, served=state.meta.served | {format.name: prefix}))
             self._unsaved = None
 
     def prefix(self, format: str) -> str | None:

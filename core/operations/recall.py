@@ -23,7 +23,7 @@ def read_with_recall(session: OpenSession, request: ReadWithRecall) -> Context |
 
     def save(meta: SessionMeta) -> None:
         session.store.repair()
-        session.store.save_meta(session.state.version, replace(session.state.meta, recalls=meta.recalls))
+        session.store.note_read(session.state.version, replace(session.state.meta, recalls=meta.recalls))
 
     needs = needs_of(session.contexts, session.state, request.read, request.supplied, request.is_last_try, save)
     return needs or read_context(session, request.read)

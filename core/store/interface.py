@@ -177,7 +177,11 @@ class SessionStore(Protocol):
     def replace_live(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
         """Swaps the live messages for other forms of the same, which name these outputs."""
 
-    def save_meta(self, version: int, meta: SessionMeta) -> None: ...
+    def save_meta(self, version: int, meta: SessionMeta) -> None:
+        """Also sets its `updated_at`, by which `gc` tells that the session is in use."""
+
+    def note_read(self, version: int, meta: SessionMeta) -> None:
+        """Saves what a read has worked out, and leaves `updated_at` alone. A read-only store only remembers it."""
 
     def remove_outputs(self, version: int, ids: Sequence[str]) -> None: ...
 

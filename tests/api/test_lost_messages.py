@@ -143,3 +143,21 @@ def test_a_damaged_note_of_the_head_is_no_loss(runtime, data):
         lock.seek(35)
         lock.write(b"\x01")
     assert runtime.session("s").info().gaps == []
+
+
+def test_a_loss_from_a_copy_that_was_never_appended_to_is_reported(runtime, data):
+    original = runtime.session("original")
+    original.append([say(seq) for seq in range(1, 41)])
+    original.fork("s")
+    cut_at_a_line(data / FOLDER)
+    with Runtime(data) as other:
+        assert lost(other.session("s").page().gaps) == set(range(31, 41))
+
+
+def test_finding_a_loss_does_not_count_as_use(runtime, data):
+    session = runtime.session("s")
+    session.append([say(seq) for seq in range(1, 41)])
+    before = session.info().updated_at
+    cut_at_a_line(data / FOLDER)
+    doctor(runtime, fix=True)
+    assert session.info().updated_at == before

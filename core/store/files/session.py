@@ -165,12 +165,12 @@ class SessionFolder:
         if any(self._unreadable):
             set_aside(self.root.machine, self.folder, [b"\n".join(self._unreadable)])
         if state.unsaved_gaps:
-            self._write_meta(replace(state.meta, gaps=(*state.meta.gaps, *state.unsaved_gaps)[-MAX_GAPS:]))
+            self._write_meta_undated(replace(state.meta, gaps=(*state.meta.gaps, *state.unsaved_gaps)[-MAX_GAPS:]))
         self._unreadable = []
         state.unsaved_gaps = []
         self._write_log(state.live.messages)
         if state.meta.archives != state.coverage.count:
-            self._write_meta(replace(state.meta, archives=state.coverage.count, archived=state.archived))
+            self._write_meta_undated(replace(state.meta, archives=state.coverage.count, archived=state.archived))
 
     @property
     def _lock(self) -> SessionLock:
@@ -218,8 +218,11 @@ class SessionFolder:
             self._lock.raise_head(head)
 
     def _write_meta(self, meta: SessionMeta) -> None:
+        """For a change that counts as use of the session."""
+        self._write_meta_undated(replace(meta, updated_at=self.clock.now()))
+
+    def _write_meta_undated(self, meta: SessionMeta) -> None:
         self._announce()
-        meta = replace(meta, updated_at=self.clock.now())
         write_meta(self.disk, self.folder, meta)
         self.state.adopt(meta)
         self.state.version += 1

@@ -82,6 +82,14 @@ class FileSessionStore(SessionFolder):
         self._write_meta(meta)
 
     @reports_session_errors
+    def note_read(self, version: int, meta: SessionMeta) -> None:
+        self._check(version)
+        if self.root.machine.read_only:
+            self.state.adopt(meta)
+        else:
+            self._write_meta_undated(meta)
+
+    @reports_session_errors
     def remove_outputs(self, version: int, ids: Sequence[str]) -> None:
         self._check(version)
         self.outputs.remove(ids)

@@ -145,6 +145,12 @@ class PostgresSessionStore(SessionInMemory):
         self.state.changes += 1
         self._know(self._seen._replace(version=nonce, edit=nonce))
 
+    def note_read(self, version: int, meta: SessionMeta) -> None:
+        with self._writing(version):
+            self.rows.run(f"UPDATE turnkeep.sessions SET meta = %(meta)b WHERE {HERE}", meta=to_json(meta))
+        self.state.adopt(meta)
+        self.state.changes += 1
+
     def remove_outputs(self, version: int, ids: Sequence[str]) -> None:
         with self._writing(version):
             self.rows.run(f"DELETE FROM turnkeep.outputs WHERE {HERE} AND id = ANY(%(ids)s::text[])", ids=list(ids))

@@ -226,7 +226,7 @@ def test_a_choice_that_cannot_be_saved_is_not_shown(runtime, monkeypatch):
 
     session = with_a_fact(runtime)
     with monkeypatch.context() as patch:
-        patch.setattr(FileSessionStore, "save_meta", refuse)
+        patch.setattr(FileSessionStore, "note_read", refuse)
         session.commit(keep_recent_count=2).wait()
         without = ask(session)
     healed = session.context()
@@ -342,3 +342,32 @@ def test_what_was_recalled_is_never_indexed_and_the_prompt_is_not_its_own_best_h
         session.append([user(f"{nested}\nGood morning."), reply()])
     session.append(user(QUESTION), ids=["typed"])
     assert [hit.message_id for hit in session.search(QUESTION)] == ["fact", "typed"]
+
+
+@pytest.mark.parametrize("format", ["openai", "anthropic"])
+def test_what_a_read_saves_does_not_count_as_use(runtime, format):
+    session = with_a_fact(runtime)
+    session.commit(keep_recent_count=2).wait()
+    session.append(user(QUESTION))
+    session.wait()
+    before = session.info().updated_at
+    assert FACT in blocks(session.context(format=format))[0]
+    assert session.info().updated_at == before
+    session.configure(title="The harbour")
+    assert session.info().updated_at > before
+
+
+@pytest.mark.parametrize("format", ["openai", "anthropic"])
+def test_a_read_only_store_gives_the_same_context_without_complaint(tmp_path, monkeypatch, caplog, format):
+    with Runtime(tmp_path) as runtime:
+        session = with_a_fact(runtime)
+        session.commit(keep_recent_count=2).wait()
+        session.append(user(QUESTION))
+        session.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr("turnkeep.core.store.opening.is_read_only", lambda folder: True)
+        with Runtime(tmp_path) as mounted:
+            first, second = (mounted.session("s").context(format=format) for _ in range(2))
+    assert FACT in blocks(first)[0] and not caplog.records
+    with Runtime(tmp_path) as runtime:
+        assert first == second == runtime.session("s").context(format=format)

@@ -192,6 +192,7 @@ WRITES = {
     "append": lambda session, version: session.append(version, [with_output(8)[0]], [with_output(8)[1]]),
     "replace_live": lambda session, version: session.replace_live(version, [with_output(5)[0]], [with_output(5)[1]]),
     "save_meta": lambda session, version: session.save_meta(version, replace(session.state.meta, commit_count=9)),
+    "note_read": lambda session, version: session.note_read(version, replace(session.state.meta, commit_count=9)),
     "remove_outputs": lambda session, version: session.remove_outputs(version, [with_output(7)[1].id]),
     "delete": lambda session, version: session.delete(version),
     "committing": lambda session, version: enter(
