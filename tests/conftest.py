@@ -18,6 +18,9 @@ stay_offline()
 for name in [name for name in os.environ if name.startswith("TURNKEEP_")]:
     del os.environ[name]
 
+# Quick files that every run also tries on PostgreSQL.
+ON_A_DATABASE_TOO = ("api/test_configure.py", "api/test_quotas.py", "formats/test_signed.py")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -28,9 +31,15 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_generate_tests(metafunc):
+    is_chosen = metafunc.definition.nodeid.partition("::")[0].endswith(ON_A_DATABASE_TOO)
+    if is_chosen and "data" in metafunc.fixturenames and metafunc.config.getoption("--store") == "folder":
+        metafunc.parametrize("data", ["folder", "postgres"], indirect=True)
+
+
 @pytest.fixture
 def data(request, tmp_path, monkeypatch):
-    store = request.config.getoption("--store")
+    store = getattr(request, "param", None) or request.config.getoption("--store")
     if store == "folder":
         return tmp_path / "data"
     monkeypatch.chdir(tmp_path)  # a test that takes the URL for a folder makes one

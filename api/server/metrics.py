@@ -58,12 +58,23 @@ class Backlog:
 
     def __init__(self, store: Store, seconds: float = _SURVEY_SECONDS) -> None:
         self._store, self._seconds = store, seconds
+        self._sessions = 0
         self._due: deque[SessionKey] = deque()
         self._found: dict[SessionKey, _Uncovered] = {}
 
     def look(self) -> tuple[int, Counter[str], float]:
         """How many sessions have work, their archives by state, and the age in seconds of the oldest."""
-        hints = {hint.key for hint in self._store.hints() if hint.kind == "work"}
+        if self._store.is_usable():  # or the other figures are wanted more than ever, and these stay as they were
+            with suppress(StorageError):
+                self._refresh()
+        now = self._store.clock.now()
+        oldest_at = min((found.oldest_at for found in self._found.values() if found.oldest_at), default=now)
+        states = Counter(state for found in self._found.values() for state in found.states)
+        return self._sessions, states, max(0.0, now - oldest_at)
+
+    def _refresh(self) -> None:
+        hints = {hint.key for hint in self._store.hints("work")}
+        self._sessions = len(hints)
         self._found = {key: found for key, found in self._found.items() if key in hints}
         self._due = self._due or deque(hints)
         deadline = time.monotonic() + self._seconds
@@ -74,10 +85,6 @@ class Backlog:
                     self._found[key] = self._survey(key)
                 if time.monotonic() >= deadline:
                     break
-        now = self._store.clock.now()
-        oldest_at = min((found.oldest_at for found in self._found.values() if found.oldest_at), default=now)
-        states = Counter(state for found in self._found.values() for state in found.states)
-        return len(hints), states, max(0.0, now - oldest_at)
 
     def _survey(self, key: SessionKey) -> _Uncovered:
         reader = self._store.reader(key)

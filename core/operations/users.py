@@ -62,7 +62,7 @@ def _last_commits(store: Store, owner: UserKey, request: requests.ListTasks) -> 
     if request.status in (None, "completed"):
         changes = sorted(store.sessions(owner), key=lambda change: -change[1])
     else:  # a session with unfinished work has a hint
-        changes = [(hint.key.id, math.inf) for hint in store.hints() if hint.kind == "work" and hint.key.owner == owner]
+        changes = [(hint.key.id, math.inf) for hint in store.hints("work") if hint.key.owner == owner]
     # No commit is newer than its session's last change. So one is given once all that changed after it are looked at.
     waiting: list[tuple[float, str]] = []
     for id, changed_at in [*changes, ("", -math.inf)]:

@@ -307,7 +307,7 @@ class Store(Protocol):
     def sweep(self) -> None:
         """Finishes the deletions and erasures that a crash has cut short."""
 
-    def hints(self) -> list[Hint]:
+    def hints(self, kind: HintKind | None = None) -> list[Hint]:
         """Of all sessions: the work that may be due."""
 
     def take_hints(self, seconds: float | None) -> list[Hint]:

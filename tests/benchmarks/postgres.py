@@ -132,7 +132,7 @@ def stored_bytes(cluster, steps):
 
 def flatness(cluster, rounds, large):
     def turn(session):
-        return lambda: median(lambda message: (session.append(message), session.context()), chat(200, 10**6))
+        return lambda: median(lambda message: (session.append(message), session.context()), chat(20 * rounds, 10**6))
 
     def filled(runtime, count):
         session = runtime.session("s", token_budget=BUDGET)

@@ -31,7 +31,7 @@ from turnkeep.core.store.files.reader import FolderReader
 from turnkeep.core.store.files.root import Root
 from turnkeep.core.store.files.session_store import FileSessionStore
 from turnkeep.core.store.interface import AskSession
-from turnkeep.core.store.records import Hint, Listed, Watchable
+from turnkeep.core.store.records import Hint, HintKind, Listed, Watchable
 from turnkeep.core.store.snapshot import Snapshot
 from turnkeep.core.store.troubles import Check
 
@@ -141,8 +141,8 @@ class FileStore:
         erasures.finish_abandoned(self.root)
 
     @reports_disk_errors
-    def hints(self) -> list[Hint]:
-        return self.root.hints.all()
+    def hints(self, kind: HintKind | None = None) -> list[Hint]:
+        return [hint for hint in self.root.hints.all() if kind in (None, hint.kind)]
 
     def take_hints(self, seconds: float | None) -> list[Hint]:
         return self.hints()

@@ -19,7 +19,7 @@ from turnkeep.core.store.postgres.loading import load_snapshot
 from turnkeep.core.store.postgres.reader import PostgresReader
 from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce, owner_hash, record
 from turnkeep.core.store.postgres.session_store import PostgresSessionStore
-from turnkeep.core.store.records import Hint, Listed, SessionMeta
+from turnkeep.core.store.records import Hint, HintKind, Listed, SessionMeta
 from turnkeep.core.store.snapshot import Snapshot
 from turnkeep.core.store.troubles import Check
 
@@ -193,8 +193,9 @@ class PostgresStore:
     def sweep(self) -> None:
         """Deleting and erasing are transactions, so none is ever left unfinished."""
 
-    def hints(self) -> list[Hint]:
-        return _hints(self.database.run(_NAMED_HINTS.format(hints="turnkeep.hints"), {}))
+    def hints(self, kind: HintKind | None = None) -> list[Hint]:
+        statement = _NAMED_HINTS.format(hints="turnkeep.hints") + "WHERE kind = coalesce(%(kind)s, kind)"
+        return _hints(self.database.run(statement, {"kind": kind}))
 
     def take_hints(self, seconds: float | None) -> list[Hint]:
         if seconds is None:

@@ -166,6 +166,7 @@ def test_a_hint_stays_as_it_was_left_until_it_is_cleared(store, other, session):
         session.leave_hint("idle", 99)
         session.leave_hint("work")
     assert set(other.hints()) == {Hint(KEY, "idle", 50), Hint(KEY, "work", 0)}
+    assert other.hints("idle") == [Hint(KEY, "idle", 50)]
     session.clear_hints_if_gone()
     with visit(other) as seen:
         assert seen.has_hint("idle")

@@ -12,6 +12,7 @@ from turnkeep.core.errors import StorageError
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.requests import Open
 from turnkeep.core.store.postgres import database, store
+from turnkeep.server.metrics import Backlog
 
 APPEND, COMMIT = b".append(", b"COMMIT\0"
 
@@ -110,6 +111,7 @@ def test_a_server_that_hangs_is_not_usable(opened, wired_url, wire, monkeypatch)
     eventually(its_store.is_usable)
     wire.is_stalled = True
     assert not its_store.is_usable()
+    assert Backlog(its_store).look() == (0, {}, 0)  # so /metrics still answers
     wire.is_stalled = False
     eventually(its_store.is_usable)
 
