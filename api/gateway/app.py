@@ -56,7 +56,7 @@ class Gateway:
         body = (await receive())["body"]
         relay = _Relay(self, scope, body, send)
         work = asyncio.create_task(relay.run())
-        hang_up = asyncio.ensure_future(receive())
+        hang_up = asyncio.create_task(_hang_up(receive))
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -209,6 +209,11 @@ class _Relay:
 
     async def _in_lane(self, call: Callable[[], R]) -> R:
         return await self._gateway.lanes.run(self._owner, self._lane, call)
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _prompt_in(protocol: Protocol, data: bytes) -> Prompt | None:

@@ -16,6 +16,7 @@ as a request does are one range of ids, in any store and for any replica. `_rank
 If it continues none, the user's latest sessions are tried too, for a client that rewrites even its opening.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -156,12 +157,18 @@ class Matcher:
         if remembered:
             yield remembered
         is_first = prompt.first_reply is None
+        unlabelled, similar = [], []
         for id in self._alike(owner, opening, _LATEST if is_first else _MOST_ALIKE):
             listed = store.listed(owner.session(id))
             known = Label.of(listed.metadata).first_reply if listed else ""
-            if known == UNANSWERED or (not is_first and (not first_reply or known in ("", first_reply))):
+            if known == UNANSWERED or (known and known.split()[-1:] == first_reply.split()[-1:]):
                 yield id
+            elif not known:
+                unlabelled.append(id)
+            elif known.split()[:1] == first_reply.split()[:1]:
+                similar.append(id)
         if not is_first:
+            yield from unlabelled + similar
             latest = islice(store.recent(owner), _LATEST)
             yield from [listed.id for listed in latest if listed.id.startswith(_UNNAMED)]
 
@@ -195,16 +202,17 @@ class Matcher:
 def agent_of(prompt: Prompt) -> tuple[str, str]:
     """A label's `system` and `tools`."""
     tools = digest(sorted(prompt.tool_names)) if prompt.tool_names else ""
-    return digest(prompt.system_text[:_SYSTEM_CHARS]), tools
+    without_dates = re.sub(r"\d+", "", prompt.system_text[: 2 * _SYSTEM_CHARS])
+    return digest(without_dates[:_SYSTEM_CHARS]), tools
 
 
 def first_reply_of(prompt: Prompt, reply: list[Json]) -> str:
-    """A label's `first_reply`, once `reply` has come. Empty if the request only refers to it."""
+    """A label's `first_reply`, once `reply` has come: its words and its item's id. Clients may resend only one."""
     messages = reply if prompt.first_reply is None else prompt.messages[prompt.first_reply :]
     for message in takewhile(is_reply, messages):
         form = _form(message, prompt.protocol.format)
         if form.marks:
-            return "" if form.is_reference else digest(form.marks[0])
+            return f"{digest(form.marks[0])} {digest(form.item_id) if form.item_id else ''}".strip()
     return ""
 
 
@@ -241,7 +249,8 @@ def _takes(match: Match, name: Name) -> bool:
         return True
     if tools and (is_same_agent or not label.tools):  # it has compacted, or a chore came first
         return True
-    if name.is_chosen and (is_same_agent or (has_reply and not label.tools)):
+    holds_one_answer = not label.tools and match.compared.leaving <= 2  # which may have been a chore's
+    if name.is_chosen and (is_same_agent or (has_reply and holds_one_answer)):
         return True
     return has_reply and _has_newest_exchange(match)
 

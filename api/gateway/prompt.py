@@ -134,7 +134,7 @@ class Prompt:
         room = budget * _PINNED_BYTES_PER_TOKEN
         messages = self.messages.copy()
         for position, message in enumerate(opening):
-            if is_reply(message) or (position == last_query and not _may_hold_rules(message)):
+            if is_reply(message) or not _may_hold_rules(message, is_query=position == last_query):
                 continue
             size = len(encode(message))
             if size <= room:
@@ -210,12 +210,14 @@ def _leading_rules(query: Json) -> list[Json]:
     return content[:count]
 
 
-def _may_hold_rules(query: Json) -> bool:
-    texts = _texts(query.get("content"))
-    if len(texts) != 1:
-        return bool(texts)
-    [text] = texts
-    return len(text) > _HEADING_CHARS and bool(_WRAPPED_RULES.match(text) or _NAMES_RULES.search(text[:_HEADING_CHARS]))
+def _may_hold_rules(message: Json, *, is_query: bool) -> bool:
+    """A few words need no pin, since the overview quotes them."""
+    texts = _texts(message.get("content"))
+    if sum(map(len, texts)) <= _HEADING_CHARS:
+        return False
+    if not is_query or len(texts) > 1:
+        return True
+    return bool(_WRAPPED_RULES.match(texts[0]) or _NAMES_RULES.search(texts[0][:_HEADING_CHARS]))
 
 
 def _texts(content: Any) -> list[str]:

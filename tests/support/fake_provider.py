@@ -29,7 +29,7 @@ _OTHER_ANSWERS = {"models": {"object": "list", "data": []}, "count_tokens": {"in
 @dataclass
 class Reply:
     text: str = ""
-    calls: list = field(default_factory=list)  # (name, arguments)
+    calls: list = field(default_factory=list)  # (name, arguments); in Responses a name may be "namespace/name"
     status: int = 200
     headers: dict = field(default_factory=dict)
     midway: Callable | None = None  # is given the socket after a stream's first event; True breaks the stream off
@@ -75,12 +75,15 @@ class Request:
 class FakeProvider:
     def __init__(self, window=None, script=None, counts=False):
         self.window, self.script, self.counts = window, script or plausible, counts
+        self._lock = threading.Lock()
+        self.forget()
+
+    def forget(self):
         self.others = []  # the method, path and headers of each request that was for no model
         self._items = {}  # of Responses, by id
         self.requests = []  # those that were accepted
         self.rejected = []  # why each of the others was not
         self._reasoning = {}  # the id of the reasoning item that each Responses item came with
-        self._lock = threading.Lock()
 
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)
@@ -213,6 +216,8 @@ def _response(request, number, text, calls):
         )
     for id, name, arguments in calls:
         call = {"call_id": id, "name": name, "arguments": json.dumps(arguments), "status": "completed"}
+        if "/" in name:
+            call["namespace"], call["name"] = name.split("/")
         items.append({"type": "function_call", "id": f"fc_{id}", **call})
     details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
     return {

@@ -20,7 +20,7 @@ def daemon(shared_gateway):
 def provider(shared_gateway):
     provider = shared_gateway[1]
     provider.window, provider.script = None, plausible
-    provider.requests, provider.rejected, provider.others = [], [], []
+    provider.forget()
     return provider
 
 
