@@ -11,6 +11,7 @@ is cancelled.
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote
@@ -19,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from turnkeep.core.errors import InvalidArgument, NotFound, Timeout, TurnkeepError
 from turnkeep.core.keys import UserKey
-from turnkeep.core.values import decode
+from turnkeep.core.values import decode, encode
 from turnkeep.engine import Engine
 from turnkeep.gateway.fitting import UNLIMITED, ModelCall, Shared
 from turnkeep.gateway.matching import Matcher, name_in
@@ -30,6 +31,7 @@ from turnkeep.gateway.settings import GatewaySettings
 from turnkeep.gateway.sizes import Sizes
 from turnkeep.gateway.upstream import HeaderList, Upstream, relayed_headers
 from turnkeep.server.identity import CALLER, Headers
+from turnkeep.server.limits import JsonMeter
 from turnkeep.server.logs import log
 from turnkeep.server.shares import Lanes
 
@@ -120,7 +122,7 @@ class _Relay:
     async def end(self, reply: Reply | None = None) -> None:
         """Tells the store how the call ended, once."""
         call, self._call = self._call, None
-        if call is None:
+        if call is None or call.session_id is None:
             return
         try:
             async with asyncio.timeout(_STORE_SECONDS):
@@ -135,25 +137,27 @@ class _Relay:
             raise InvalidArgument("the gateway reads no compressed body; turn compression off in the client")
         if name:
             self._lane = name.session_id
-        made: list[ModelCall] = []
 
-        def prepare() -> bytes | None:
-            prompt = _prompt_in(protocol, self._body)
-            if prompt is None:
-                return None
-            made.append(ModelCall(self._gateway.shared, self._owner, name, prompt, budget))
-            return made[0].prepare()
+        def prepare() -> tuple[ModelCall | None, bytes | None]:
+            call = fitted = None
+            with suppress(RecursionError):
+                prompt = _prompt_in(protocol, self._body)
+                if prompt:
+                    call = ModelCall(self._gateway.shared, self._owner, name, prompt, budget)
+                    fitted = call.prepare()
+            if call is None or call.session_id is None:  # then no session has checked the messages
+                JsonMeter().feed(self._body)
+            return call, fitted
 
         preparing = asyncio.ensure_future(self._in_lane(prepare))
         try:
             await asyncio.wait((preparing,), timeout=_STORE_SECONDS)
             if not preparing.done() and await asyncio.to_thread(self._can_go_on, protocol, budget):
                 return self._body
-            fitted = await preparing
+            self._call, fitted = await preparing
         finally:
             preparing.cancel()
-        if made and made[0].session_id:
-            self._call, self._session_id = made[0], made[0].session_id
+        self._session_id = self._call.session_id if self._call else None
         return fitted or self._body
 
     def _can_go_on(self, protocol: Protocol, budget: int | None) -> bool:
@@ -220,10 +224,11 @@ def _prompt_in(protocol: Protocol, data: bytes) -> Prompt | None:
     """None for a request that holds no whole conversation. The provider may take it, or say what is wrong with it."""
     try:
         body = decode(data)
-    except (ValueError, RecursionError):
+    except ValueError:
         raise InvalidArgument("the body is not JSON") from None
     if not isinstance(body, dict):
         raise InvalidArgument("the body is not a JSON object")
+    JsonMeter().feed(encode(body | {protocol.messages_field: None}))
     if protocol.format == "responses" and (body.get("previous_response_id") or body.get("conversation")):
         return None
     try:

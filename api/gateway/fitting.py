@@ -28,6 +28,7 @@ from turnkeep.core import requests
 from turnkeep.core.commit.auto_commit import trigger_of
 from turnkeep.core.counting.budget import Budget, budget_for
 from turnkeep.core.counting.models import input_room
+from turnkeep.core.counting.overflow import overflow_of
 from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.counting.scale import Scale
 from turnkeep.core.counting.usage import is_usage
@@ -84,7 +85,8 @@ class ModelCall:
         self._given = budget or _room_of_model(prompt)
         self._match: Match | None = None  # None while the request is not stored
         self._last_id: str | None = None
-        self._receipt: str | None = None
+        self._sent: Receipt | None = None  # for the client's own body, its head is not known yet
+        self._failure: TurnkeepError | None = None  # of the store
         self._has_overflowed = False
 
     @property
@@ -110,18 +112,23 @@ class ModelCall:
     def go_without_store(self, cause: TurnkeepError) -> None:
         """Raises StoreDown unless the request can be sent as it is."""
         if self._has_overflowed or not self._fits_unaided():
-            if isinstance(cause, Overloaded):
-                raise cause
-            raise StoreDown(f"this request needs fitting, and the store failed: {cause.message}")
+            raise _store_down(cause)
+        self._failure = cause
         log(logging.WARNING, "a request is relayed unstored", error=type(cause).__name__)
 
     def learn_from(self, status: int, refusal: bytes) -> bool:
         """Returns whether a shorter request is worth sending."""
-        with suppress(TurnkeepError):
-            if self._match and self._match.session.tighten(refusal, status=status, receipt=self._receipt):
-                self._has_overflowed = True
-                return True
-        return False
+        overflow = overflow_of(refusal, status)
+        if overflow and self._failure:
+            raise _store_down(self._failure)
+        match = self._match
+        if overflow is None or match is None:
+            return False
+        if not match.session.tighten(overflow, receipt=self._receipt(match)):
+            return False
+        self._has_overflowed = True
+        self._match = self._reread(match)
+        return True
 
     def store(self, reply: Reply | None) -> None:
         """Ends the call. A reply that cannot be stored now is stored when the client sends it back."""
@@ -156,8 +163,7 @@ class ModelCall:
         return self._shared.sizes.of(self._owner, self._prompt, limit) <= limit
 
     def _prepare(self, match: Match) -> bytes | None:
-        meta = self._shared.engine.store.reader(match.session.key).meta() if match.info else None
-        budget = self._budget(meta.scales if meta else ())
+        budget = self._budget(match.meta.scales if match.meta else ())
         if self._match is None:
             match = _with_note_noticed(match)
         match = self._match = self._configured(match, budget, is_new_request=self._match is None)
@@ -167,8 +173,7 @@ class ModelCall:
             self._last_id = synced.last_message_id
             size = self._shared.sizes.of(self._owner, prompt, budget.limit, partial(_stored_from, match, synced))
             if size <= budget.limit and not self._has_overflowed and not _stays_fitted(match):
-                head = session.info().total_message_count
-                self._receipt = str(Receipt(head, size, budget.tokens, prompt.model or "", ELSEWHERE))
+                self._sent = Receipt(0, size, budget.tokens, prompt.model or "", ELSEWHERE)
                 return None
             body = self._fitted(match, budget)
             if session.page(last=1, reasoning=False).message_ids[-1:] == [self._last_id]:
@@ -201,12 +206,12 @@ class ModelCall:
                 f"take {prompt.standing_tokens:,}; give it at least {error.minimum:,}",
                 **error.details,
             ) from None
-        self._receipt = context.receipt
+        self._sent = Receipt.parse(context.receipt)
         return prompt.body_with(context.messages)
 
     def _configured(self, match: Match, budget: Budget, *, is_new_request: bool) -> Match:
         """Makes the session, or saves its settings and its label if they have changed."""
-        prompt, info = match.prompt, match.info
+        prompt, meta = match.prompt, match.meta
         system, tools = matching.agent_of(prompt)
         label = replace(match.label, system=system, tools=tools, budget=_room_for_messages(prompt, budget))
         if is_new_request:
@@ -216,36 +221,49 @@ class ModelCall:
         is_retry = label.first_reply == UNANSWERED
         if is_retry:
             label = replace(label, first_reply="")
-        metadata = label.written_into(info.metadata if info else {})
-        if info and metadata == info.metadata and info.model == prompt.model:
+        metadata = label.written_into(matching.metadata_of(meta))
+        if meta and (metadata, prompt.model) == (meta.config.get("metadata"), meta.config.get("model")):
             return match
 
         config: Json = {"metadata": metadata, "model": prompt.model, "model_budget": label.budget}
         # Without a tool to read it, a preview serves the model worse than an output that is shortened to fit.
         config["tool_output_limit_chars"] = min(2 * label.budget, _MOST_INLINE_CHARS)
         config["turn_output_limit_chars"] = 8 * label.budget
-        if info is None or not info.title or (tools and not match.label.tools and not match.compared.matched):
+        if meta is None or not meta.config.get("title") or (tools and not match.label.tools and not match.compared.matched):
             config["title"] = _title(prompt)
         if label.churn > _CHURN_OF_A_REWRITE:
             config["auto_commit_policy"] = None
         elif match.label.churn > _CHURN_OF_A_REWRITE:
             trigger = trigger_of(SessionConfig(token_budget=max(1, budget.scale.ours(label.budget))))
             config["auto_commit_policy"] = trigger and trigger.policy
-        info = self._shared.engine.ask(match.session.key, requests.Open(config=SessionConfig.of(config)))
-        return match._replace(info=info, label=label, has_alike=match.has_alike or is_retry)
+        self._shared.engine.ask(match.session.key, requests.Open(config=SessionConfig.of(config)))
+        return match._replace(label=label, has_alike=match.has_alike or is_retry)
+
+    def _reread(self, match: Match) -> Match:
+        return match._replace(meta=self._shared.engine.store.reader(match.session.key).meta())
+
+    def _receipt(self, match: Match) -> str | None:
+        if self._sent and not self._sent.head:
+            self._sent = self._sent._replace(head=match.session.info().total_message_count)
+        return str(self._sent) if self._sent else None
 
     def _append(self, match: Match, reply: Reply) -> None:
         name = matching.REPLY_ID + secrets.token_hex(8)
         ids = [f"{name}.{number}" for number in range(len(reply.messages))]
         usage = reply.usage if is_usage(reply.usage) else None
-        match.session.append(reply.messages, ids=ids, expect_last=self._last_id, usage=usage, receipt=self._receipt)
+        receipt = self._receipt(match)
+        match.session.append(reply.messages, ids=ids, expect_last=self._last_id, usage=usage, receipt=receipt)
 
     def _relabel(self, match: Match, first_reply: str) -> None:
         self._save(match, replace(match.label, first_reply=first_reply))
 
     def _save(self, match: Match, label: Label) -> None:
-        info = match.session.configure(metadata=label.written_into(match.session.info().metadata))
-        self._match = match._replace(info=info, label=label)
+        match.session.configure(metadata=label.written_into(matching.metadata_of(self._reread(match).meta)))
+        self._match = match._replace(label=label)
+
+
+def _store_down(cause: TurnkeepError) -> StoreDown:
+    return StoreDown(f"this request needs fitting, and the store failed: {cause.message}")
 
 
 def _room_of_model(prompt: Prompt) -> int | None:
@@ -274,8 +292,7 @@ def _stays_fitted(match: Match) -> bool:
 
 def _churn(match: Match) -> int:
     leaving = match.compared.leaving
-    undoes_a_commit = match.info is not None and leaving > match.info.message_count
-    if leaving > _REWRITE_MESSAGES or undoes_a_commit:
+    if leaving > _REWRITE_MESSAGES or (leaving and leaving > match.session.info().message_count):  # it undoes a commit
         return min(match.label.churn + _CHURN_OF_A_REWRITE, _MOST_CHURN)
     return max(match.label.churn - 1, 0)
 

@@ -29,7 +29,8 @@ from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats.base import text_at
 from turnkeep.core.keys import MAX_NAME_CHARS, UserKey
 from turnkeep.core.messages.drafts import drafts_of
-from turnkeep.core.results import Compared, SessionInfo
+from turnkeep.core.results import Compared
+from turnkeep.core.store.records import Meta
 from turnkeep.core.sync.normal_form import Form, form_of
 from turnkeep.core.values import Json
 from turnkeep.engine import Engine
@@ -88,7 +89,7 @@ class Match(NamedTuple):
     """A session, and how a request stands to it."""
 
     session: Session
-    info: SessionInfo | None  # None: it does not exist yet
+    meta: Meta | None  # None: it does not exist yet
     label: Label
     prompt: Prompt  # with its passing note set apart, if the session's client sends one
     compared: Compared
@@ -190,13 +191,18 @@ class Matcher:
     def _look(self, owner: UserKey, id: str, prompt: Prompt) -> Match:
         session = self._handle(owner, id, prompt)
         try:
-            info = session.info()
-            label = Label.of(info.metadata)
+            meta = self._engine.store.reader(session.key).meta()
+            label = Label.of(metadata_of(meta))
             if label.note and label.note == possible_note(prompt):
                 prompt = prompt.with_note()
-            return Match(session, info, label, prompt, session.compare(prompt.messages))
+            return Match(session, meta, label, prompt, session.compare(prompt.messages))
         except SessionNotFound:
             return _empty(session, prompt)
+
+
+def metadata_of(meta: Meta | None) -> Json:
+    metadata = meta.config.get("metadata") if meta else None
+    return metadata or {}
 
 
 def agent_of(prompt: Prompt) -> tuple[str, str]:
@@ -257,7 +263,7 @@ def _takes(match: Match, name: Name) -> bool:
 
 def _rank(match: Match) -> _Rank:
     compared, prompt = match.compared, match.prompt
-    if match.info is None:
+    if compared.last_message_id is None:
         return _Rank.NOT
     newest = prompt.newest_reply
     has_newest = newest is not None and newest < compared.matched

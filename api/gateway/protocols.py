@@ -8,6 +8,7 @@ from turnkeep.core.values import Json, encode
 from turnkeep.gateway.settings import Vendor
 from turnkeep.server.envelope import Answer, failure
 from turnkeep.server.identity import Headers
+from turnkeep.server.limits import MAX_BODY_VALUES
 
 PREFIX = "/v1/"
 
@@ -58,6 +59,16 @@ def vendor_of(path: str, headers: Headers) -> Vendor:
     if path not in PROTOCOLS and b"anthropic-version" in headers:
         return "anthropic"
     return "openai"
+
+
+def needs_metering(path: str, headers: Headers) -> bool:
+    """Whether the daemon must measure a body's JSON before the gateway has it.
+
+    Only a conversation is parsed. One that is too short to hold too many values is left to the gateway, which checks
+    the depth of only what is new in it.
+    """
+    declared = int(headers.get(b"content-length", 0))
+    return path in PROTOCOLS and not 0 < declared <= 2 * MAX_BODY_VALUES
 
 
 def provider_failure(error: TurnkeepError, path: str, headers: Headers) -> Answer:

@@ -5,6 +5,8 @@ Clients resend all that they have, so each message's count is remembered under a
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from turnkeep.core.formats.base import text_at
 from turnkeep.core.keys import UserKey
 from turnkeep.core.messages.drafts import drafts_of
@@ -13,6 +15,9 @@ from turnkeep.core.values import Json, encode
 from turnkeep.gateway.prompt import Prompt
 
 _MOST_MESSAGES = 200_000  # that are remembered, in about 20 MB
+_AT_ONCE = 128
+
+_encoder = msgspec.json.Encoder()
 
 StoredFrom = Callable[[int], Iterable[Json]]  # the stored items, from a position in the request on
 
@@ -30,26 +35,37 @@ class Sizes:
         """
         if len(self._tokens) > _MOST_MESSAGES:
             self._tokens = {}
-        known = self._tokens
         format = prompt.protocol.format
         salt = hash((owner, format))  # or how long a request takes would tell what others have sent
         total = prompt.standing_tokens
+        known = self._tokens
         items: dict[str, Json] | None = None
-        for position, message in enumerate([*prompt.messages, *prompt.note]):
-            key = hash(encode(message)) ^ salt
-            tokens = known.get(key)
-            if tokens is None and format == "responses" and is_reference(message):
-                if stored_from is None:
+        messages = [*prompt.messages, *prompt.note]
+        for start in range(0, len(messages), _AT_ONCE):
+            keys = [hash(line) ^ salt for line in _lines(messages[start : start + _AT_ONCE])]
+            for position, key in enumerate(keys, start):
+                if key in known:
                     continue
-                if items is None:
-                    items = {text_at(item, "id"): item for item in stored_from(position)}
-                message = items.get(message["id"], message)
-            if tokens is None:
-                tokens = known[key] = tokens_of(message, format)
-            total += tokens
+                message = messages[position]
+                if format == "responses" and is_reference(message):
+                    if stored_from is None:
+                        continue
+                    if items is None:
+                        items = {text_at(item, "id"): item for item in stored_from(position)}
+                    message = items.get(message["id"], message)
+                known[key] = tokens_of(message, format)
+            total += sum(filter(None, map(known.get, keys)))
             if total > enough:
                 break
         return total
+
+
+def _lines(messages: list[Json]) -> list[bytes]:
+    """The JSON of each."""
+    try:
+        return list(map(_encoder.encode, messages))
+    except UnicodeEncodeError:
+        return list(map(encode, messages))
 
 
 def tokens_of(message: Json, format: str) -> int:

@@ -14,6 +14,7 @@ from support.gateway import PATHS, PROVIDER_KEY, Agent, file_text, gateway, user
 
 LAST_EVENTS = {"openai": "[DONE]", "responses": "response.completed", "anthropic": "message_stop"}
 HELLO = [user("Hello")]
+DEEP = b"[" * 200 + b"]" * 200
 
 
 def streaming(agent, messages=HELLO):
@@ -152,12 +153,15 @@ def test_a_websocket_is_answered_with_426(daemon, provider):
     [
         ({}, b"{", 400, "not JSON"),
         ({}, b"[]", 400, "not a JSON object"),
-        ({}, b"[" * 500, 400, "nested deeper"),
+        ({}, b"[" * 5000 + b"]" * 5000, 400, "nested deeper"),
+        ({}, b'{"tools": %b}' % DEEP, 400, "nested deeper"),
+        ({}, b'{"messages": [{"role": "user", "content": "Hi", "more": %b}]}' % DEEP, 400, "nested deeper"),
         ({"x-turnkeep-token-budget": "lots"}, b"{}", 400, "X-Turnkeep-Token-Budget"),
         ({"x-turnkeep-session": ""}, b"{}", 400, "X-Turnkeep-Session"),
         ({"origin": "http://elsewhere.test"}, b"{}", 403, "another site"),
         ({"host": "elsewhere.test"}, b"{}", 403, "Host"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_own_errors_are_in_the_protocols_shape(daemon, provider, format, headers, content, status, cause):
     response = daemon.http.post(PATHS[format], content=content, headers=headers)
