@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OPENVIKING_SERVER ?= .venv-openviking/bin/openviking-server
+LITELLM_PROXY ?= .venv-litellm/bin/litellm
 
 # A strict editable install links each file, so it is made again when one is added or removed.
 SOURCES := $(shell find api actors core -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
@@ -11,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 override FILE := $(value FILE)
 export FILE
 
-.PHONY: run serve test lint bench typescript wheel clean
+.PHONY: run serve test lint agents bench typescript wheel clean
 
 run: $(VENV)/base-$(SOURCES)
 	@$(BIN)/python examples/replay.py $(if $(FILE),"$$FILE")
@@ -28,8 +29,11 @@ lint: $(VENV)/dev-$(SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/dev-$(SOURCES) $(OPENVIKING_SERVER)
-	OPENVIKING_SERVER=$(OPENVIKING_SERVER) $(BIN)/python tests/benchmarks/table.py $(ARGS)
+agents: $(VENV)/dev-$(SOURCES)
+	$(BIN)/python tests/agents/run.py build/agents $(ARGS)
+
+bench: $(VENV)/dev-$(SOURCES) $(OPENVIKING_SERVER) $(LITELLM_PROXY)
+	OPENVIKING_SERVER=$(OPENVIKING_SERVER) LITELLM_PROXY=$(LITELLM_PROXY) $(BIN)/python tests/benchmarks/table.py $(ARGS)
 
 typescript: $(VENV)/server-$(SOURCES)
 	mkdir -p examples/typescript/build
@@ -37,6 +41,7 @@ typescript: $(VENV)/server-$(SOURCES)
 		> examples/typescript/build/openapi.json
 	cd examples/typescript && npm install --no-audit --no-fund --no-package-lock --ignore-scripts \
 		&& REDOCLY_TELEMETRY=off npm run build
+	cd tests/api/gateway/vercel && npm install --no-audit --no-fund --no-package-lock --ignore-scripts
 
 wheel: $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
@@ -47,6 +52,10 @@ clean:
 .venv-openviking/bin/openviking-server:
 	$(PYTHON) -m venv .venv-openviking
 	.venv-openviking/bin/python -m pip install --quiet --disable-pip-version-check openviking==0.5.2
+
+.venv-litellm/bin/litellm:
+	$(PYTHON) -m venv .venv-litellm
+	.venv-litellm/bin/python -m pip install --quiet --disable-pip-version-check 'litellm[proxy]==1.108.36'
 
 $(BIN)/python:
 	@$(PYTHON) -m venv $(VENV)

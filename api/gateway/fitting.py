@@ -18,7 +18,6 @@ and automatic commits wait while that is high. Contexts are then cut with no sum
 import logging
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -229,7 +228,11 @@ class ModelCall:
         # Without a tool to read it, a preview serves the model worse than an output that is shortened to fit.
         config["tool_output_limit_chars"] = min(2 * label.budget, _MOST_INLINE_CHARS)
         config["turn_output_limit_chars"] = 8 * label.budget
-        if meta is None or not meta.config.get("title") or (tools and not match.label.tools and not match.compared.matched):
+        if (
+            meta is None
+            or not meta.config.get("title")
+            or (tools and not match.label.tools and not match.compared.matched)
+        ):
             config["title"] = _title(prompt)
         if label.churn > _CHURN_OF_A_REWRITE:
             config["auto_commit_policy"] = None

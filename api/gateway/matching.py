@@ -30,7 +30,7 @@ from turnkeep.core.formats.base import text_at
 from turnkeep.core.keys import MAX_NAME_CHARS, UserKey
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.results import Compared
-from turnkeep.core.store.records import Meta
+from turnkeep.core.store.records import SessionMeta
 from turnkeep.core.sync.normal_form import Form, form_of
 from turnkeep.core.values import Json
 from turnkeep.engine import Engine
@@ -89,7 +89,7 @@ class Match(NamedTuple):
     """A session, and how a request stands to it."""
 
     session: Session
-    meta: Meta | None  # None: it does not exist yet
+    meta: SessionMeta | None  # None: it does not exist yet
     label: Label
     prompt: Prompt  # with its passing note set apart, if the session's client sends one
     compared: Compared
@@ -200,7 +200,7 @@ class Matcher:
             return _empty(session, prompt)
 
 
-def metadata_of(meta: Meta | None) -> Json:
+def metadata_of(meta: SessionMeta | None) -> Json:
     metadata = meta.config.get("metadata") if meta else None
     return metadata or {}
 

@@ -201,9 +201,10 @@ class App:
             return
         user = exchange.caller.owner
         peer = exchange.scope["client"]
+        meters = not exchange.is_for_gateway or protocols.needs_metering(exchange.scope["path"], exchange.headers)
         self._connections.begin_serving(peer)
         try:
-            body = await self._intake.admit(user, exchange.headers, exchange.receive)
+            body = await self._intake.admit(user, exchange.headers, exchange.receive, meters=meters)
             try:
                 await respond(exchange, body)
             finally:

@@ -64,8 +64,8 @@ class Intake:
         self.requests = Allowance(MAX_REQUESTS // processes)
         self.body_bytes = Allowance(max(MAX_HELD_BYTES // processes, 2 * MAX_BODY_BYTES))
 
-    async def admit(self, user: UserKey, headers: Headers, receive: Receive) -> bytes:
-        """Reads the body. Give it to `release` once the request is answered."""
+    async def admit(self, user: UserKey, headers: Headers, receive: Receive, *, meters: bool = True) -> bytes:
+        """Reads the body, and `meters` its JSON. Give it to `release` once the request is answered."""
         declared = int(headers.get(b"content-length", 0))
         self._check_room(user, declared, declared)
         if not self.requests.has_room(user, 1):
@@ -74,7 +74,7 @@ class Intake:
         if not declared and b"transfer-encoding" not in headers:
             return b""
         try:
-            return await self._read(user, receive)
+            return await self._read(user, receive, meters)
         except BaseException:
             self.requests.give_back(user, 1)
             raise
@@ -83,7 +83,7 @@ class Intake:
         self.requests.give_back(user, 1)
         self.body_bytes.give_back(user, len(body))
 
-    async def _read(self, user: UserKey, receive: Receive) -> bytes:
+    async def _read(self, user: UserKey, receive: Receive, meters: bool) -> bytes:
         """What it returns is counted against the user."""
         deadline = time.monotonic() + TRANSFER_SECONDS
         event = await _next_event(receive, deadline)
@@ -98,7 +98,8 @@ class Intake:
             while True:
                 chunk = event.get("body", b"")
                 self._check_room(user, size + len(chunk), len(chunk))
-                meter.feed(chunk)
+                if meters:
+                    meter.feed(chunk)
                 chunks.append(chunk)
                 size += len(chunk)
                 self.body_bytes.take(user, len(chunk))

@@ -12,6 +12,7 @@ TITLES = {
     "agent_run": "A 300-Step agent, against LangGraph",
     "servers": "Daemon, against OpenViking 0.5.2",
     "postgres": "PostgreSQL, against `SQLAlchemySession` and `PostgresSaver`",
+    "gateway": "Gateway, against litellm's proxy and OpenViking's",
     "scaling": "Against itself",
     "truth": "Survival, Stale and Binding",
     "evidence": "Evidence",

@@ -94,7 +94,9 @@ def test_the_vendors_sdks(daemon, provider, agent, format):
 
 def test_vercels_sdk(daemon, provider, agent, format):
     if not (shutil.which("node") and (VERCEL / "node_modules").exists()):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"run npm install in {VERCEL}")
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            "it needs node, and what `make typescript` installs"
+        )
     command = ["node", "agent.js", daemon.url, format, json.dumps(agent.headers), str(TURNS)]
     ran = subprocess.run(command, cwd=VERCEL, env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

@@ -196,13 +196,16 @@ def test_summaries_resume_once_the_history_holds_still(daemon, provider):
     assert not provider.rejected
 
 
-def test_any_replica_continues_a_conversation(daemon, provider):
+@pytest.mark.parametrize("store", ["tmp_path", "postgres_url"])
+def test_any_replica_continues_a_conversation(request, provider, store):
     provider.window, provider.script = 4000, working()
-    with Daemon(daemon.data, "--openai-upstream", provider.url) as other:
-        agent = Agent(daemon, headers=BUDGET)
+    arguments = (request.getfixturevalue(store), "--anthropic-upstream", provider.root)
+    with Daemon(*arguments) as one, Daemon(*arguments) as other:
+        agent = Agent(one, "anthropic", BUDGET, thinking={"type": "adaptive"})
         for step in range(30):
-            agent.daemon = (daemon, other)[step % 2]
+            agent.daemon = (one, other)[step % 2]
             agent.work(1)
         assert not provider.rejected
+        assert provider.requests[-1].raw != agent.sent
         assert len(agent.sessions()) == 1
-        assert agent.history() == agent.messages[:-1]
+        assert (agent.get()["total_message_count"], agent.get("/branches")) == (len(agent.messages) - 1, [])
