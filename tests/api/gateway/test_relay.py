@@ -11,6 +11,7 @@ import pytest
 from support.daemon import Daemon
 from support.fake_provider import Reply
 from support.gateway import PATHS, PROVIDER_KEY, Agent, file_text, gateway, user
+from support.postgres import Cluster
 
 LAST_EVENTS = {"openai": "[DONE]", "responses": "response.completed", "anthropic": "message_stop"}
 HELLO = [user("Hello")]
@@ -234,4 +235,17 @@ def test_with_the_store_down_a_request_that_fits_goes_through(tmp_path):
         shutil.move(tmp_path / "aside", folder)
         agent.say("It is back")
         assert len(agent.sessions()) == 1
+        assert agent.history() == agent.messages
+
+
+def test_a_database_may_stop_and_come_back():
+    with Cluster() as cluster, gateway(cluster.new_url()) as (daemon, provider):
+        provider.window = 2000
+        agent = Agent(daemon, headers={"x-turnkeep-session": "s"})
+        agent.say("Hello")
+        cluster.stop()
+        agent.say("While it is down")
+        assert agent.post([*agent.messages, user(file_text("long", 200))]).status_code == 503
+        cluster.start()
+        agent.say("It is back")
         assert agent.history() == agent.messages

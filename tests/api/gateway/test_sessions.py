@@ -179,7 +179,7 @@ def test_a_client_that_rewrites_every_request_costs_no_runaway(daemon, provider,
     assert all(message in agent.history() for message in done[:-2])
     assert len(archives) <= 2
     [folder] = daemon.data.glob(f"**/{agent.headers['x-turnkeep-user']}")
-    stored = sum(file.stat().st_size for file in folder.rglob("*.json*"))
+    stored = sum(len(file.read_bytes().rstrip()) for file in folder.rglob("*.json*"))  # an open log is padded
     assert stored < 5 * len(agent.sent)
 
 
