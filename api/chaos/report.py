@@ -17,6 +17,7 @@ Promise = Literal[
     "Faithful",
     "Accepted",
     "True",
+    "Single",
 ]
 
 
@@ -41,7 +42,7 @@ class Failure:
 
 @dataclass
 class Report:
-    runs: int = 0  # seeds, crash points or kills
+    runs: int = 0  # seeds, crash points, kills, or faults on a database
     acknowledged: int = 0  # messages
     faults: Counter[str] = field(default_factory=Counter)
     operations: Counter[str] = field(default_factory=Counter)  # that were acknowledged

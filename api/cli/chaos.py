@@ -10,6 +10,7 @@ import typer
 from turnkeep.cli import common
 
 if TYPE_CHECKING:
+    from turnkeep.chaos.real import StoreKind
     from turnkeep.chaos.report import Report
 
 _DEFAULT_SECONDS = 10
@@ -19,9 +20,15 @@ Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed. The
 Seconds = Annotated[
     float | None, typer.Option(min=0, metavar="S", help=f"How long to go on. Default: {_DEFAULT_SECONDS}.")
 ]
-Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many seeds, or real kills.")]
+Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many seeds, real kills or faults.")]
 Real = Annotated[bool, typer.Option("--real", help="Kill and stop real processes, in a temporary folder.")]
-Daemons = Annotated[int, typer.Option(min=0, max=16, metavar="N", help="How many daemons a real run has.")]
+Postgres = Annotated[
+    bool, typer.Option("--postgres", help="A real run on scratch PostgreSQL clusters, which fail too.")
+]
+PgBouncer = Annotated[bool, typer.Option("--pgbouncer", help="The same, behind PgBouncer in transaction mode.")]
+Daemons = Annotated[
+    int | None, typer.Option(min=0, max=16, metavar="N", help="Daemons in a real run. Default: 2, or 3 on a database.")
+]
 RestartSeconds = Annotated[
     float | None, typer.Option(min=0, metavar="S", help="Fail a real run if a restart takes longer to take an append.")
 ]
@@ -35,7 +42,9 @@ def chaos(
     seconds: Seconds = None,
     runs: Runs = None,
     real: Real = False,
-    daemons: Daemons = 2,
+    postgres: Postgres = False,
+    pgbouncer: PgBouncer = False,
+    daemons: Daemons = None,
     restart_seconds: RestartSeconds = None,
     exhaustive: Exhaustive = False,
     scenario: Scenario = None,
@@ -45,21 +54,27 @@ def chaos(
     """Inject faults, and check that every promise holds. It exits with 1 if one is broken."""
     from turnkeep.chaos.report import Report
 
+    store: StoreKind = "folder"
+    counted = "kill" if real else "seed"
+    if postgres or pgbouncer:
+        store = "pgbouncer" if pgbouncer else "postgres"
+        real, counted = True, "fault"
     if real and (exhaustive or scenario):
-        raise typer.BadParameter("--real and --exhaustive are two modes; pass only one")
+        raise typer.BadParameter("a real run and --exhaustive are two modes; pass only one")
     report = Report()
     if exhaustive or scenario:
+        counted = "run"
         _exhaustive(report, scenario, _pacer(report, float("inf"), None))
     else:
         going = _pacer(report, seconds if seconds is not None else float("inf") if runs else _DEFAULT_SECONDS, runs)
         if real:
-            _real(report, seed, going, daemons, restart_seconds)
+            _real(report, seed, going, daemons, restart_seconds, store)
         else:
             _seeded(report, seed, going)
     if as_json:
         common.print_json(report)
     else:
-        common.say("\n".join(report.lines("kill" if real else "run" if exhaustive or scenario else "seed")))
+        common.say("\n".join(report.lines(counted)))
     if report.failures:
         raise typer.Exit(1)
 
@@ -102,12 +117,20 @@ def _exhaustive(report: "Report", only: str | None, going: Callable[[], bool]) -
         run_flatness(report)
 
 
-def _real(report: "Report", seed: int, going: Callable[[], bool], daemons: int, limit: float | None) -> None:
+def _real(
+    report: "Report", seed: int, going: Callable[[], bool], daemons: int | None, limit: float | None, store: "StoreKind"
+) -> None:
     from turnkeep.chaos.real import run_real
+    from turnkeep.core.clock import Clock
+    from turnkeep.core.store.opening import store_at
 
+    if daemons is None:
+        daemons = 2 if store == "folder" else 3
+    if store != "folder":
+        store_at("postgresql://", Clock())  # opens nothing, but says so if the extra is missing
     if daemons:
         import turnkeep.server.daemon  # noqa: F401  (says which extra is missing, if one is)
-    run_real(seed, report, going, daemons, limit)
+    run_real(seed, report, going, daemons, limit, store)
 
 
 commands = [chaos]

@@ -4,14 +4,22 @@ import re
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
 from turnkeep.actors.services import Options
 from turnkeep.chaos.editing import read_branches
 from turnkeep.chaos.real.victims import GC_STORE, STORE
-from turnkeep.chaos.real.writers import EDITED_BATCH, SECRET_SESSION, SHARED_USER, ids_in, message, secret_messages
+from turnkeep.chaos.real.writers import (
+    EDITED_BATCH,
+    MESSAGE_ID,
+    SECRET_SESSION,
+    SHARED_USER,
+    ids_in,
+    message,
+    secret_messages,
+)
 from turnkeep.chaos.report import Broken, Report
 from turnkeep.chaos.secrets import secret_of
 from turnkeep.core.errors import SessionNotFound
@@ -23,14 +31,17 @@ from turnkeep.session import Session
 
 SETTLE_SECONDS = 120
 
+_AMPLE_TOKENS = 1_000_000
 _USER = re.compile(rb"embedded\d+-\d+-\d+-\d+")
 
 
-def _opened(folder: Path, *, summarise: bool) -> Sessions:
-    return Sessions(Engine(folder, BuiltinSummariser(), Options(summarise=summarise)))
+def _opened(location: Path | str, *, summarise: bool) -> Sessions:
+    return Sessions(Engine(location, BuiltinSummariser(), Options(summarise=summarise)))
 
 
 class Audit:
+    """Of a run on a folder. `location`, `_leftovers` and `_stored` are all that depends on the kind of store."""
+
     def __init__(self, scratch: Path, report: Report) -> None:
         self._scratch, self._report = scratch, report
         self._tried: set[str] = set()
@@ -38,11 +49,18 @@ class Audit:
         self._may_hold: dict[str, list[Json]] = {}
         self._lines: defaultdict[str, list[list[str]]] = defaultdict(list)  # each that a user has been told of
         self._redactions: dict[str, bool] = {}  # whether each user's was acknowledged
+        self._taken_back: defaultdict[str, set[str]] = defaultdict(set)
         self._erased: set[str] = set()
         self._collectable: dict[str, list[str]] = {}
         self._collected: set[str] = set()
         self._backups: dict[str, dict[str, int]] = {}  # how much of each session was acknowledged when one began
         self.finished_backups: list[str] = []
+
+    def location(self, store: str) -> str:
+        return str(self._scratch / store)
+
+    def opened(self, store: str, *, summarise: bool) -> Sessions:
+        return _opened(self.location(store), summarise=summarise)
 
     def take(self, entry: Json) -> None:
         report = self._report
@@ -55,6 +73,9 @@ class Audit:
                 self._acknowledged[entry["session"]] += entry["ids"]
                 report.acknowledged += len(entry["ids"])
                 report.operations["append"] += 1
+            case "taken_back":
+                self._taken_back[entry["session"]].add(entry["id"])
+                report.operations["sync"] += 1
             case "may_hold":
                 self._may_hold[entry["user"]] = entry["states"]
                 if entry.get("done"):
@@ -96,25 +117,34 @@ class Audit:
     def check_stores(self) -> None:
         """Once every writer is dead."""
         for store, check in ((STORE, self._check_main), (GC_STORE, self._check_collected)):
-            self._settled(self._scratch / store, check)
+            self._settled(store, check)
 
-    def _settled(self, folder: Path, check: Callable[[Sessions], None]) -> None:
-        def leftovers() -> list[Path]:
-            return [path for pattern in ("unsettled/*.work", "trash/*", "erasing.*") for path in folder.glob(pattern)]
+    def _leftovers(self, store: str) -> list[str]:
+        """Whatever shows that work is unfinished."""
+        patterns = ("unsettled/*.work", "trash/*", "erasing.*")
+        return [str(path) for pattern in patterns for path in (self._scratch / store).glob(pattern)]
 
-        with _opened(folder, summarise=True):
+    def _stored(self) -> Iterator[tuple[str, bytes]]:
+        """Each place in the main store, and all that it holds."""
+        for path in (self._scratch / STORE).rglob("*"):
+            yield str(path), path.read_bytes() if path.is_file() else b""
+
+    def _settled(self, store: str, check: Callable[[Sessions], None]) -> None:
+        with self.opened(store, summarise=True):
             deadline = time.monotonic() + SETTLE_SECONDS
-            while left := leftovers():
+            while left := self._leftovers(store):
                 if time.monotonic() > deadline:
                     raise Broken("Self-healing", f"{left[0]} is still there after {SETTLE_SECONDS} s")
-                time.sleep(0.05)
-        with _opened(folder, summarise=False) as runtime:
+                time.sleep(0.1)
+        with self.opened(store, summarise=False) as runtime:
             check(runtime)
 
     def _check_main(self, runtime: Sessions) -> None:
         for name in sorted(self._tried):
             self._check_shared(runtime, name, self._acknowledged[name])
-            _held(runtime.session(name, user=SHARED_USER, create=False), at_rest=True)
+            ids = _held(runtime.session(name, user=SHARED_USER, create=False), at_rest=True)
+            if not self._taken_back[name].isdisjoint(ids):
+                raise Broken("Faithful", f"{name} still has {self._taken_back[name].intersection(ids)} after a sync")
         for user, states in self._may_hold.items():
             held = {name: _held(runtime.session(name, user=user, create=False), at_rest=True) for name in states[0]}
             if held not in states:
@@ -122,9 +152,8 @@ class Audit:
             if held["first"]:
                 _check_branches(runtime.session("first", user=user, create=False), held["first"], self._lines[user])
         masked = {user for user, done in self._redactions.items() if _is_masked(runtime, user, acknowledged=done)}
-        for path in (self._scratch / STORE).rglob("*"):
-            data = path.read_bytes() if path.is_file() else b""
-            found = _USER.findall(bytes(path) + b"\n" + data)
+        for path, data in self._stored():
+            found = _USER.findall(path.encode() + b"\n" + data)
             for user in masked.intersection(name.decode() for name in found):
                 if secret_of(user).encode() in data:
                     raise Broken("Private", f"the secret of {user} was redacted, and is still in {path}")
@@ -186,4 +215,9 @@ def _held(session: Session, *, at_rest: bool) -> list[str]:
         raise Broken("Lossless", f"{session!r} is damaged: {info.gaps or 'a message came back changed'}")
     if at_rest and info.uncovered_archives:
         raise Broken("Self-healing", f"{session!r} has {info.uncovered_archives} uncovered archives, and no hint")
+    if at_rest:
+        shown = str(session.context(_AMPLE_TOKENS, format="native").messages)
+        strays = set(MESSAGE_ID.findall(shown)).difference(ids)
+        if strays:
+            raise Broken("Faithful", f"the context of {session!r} has {min(strays)}, which has left the conversation")
     return ids

@@ -1,5 +1,6 @@
 """What the threads of a real run do. Each says in the journal what it is about to try, and what was acknowledged."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,12 +21,14 @@ SHARED_USER = "shared"
 SECRET_SESSION = "secret"
 TOKEN_BUDGET = 2000
 EDITED_BATCH = 3  # the number of the one whose message an edit puts in
+EDITED_PREFIX = "e"  # of the names of the shared sessions in which writers also edit
+MESSAGE_ID = re.compile(r"(?:embedded|daemon)[\d-]+(?:draft)?(?:\.\d+){3}")
+PAUSE_SECONDS = 0.02  # at most, between a writer's rounds
 
 RETRYABLE = (errors.Unavailable, errors.Overloaded)
 
 _SHARED_SESSIONS = 3
 _SECONDS_PER_SHARED_SESSION = 5  # then the writers move on, so that a long run does not grow slower
-_PAUSE_SECONDS = 0.02
 
 
 def message(id: str) -> Json:
@@ -55,9 +58,12 @@ def ids_in(session: Session) -> list[str]:
 class Writer:
     """Runs until its process is killed, or `going` says no more. `name` is used by no other, ever."""
 
-    def __init__(self, name: str, runtime: Sessions, scratch: Path, going: Callable[[], bool]) -> None:
+    def __init__(
+        self, name: str, runtime: Sessions, scratch: Path, going: Callable[[], bool], pause: float = PAUSE_SECONDS
+    ) -> None:
         self.name, self.runtime, self.scratch, self.going = name, runtime, scratch, going
         self.journal, self.rng = Journal(scratch), Random(name)
+        self._pause = pause
 
     def run(self, role: Callable[["Writer", int], None]) -> None:
         try:
@@ -66,7 +72,7 @@ class Writer:
                     break
                 with suppress(*RETRYABLE):
                     role(self, number)
-                time.sleep(self.rng.random() * _PAUSE_SECONDS)
+                time.sleep(self.rng.random() * self._pause)
         except Exception as error:
             self.broken("Self-healing", f"{self.name} met {error!r}")
         finally:
@@ -81,7 +87,7 @@ class Writer:
         name = f"s{int(time.time() / _SECONDS_PER_SHARED_SESSION)}-{rng.randrange(_SHARED_SESSIONS)}"
         session = self.runtime.session(name, user=SHARED_USER, token_budget=TOKEN_BUDGET)
         ids = batch_ids(self.name, batch, rng.choice((1, 3, 4)))
-        self.journal.write("try", session=name)
+        self.journal.write("try", session=name, ids=ids)
         self._append(session, ids)
         self.journal.write("ack", session=name, ids=ids, writer=self.name, at=time.monotonic())
         if rng.random() < 0.1:
@@ -94,6 +100,35 @@ class Writer:
             context = session.context(1_000_000, format="native")
             if not context.covered_through and ids[-1] not in (shown["id"] for shown in context.messages):
                 self.broken("Visible", f"{ids[-1]} is not in the context of {name}")
+
+    def contest(self, batch: int) -> None:
+        """Edits, redacts and forks a session while others append to it, and do the same.
+
+        Each batch is followed by a draft, which the writer takes back if it is still the newest message. So whatever
+        the order of events, every batch has to stay.
+        """
+        rng = self.rng
+        name = f"{EDITED_PREFIX}{int(time.time() / _SECONDS_PER_SHARED_SESSION)}"
+        ids = batch_ids(self.name, batch, rng.choice((1, 3)))
+        [draft] = batch_ids(f"{self.name}draft", batch, 1)
+        secret = secret_of(draft) if rng.random() < 0.1 else None
+        session = self.runtime.session(name, user=SHARED_USER, token_budget=TOKEN_BUDGET, title=secret)
+        self.journal.write("try", session=name, ids=ids)
+        self._append(session, [*ids, draft])
+        self.journal.write("ack", session=name, ids=ids, writer=self.name, at=time.monotonic())
+        if rng.random() < 0.1:
+            session.commit()
+        with suppress(errors.Conflict):
+            session.sync([], after=ids[-1], expect_last=draft)
+            self.journal.write("taken_back", session=name, id=draft)
+        if secret:
+            session.redact(secret)  # which writes the whole session anew
+        if rng.random() < 0.1:
+            copy = session.fork(f"copy-{self.name}-{batch}", up_to_message_id=ids[-1])
+            if ids_in(copy)[-len(ids) :] != ids:
+                self.broken("Lossless", f"a fork of {name} up to {ids[-1]} holds {ids_in(copy)}")
+            with suppress(errors.SessionNotFound):  # a client tries again if the first answer is lost
+                copy.delete()
 
     def reshape(self, number: int) -> None:
         """Rewinds, forks, deletes and erases, as a user of its own."""
@@ -150,9 +185,10 @@ class Writer:
     def back_up(self, number: int) -> None:
         name = f"backup-{self.name}-{number}"
         self.journal.write("backup_begun", name=name)
+        began = time.monotonic()
         backup(self.runtime, self.scratch / name)
         self.journal.write("backup_done", name=name)
-        time.sleep(1)
+        time.sleep(1 + 3 * (time.monotonic() - began))  # or a long run would do little else
 
     def collect(self, number: int) -> None:
         """gc, in a store of its own."""
@@ -176,4 +212,4 @@ class Writer:
             except RETRYABLE:
                 if not self.going():
                     raise
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(self._pause)
