@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import count
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,9 +23,7 @@ Seconds = Annotated[
 ]
 Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many seeds, real kills or faults.")]
 Real = Annotated[bool, typer.Option("--real", help="Kill and stop real processes, in a temporary folder.")]
-Postgres = Annotated[
-    bool, typer.Option("--postgres", help="A real run on scratch PostgreSQL clusters, which fail too.")
-]
+Postgres = Annotated[bool, typer.Option("--postgres", help="A real run on a scratch PostgreSQL, which fails too.")]
 PgBouncer = Annotated[bool, typer.Option("--pgbouncer", help="The same, behind PgBouncer in transaction mode.")]
 Daemons = Annotated[
     int | None, typer.Option(min=0, max=16, metavar="N", help="Daemons in a real run. Default: 2, or 3 on a database.")
@@ -121,13 +120,11 @@ def _real(
     report: "Report", seed: int, going: Callable[[], bool], daemons: int | None, limit: float | None, store: "StoreKind"
 ) -> None:
     from turnkeep.chaos.real import run_real
-    from turnkeep.core.clock import Clock
-    from turnkeep.core.store.opening import store_at
 
     if daemons is None:
         daemons = 2 if store == "folder" else 3
-    if store != "folder":
-        store_at("postgresql://", Clock())  # opens nothing, but says so if the extra is missing
+    if store != "folder" and not find_spec("psycopg"):
+        raise typer.BadParameter("a run on PostgreSQL needs psycopg; run: pip install 'turnkeep[postgres]'")
     if daemons:
         import turnkeep.server.daemon  # noqa: F401  (says which extra is missing, if one is)
     run_real(seed, report, going, daemons, limit, store)
