@@ -17,11 +17,13 @@ from turnkeep.core.store.postgres.writing import (
 from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import Snapshot, without_batches
 
+# It may be a statement on its own, and then has to see to it that it is durable, whatever the server's default.
 _INSERT_SESSION = """
 WITH made AS (INSERT INTO turnkeep.users VALUES (%(owner)s, %(account)b, %(name)b) ON CONFLICT DO NOTHING)
 INSERT INTO turnkeep.sessions (owner, session, version, edit, shape, changed_at, active_at, incarnation, id, meta)
 VALUES (%(owner)s, %(session)s, %(nonce)s, %(nonce)s, %(nonce)s, %(at)s, %(at)s, %(incarnation)s, %(id)b, %(meta)b)
-ON CONFLICT DO NOTHING RETURNING true
+ON CONFLICT DO NOTHING
+RETURNING CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
 _KEEP_USER = "SELECT true FROM turnkeep.users WHERE owner = %(owner)s FOR KEY SHARE"  # an erasure then waits
 _LEAVE_HINT = f"""
