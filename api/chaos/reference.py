@@ -52,19 +52,23 @@ class State(NamedTuple):
         return after._replace(branches=tuple(branches))
 
     def synced(self, ids: tuple[str, ...], name: int) -> "State":
-        """A reset stands if all before it does."""
+        """A reset stands if all before it does. A branch that the list brings back whole may leave the branches."""
+        branches = tuple(
+            one._replace(is_certain=False) if ids[: len(one.ids)] == one.ids else one for one in self.branches
+        )
         if ids[: len(self.ids)] == self.ids:
-            return self._replace(ids=ids)
+            return self._replace(ids=ids, branches=branches)
         resets = tuple(at for at in self.resets if ids[:at] == self.ids[:at])
-        return self._replace(ids=ids, resets=resets, anchored=False, branches=(*self.branches, Aside(name, self.ids)))
+        return self._replace(ids=ids, resets=resets, anchored=False, branches=(*branches, Aside(name, self.ids)))
 
     def switched(self, wanted: int, name: int) -> list["State"]:
         """A message that left and was appended again is another to the store, so lines may part early."""
         for aside in self.branches:
             if aside.name == wanted:
                 replaced = Aside(name, self.ids, is_certain=aside.ids[: len(self.ids)] != self.ids)
-                branches = (*(other for other in self.branches if other != aside), replaced)
-                return self.synced(aside.ids, name)._replace(branches=branches).unsealed()
+                after = self.synced(aside.ids, name)
+                others = (other for other in after.branches[: len(self.branches)] if other.name != wanted)
+                return after._replace(branches=(*others, replaced)).unsealed()
         return []
 
     def unsealed(self) -> list["State"]:

@@ -132,6 +132,10 @@ class Replacement:
         if old:
             branch_id = f"br_{session.clock.nonce()[:12]}"
             branches.append(Branch(branch_id, seq, runs_of(message.serial for message in old), session.clock.now()))
+        branches = [rebased(branch, seq, old, new) for branch in branches]
+        branches = [branch for branch in branches if branch.runs]  # the others are back in the conversation, whole
+        if not any(branch.id == branch_id for branch in branches):
+            branch_id = None
         staying = {message.serial for message in new if message.serial}
         incarnation = session.clock.nonce()
         departure = Departure(old=meta.incarnation, new=incarnation, seq=seq)
@@ -141,7 +145,7 @@ class Replacement:
             meta=replace(meta, incarnation=incarnation, last_serial=self._last_serial, departure=departure),
             messages=new,
             outputs=self._batch.outputs,
-            branches=[rebased(branch, seq, old, new) for branch in branches],
+            branches=branches,
             shelve=for_the_shelf(session.store, [message for message in old if message.serial not in staying]),
             unshelve=staying - self._on_line,
         )

@@ -424,9 +424,31 @@ def test_random_edits_and_switches_agree_with_a_plain_list(tmp_path, seed):
             line = new
             reader = chance.choice(sessions)
             assert json.dumps(list(reader.history())) == json.dumps(line)
-            assert [branch.branch_id for branch in reader.branches()] == list(branches)
+            listed = {branch.branch_id: branch.message_count for branch in reader.branches()}
+            for id in branches.keys() - listed.keys():
+                brought_back = branches.pop(id)
+                assert line[: len(brought_back)] == brought_back
+            assert list(listed) == list(branches) and all(listed.values())
             assert len(set(reader.page().message_ids)) == len(line)
+        visited = []
         for id, expected in branches.items():
-            sessions[0].switch(id)
-            assert list(sessions[1].history()) == expected
+            if id in (branch.branch_id for branch in sessions[0].branches()):
+                sessions[0].switch(id)
+                visited.append(expected)
+                assert list(sessions[1].history()) == expected
+            else:  # an earlier switch has brought it back, as the start of a longer conversation
+                assert any(other[: len(expected)] == expected for other in visited)
         assert sessions[0].info().gaps == []
+
+
+@pytest.mark.parametrize("more", ["", "dD"])
+def test_a_branch_that_a_list_brings_back_whole_leaves_the_branches(session, more):
+    def said(letters):
+        return [a(letter) if letter.isupper() else q(letter) for letter in letters]
+
+    session.sync(said("aAbBcC"))
+    session.sync(said("aAcC"))
+    back = session.sync(said("aAbBcC" + more))
+    assert [(branch.branch_id, branch.message_count) for branch in session.branches()] == [(back.branch_id, 2)]
+    session.switch(back.branch_id)
+    assert list(session.history()) == said("aAcC")
