@@ -25,6 +25,7 @@ Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after t
 Real = Annotated[bool, typer.Option("--real", help="Kill and stop real processes, in a temporary folder.")]
 Postgres = Annotated[bool, typer.Option("--postgres", help="A real run on a scratch PostgreSQL, which fails too.")]
 PgBouncer = Annotated[bool, typer.Option("--pgbouncer", help="The same, behind PgBouncer in transaction mode.")]
+Fault = Annotated[str | None, typer.Option(metavar="NAME", help="Only this fault, in a run on a database.")]
 Daemons = Annotated[
     int | None, typer.Option(min=0, max=16, metavar="N", help="Daemons in a real run. Default: 2, or 3 on a database.")
 ]
@@ -43,6 +44,7 @@ def chaos(
     real: Real = False,
     postgres: Postgres = False,
     pgbouncer: PgBouncer = False,
+    fault: Fault = None,
     daemons: Daemons = None,
     restart_seconds: RestartSeconds = None,
     exhaustive: Exhaustive = False,
@@ -58,6 +60,8 @@ def chaos(
     if postgres or pgbouncer:
         store = "pgbouncer" if pgbouncer else "postgres"
         real, counted = True, "fault"
+    elif fault:
+        raise typer.BadParameter("--fault needs --postgres or --pgbouncer")
     if real and (exhaustive or scenario):
         raise typer.BadParameter("a real run and --exhaustive are two modes; pass only one")
     report = Report()
@@ -67,7 +71,7 @@ def chaos(
     else:
         going = _pacer(report, seconds if seconds is not None else float("inf") if runs else _DEFAULT_SECONDS, runs)
         if real:
-            _real(report, seed, going, daemons, restart_seconds, store)
+            _real(report, seed, going, daemons, restart_seconds, store, fault)
         else:
             _seeded(report, seed, going)
     if as_json:
@@ -117,7 +121,13 @@ def _exhaustive(report: "Report", only: str | None, going: Callable[[], bool]) -
 
 
 def _real(
-    report: "Report", seed: int, going: Callable[[], bool], daemons: int | None, limit: float | None, store: "StoreKind"
+    report: "Report",
+    seed: int,
+    going: Callable[[], bool],
+    daemons: int | None,
+    limit: float | None,
+    store: "StoreKind",
+    fault: str | None,
 ) -> None:
     from turnkeep.chaos.real import run_real
 
@@ -127,7 +137,7 @@ def _real(
         raise typer.BadParameter("a run on PostgreSQL needs psycopg; run: pip install 'turnkeep[postgres]'")
     if daemons:
         import turnkeep.server.daemon  # noqa: F401  (says which extra is missing, if one is)
-    run_real(seed, report, going, daemons, limit, store)
+    run_real(seed, report, going, daemons, limit, store, fault)
 
 
 commands = [chaos]

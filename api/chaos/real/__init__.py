@@ -24,6 +24,7 @@ def run_real(
     daemons: int = 2,
     restart_seconds: float | None = None,
     store: StoreKind = "folder",
+    only_fault: str | None = None,
 ) -> None:
     """Works in a new temporary folder, which it keeps only if a promise is broken."""
     scratch = Path(tempfile.mkdtemp(prefix="turnkeep-chaos-"))
@@ -34,10 +35,11 @@ def run_real(
             run = FolderRun(scratch, journal, Random(seed), report, daemons)
         else:
             from turnkeep.chaos.real.database import ScratchDatabase
-            from turnkeep.chaos.real.database_run import DatabaseRun
+            from turnkeep.chaos.real.database_run import DatabaseRun, faults_of
 
+            faults = faults_of(daemons, pooled=store == "pgbouncer", only=only_fault)
             database = ScratchDatabase(servers, pooled=store == "pgbouncer")
-            run = DatabaseRun(scratch, journal, Random(seed), report, daemons, database)
+            run = DatabaseRun(scratch, journal, Random(seed), report, daemons, database, faults)
         try:
             run.run(going)
             for kind, seconds in report.slowest_restart_seconds.items():

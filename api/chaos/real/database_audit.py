@@ -3,6 +3,7 @@
 A summary that is published late usually says nothing wrong, so the stored result cannot show that a lease has failed.
 Two triggers in the scratch database therefore note what no process could be trusted to report: each summary that is
 written over another, and each lease that passes from one holder to the next without having been given back.
+A holder whose COMMIT went unanswered may store the same summary again, so only another one counts.
 """
 
 import re
@@ -30,7 +31,7 @@ END $$;
 CREATE TRIGGER published AFTER UPDATE ON turnkeep.archives FOR EACH ROW
     WHEN (OLD.done IS NULL AND NEW.done IS NOT NULL) EXECUTE FUNCTION witness.note();
 CREATE TRIGGER written_over AFTER UPDATE ON turnkeep.archives FOR EACH ROW
-    WHEN (OLD.done <> NEW.done) EXECUTE FUNCTION witness.note();
+    WHEN (OLD.overview <> NEW.overview) EXECUTE FUNCTION witness.note();
 CREATE TRIGGER taken_over AFTER UPDATE ON turnkeep.leases FOR EACH ROW
     WHEN (OLD.holder <> NEW.holder AND NEW.kind = 'summarising') EXECUTE FUNCTION witness.note();
 """

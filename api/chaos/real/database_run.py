@@ -15,6 +15,7 @@ from turnkeep.chaos.real.run import STUCK_SECONDS, Run
 from turnkeep.chaos.real.victims import STORE, Daemon, Embedded, Setup, Victim
 from turnkeep.chaos.real.writers import Writer
 from turnkeep.chaos.report import Broken, Report
+from turnkeep.core.errors import InvalidArgument
 
 _ROLES = (
     (Writer.share, Writer.contest, Writer.reshape),
@@ -35,7 +36,7 @@ _WEIGHTS = {
     "standby_promoted": 2,
     "sigkill_pgbouncer": 2,
 }
-_PAUSE_SECONDS = 0.15  # of a writer, at most
+_PAUSE_SECONDS = 0.25  # of a writer, at most
 _SUMMARIES_BEFORE_FAULTS = 20
 _STOP_SECONDS = 2.0  # long enough for another runtime to take over, and to publish
 _LONG_STOP_SECONDS = 17.0  # longer than a lease lasts, and than a transaction may idle
@@ -44,11 +45,30 @@ _TRAP_SECONDS = 2
 _RECONNECT_SECONDS = 1  # for which PgBouncer goes on refusing clients after it has lost the database
 
 
+def faults_of(daemons: int, *, pooled: bool, only: str | None) -> list[str]:
+    """Those that such a run can meet."""
+    faults = [fault for fault in _WEIGHTS if daemons or not fault.endswith("_daemon")]
+    if not pooled:
+        faults.remove("sigkill_pgbouncer")
+    if only is None:
+        return faults
+    if only not in faults:
+        raise InvalidArgument(f"--fault: expected one of {', '.join(faults)}")
+    return [only]
+
+
 class DatabaseRun(Run):
     audit: DatabaseAudit
 
     def __init__(
-        self, scratch: Path, journal: Journal, rng: Random, report: Report, daemons: int, database: ScratchDatabase
+        self,
+        scratch: Path,
+        journal: Journal,
+        rng: Random,
+        report: Report,
+        daemons: int,
+        database: ScratchDatabase,
+        faults: list[str],
     ) -> None:
         audit = DatabaseAudit(scratch, report, database)
         setup = Setup(scratch, {store: audit.location(store) for store in SCHEMAS}, _PAUSE_SECONDS, is_database=True)
@@ -59,7 +79,7 @@ class DatabaseRun(Run):
         self._stopped: dict[Victim, float] = {}  # and when each wakes
         self._stops = 0
         self._disturbed_at = 0.0  # when the last fault of the database or of a connection ended
-        self._faults = self._deal()
+        self._faults = self._deal(faults)
 
     def before_faults(self) -> None:
         self._until(lambda: self.audit.check_summaries() >= _SUMMARIES_BEFORE_FAULTS, "too little was summarised")
@@ -96,16 +116,11 @@ class DatabaseRun(Run):
         self._database.primary.stop()
         shutil.move(self._database.primary.data, self._scratch / "postgres")
 
-    def _deal(self) -> Iterator[str]:
+    def _deal(self, faults: list[str]) -> Iterator[str]:
         """One of each kind comes first, so that even a short run has them all."""
-        weights = dict(_WEIGHTS)
-        if not any(victim.kind == "daemon" for victim in self.victims):
-            del weights["sigkill_daemon"], weights["sigstop_daemon"]
-        if not self._database.bouncer:
-            del weights["sigkill_pgbouncer"]
-        yield from self.rng.sample(list(weights), len(weights))
+        yield from self.rng.sample(faults, len(faults))
         while True:
-            yield from self.rng.choices(list(weights), list(weights.values()))
+            yield from self.rng.choices(faults, [_WEIGHTS[fault] for fault in faults])
 
     def _inject(self, fault: str) -> bool:
         """Returns False if there is nothing for it to strike just now."""
@@ -138,6 +153,7 @@ class DatabaseRun(Run):
         self.note(fault, victim)
         if fault == "sigkill":
             self.restart(victim)
+            self._database.let_time_pass(SCHEMAS[STORE])
             return True
         victim.signal(signal.SIGSTOP)
         self._stops += 1

@@ -49,9 +49,13 @@ class Proxy:
         for link in links:
             link.cut()
 
+    def set_trap(self, cut: Cut, sign: bytes) -> Trap:
+        trap = self._trap = Trap(cut, sign)
+        return trap
+
     def cut_at(self, cut: Cut, sign: bytes, seconds: float) -> bool:
         """Waits that long for a write to cut, and says whether one came."""
-        trap = self._trap = Trap(cut, sign)
+        trap = self.set_trap(cut, sign)
         trap.sprung.wait(seconds)
         with self._lock:
             self._trap = None

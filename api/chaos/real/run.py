@@ -31,10 +31,12 @@ class Run(ABC):
 
     def run(self, going: Callable[[], bool]) -> None:
         with ExitStack() as running:
-            for victim in self.victims:
-                victim.start()
-                running.callback(victim.kill)
-            self._until_all_are_up()
+            for kind in (Daemon, Embedded):  # daemons start slowly beside runtimes that are writing
+                for victim in self.victims:
+                    if isinstance(victim, kind):
+                        victim.start()
+                        running.callback(victim.kill)
+                self._until_all_are_up()
             self.before_faults()
             while going():
                 time.sleep(self.rng.random() * 0.3)
@@ -72,7 +74,7 @@ class Run(ABC):
     def look(self) -> None:
         self._read_journal()
         self.audit.check_backups()
-        for victim in self.victims:
+        for victim in self._started():
             has_ended = victim.has_ended()
             if has_ended and self.may_have_ended(victim):
                 self.restart(victim)
@@ -88,8 +90,11 @@ class Run(ABC):
         """Whether a fault accounts for its ending by itself."""
         return False
 
+    def _started(self) -> list[Victim]:
+        return [victim for victim in self.victims if victim.lives]
+
     def _until_all_are_up(self) -> None:
-        while not all(victim.is_up for victim in self.victims):
+        while not all(victim.is_up for victim in self._started()):
             time.sleep(0.05)
             self.look()
 

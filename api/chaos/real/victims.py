@@ -142,11 +142,11 @@ def _embed(life: str, setup: Setup, roles: tuple[Role, ...], log: Path) -> None:
 
 
 def _slow_model(journal: Journal, request: SummaryRequest) -> str:
-    """It takes long enough that most stops and kills find a call under way. Its answer names what it was given."""
+    """It takes long enough that most stops and kills find a call under way. No two answers are the same."""
     ids = list(dict.fromkeys(MESSAGE_ID.findall(request.transcript)))
     journal.write("model_call", ids=ids)
     time.sleep(_MODEL_SECONDS)
-    return f"Was given {len(ids)} messages {' '.join(ids[-2:])}"
+    return f"Call {time.monotonic_ns()} was given {len(ids)} messages {' '.join(ids[-2:])}"
 
 
 class Daemon(Victim):
