@@ -63,12 +63,14 @@ class Child:
         _let_begin(self.link)
         threading.Thread(target=self._supervise, args=(handle,), name="turnkeep-supervise", daemon=True).start()
 
+    def stop_restarting(self) -> None:
+        with self._starting:
+            self._is_ending.set()
+
     def terminate(self) -> None:
         """Asks it to finish what it is doing, and to end for good."""
-        with self._starting:
-            if not self._is_ending.is_set():
-                self._is_ending.set()
-                self._process.terminate()
+        self.stop_restarting()
+        self._process.terminate()
 
     def wait(self, deadline: float) -> None:
         """After `terminate`. At the deadline, it is killed."""

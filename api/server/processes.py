@@ -61,6 +61,7 @@ class Processes:
 
     def drain(self) -> None:
         """Has the workers stop listening, and finish their requests."""
+        self._background.stop_restarting()
         for worker in self._started[1:]:
             worker.terminate()
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from types import FrameType
 from typing import NamedTuple, cast
 
 import uvicorn
@@ -54,10 +55,13 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, on_stopping: Callable[[], None]) -> None:
         super().__init__(config)
         self._on_stopping = on_stopping
+        self._loop = asyncio.get_running_loop()
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_stopping()
-        await super().shutdown(sockets)
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would cut the drain short at a second signal, and Ctrl-C gives a worker two."""
+        if not self.should_exit:
+            self.should_exit = True
+            self._loop.call_soon_threadsafe(self._on_stopping)
 
 
 def worker_main(link: Link, service: Service) -> None:
@@ -102,7 +106,7 @@ async def _run(
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     server = _Server(config, on_stopping)
-    # uvicorn raises the signal again once it has drained, which would end the process before the engine closes.
+    # uvicorn catches these only while it serves, and a later one would end the process before the engine closes.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     on_ready(engine, app)

@@ -42,6 +42,7 @@ def _load_and_encode(text: str) -> list[int]:
 
             ranks = {token: rank for rank, token in enumerate(vocabulary())}
             encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+            ranks.clear()  # the encoder has made its own copy, and this one takes 20 MB
             _encode = encoding.encode_ordinary
     return _encode(text)
 

@@ -99,7 +99,7 @@ def run():
         rows.append(within("First read with 5,000 archives against 5", *times, 3))
     with opened() as runtime:
         times = in_turns(3, lambda: append_p99(runtime, names, True), lambda: append_p99(runtime, names, False))
-        rows.append(within("Append p99 while others commit, summarise and index", *times, 3))
+        rows.append(within("Embedded append p99 while others commit, summarise and index", *times, 3))
     with opened(summarise=False) as runtime:
         times = in_turns(5, lambda: phase_1(runtime, names, 10**6), lambda: phase_1(runtime, names, 10**5))
         rows.append(within("Phase 1 of 1,000,000 tokens against 100,000", *times, 12))

@@ -6,6 +6,7 @@ OPENVIKING_SERVER names its `openviking-server`; `make bench` installs one in an
 import http.client
 import itertools
 import json
+import multiprocessing
 import os
 import socket
 import statistics
@@ -17,7 +18,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from timing import HEADING, chat, faster, median, once, scratch, together
+import psutil
+from timing import HEADING, chat, faster, in_turns, median, once, scratch, together, within
 
 SESSIONS = "/api/v1/sessions"
 
@@ -42,12 +44,13 @@ class Model(BaseHTTPRequestHandler):
 
 
 class Client:
-    def __init__(self, port):
+    def __init__(self, port, headers=None):
+        self.headers = {"Content-Type": "application/json"} | (headers or {})
         self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
 
     def send(self, method, path, body=None):
         """The time to decode a reply is the client's, so it is left out."""
-        self.connection.request(method, path, body, {"Content-Type": "application/json"})
+        self.connection.request(method, path, body, self.headers)
         response = self.connection.getresponse()
         data = response.read()
         assert response.status == 200, data
@@ -100,12 +103,83 @@ def running(command, model_url):
                 time.sleep(0.01)
             yield port, time.perf_counter() - started, process
         finally:
-            process.kill()
+            process.kill()  # its children end with it
             process.wait()
 
 
 def megabytes(process):
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])) / 1024
+    """Of the whole server. What a child shares with its parent is counted once."""
+    parent = psutil.Process(process.pid)
+    own = sum(child.memory_full_info().uss for child in parent.children(recursive=True))
+    return (parent.memory_info().rss + own) / 2**20
+
+
+def commit(client, session):
+    """Returns its task's path."""
+    return (
+        "/api/v1/tasks/" + json.loads(client.send("POST", f"{SESSIONS}/{session}/commit", b"{}"))["result"]["task_id"]
+    )
+
+
+def wait_for(client, task, pause=0.1):
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        if json.loads(client.send("GET", task))["result"]["status"] in ("completed", "failed"):
+            return
+        time.sleep(pause)
+
+
+def neighbour(port, session, has_begun, stop):
+    """Appends 200 messages, commits, waits for the summary and searches, over and over."""
+    client = Client(port)
+    for batch in itertools.cycle([json.dumps({"messages": chat(200, n * 200)}).encode() for n in range(40)]):
+        client.batcher(session)(batch)
+        wait_for(client, commit(client, session), 0.01)
+        client.send("GET", f"{SESSIONS}/{session}/search?q=refund+status")
+        has_begun.set()
+        if stop.is_set():
+            return
+
+
+def append_p99(port, names, neighbours):
+    """One append each millisecond. The neighbours are processes, so that they do not slow the client that measures."""
+    context = multiprocessing.get_context("spawn")
+    stop, begun = context.Event(), [context.Event() for _ in range(neighbours)]
+    others = [context.Process(target=neighbour, args=(port, next(names), event, stop), daemon=True) for event in begun]
+    for other in others:
+        other.start()
+    assert all(event.wait(120) for event in begun)
+    append, times = Client(port, {"X-Turnkeep-User": "quiet"}).appender(next(names)), []
+    for body in [json.dumps(message).encode() for message in chat(1500)]:
+        time.sleep(0.001)
+        times.append(once(append, body))
+    stop.set()
+    for other in others:
+        other.join()
+        assert other.exitcode == 0
+    return statistics.quantiles(times, n=100)[98]
+
+
+def busy_and_quiet():
+    names = map("s{}".format, itertools.count())
+    with running(turnkeep_command, None) as (port, _, _):
+        return in_turns(3, lambda: append_p99(port, names, 2), lambda: append_p99(port, names, 0))
+
+
+def request_process_megabytes(model_url):
+    """Once a chat model has been called, and an embedding model for the messages and for a query."""
+
+    def command(*arguments):
+        models = ["--model", "openai/fake", "--embedding-model", "openai/fake"]
+        return [*turnkeep_command(*arguments), *models, "--model-url", model_url, "--model-key", "none"]
+
+    with running(command, model_url) as (port, _, process):
+        client = Client(port)
+        client.batcher("s")(json.dumps({"messages": chat(100)}).encode())
+        wait_for(client, commit(client, "s"))
+        assert json.loads(client.send("GET", f"{SESSIONS}/s/search?q=refund"))["result"]["hits"]
+        assert b'turnkeep_model_tokens_total{kind="prompt"} 0.0' not in client.send("GET", "/metrics")
+        return psutil.Process(process.pid).memory_info().rss / 2**20
 
 
 def measure(command, model_url):
@@ -125,18 +199,16 @@ def measure(command, model_url):
             list(map(client.batcher(name := next(names)), batches))
             return name
 
-        def commit(name):
-            replies = []
-            seconds = once(lambda: replies.append(client.send("POST", f"{SESSIONS}/{name}/commit", b"{}")))
-            task = json.loads(replies[0])["result"]["task_id"]
-            for _ in range(300):  # so that Phase 2 does not slow the next one
-                if json.loads(client.send("GET", f"/api/v1/tasks/{task}"))["result"]["status"] in (
-                    "completed",
-                    "failed",
-                ):
-                    break
-                time.sleep(0.1)
-            return seconds
+        def commits(*, are_spaced):
+            """Back to back, each but the first runs beside the Phase 2 of those before it."""
+            tasks, times = [], []
+            for name in [filled() for _ in range(8)]:
+                times.append(once(lambda name: tasks.append(commit(client, name)), name))
+                if are_spaced:
+                    wait_for(client, tasks[-1])
+            for task in tasks:
+                wait_for(client, task)
+            return statistics.median(times[1:])
 
         found["append"] = statistics.median(median(client.appender(next(names)), singles[:100]) for _ in range(5))
         found["append at 1,000"] = median(client.appender(filled()), singles)
@@ -144,7 +216,8 @@ def measure(command, model_url):
         path = f"{SESSIONS}/{filled()}/context?token_budget=1000000"
         assert len(json.loads(client.send("GET", path))["result"]["messages"]) == 1000
         found["context"] = median(lambda _: client.send("GET", path), range(40))
-        found["commit"] = statistics.median(commit(filled()) for _ in range(5))
+        found["commit"] = commits(are_spaced=True)
+        found["commits"] = commits(are_spaced=False)
         appenders = [Client(port).appender(next(names)) for _ in range(16)]
         found["clients"] = together([lambda a=a: list(map(a, singles[:100])) for a in appenders]) / 1600
     return found
@@ -157,6 +230,7 @@ def run():
         threading.Thread(target=model.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{model.server_port}/v1"
         ours, theirs = measure(turnkeep_command, url), measure(openviking_command, url)
+        with_models = request_process_megabytes(url)
         model.shutdown()
     works = (
         ("append", "Append", 10),
@@ -164,9 +238,19 @@ def run():
         ("clients", "16 clients, per append", 10),
         ("batch", "Batch of 100", 2),
         ("context", "Context of 1,000 messages", 20),
-        ("commit", "Commit of 1,000 messages", 5),
+        ("commit", "Commit of 1,000 messages, alone", 5),
+        ("commits", "Commit of 1,000 messages, back to back", 3),
         ("healthy", "Time to healthy", 6),
     )
     rows = [faster(work, ours[key], theirs[key], target) for key, work, target in works]
-    memory = faster("Idle memory, after one append", ours["memory"], theirs["memory"], 2.5, "{:.0f} MB".format)
-    return [HEADING, *rows, memory]
+    memory = faster(
+        "Idle memory of all processes, after one append", ours["memory"], theirs["memory"], 2.5, "{:.0f} MB".format
+    )
+    verdict = "150 MB" if with_models <= 150 else "150 MB, missed"
+    return [
+        HEADING,
+        *rows,
+        memory,
+        ("Memory of the request process, with models set", f"{with_models:.0f} MB", "", "", verdict),
+        within("Append p99 while others commit, summarise and index, against quiet", *busy_and_quiet(), 2),
+    ]

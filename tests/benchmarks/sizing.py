@@ -5,6 +5,8 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
+import psutil
+
 from support import corpus
 from support.daemon import Daemon
 from support.postgres import Cluster, sql
@@ -17,7 +19,9 @@ INDEX_TABLES = ("indexes", "cursors", "passages", "vectors")
 
 
 def memory_megabytes(daemon, field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]) / 1024
+    """Summed over its processes."""
+    pids = [daemon.process.pid, *(child.pid for child in psutil.Process(daemon.process.pid).children())]
+    return sum(int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids) / 1024
 
 
 def replay(data, transcripts, token_budget):

@@ -1,10 +1,10 @@
 """The pipeline, seen over HTTP, with a loopback model."""
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from support.daemon import Daemon, eventually, result, settled
 from support.fake_model import ERROR_TEXT, FakeModel
+from support.metrics import scrape
 
 WINDOW = 4096
 
@@ -40,15 +40,6 @@ def step(n, output):
 def commit(http, path, messages, **retention):
     result(http.post(f"{path}/messages/batch", json={"messages": messages, "format": "openai"}))
     return "/api/v1/tasks/" + result(http.post(f"{path}/commit", json=retention))["task_id"]
-
-
-def scrape(http):
-    families = text_string_to_metric_families(http.get("/metrics").text)
-    return {
-        (sample.name.removeprefix("turnkeep_"), *sample.labels.values()): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def test_an_outage_hides_nothing_shows_in_the_metrics_and_heals_with_no_new_commit(daemon, http, path, model):
