@@ -18,6 +18,8 @@ from itertools import chain
 MAX_CONNECTIONS = 4096
 HEAD_SECONDS = 10  # for a request's line and headers, and for a new connection to begin one
 TRANSFER_SECONDS = 120  # for a whole body to arrive, and for a reply that has been written to be read
+# Longer than a route waits for a body, so that it can say why it gives up, and than uvicorn keeps an idle connection.
+_QUIET_SECONDS = TRANSFER_SECONDS + HEAD_SECONDS
 
 
 class Connection:
@@ -33,11 +35,11 @@ class Connection:
         self.send_by = min(self.send_by, time.monotonic() + HEAD_SECONDS)
 
     def head_ended(self) -> None:
-        # The margin lets a route that is reading the body say why it gives up. This closes one that nobody is reading.
-        self.send_by = time.monotonic() + TRANSFER_SECONDS + HEAD_SECONDS
+        self.send_by = time.monotonic() + _QUIET_SECONDS
 
     def request_ended(self) -> None:
-        self.send_by = math.inf  # uvicorn closes a connection that stays idle after its reply
+        """uvicorn closes an idle connection sooner, but not if the end of the body came after an early refusal."""
+        self.send_by = time.monotonic() + _QUIET_SECONDS
 
     def stopped_reading(self) -> None:
         self.read_by = time.monotonic() + TRANSFER_SECONDS
@@ -83,10 +85,13 @@ class Connections:
         self._being_served[peer] -= 1
         if not self._being_served[peer]:
             del self._being_served[peer]
+        if peer in self._known:
+            self._known[peer].request_ended()
 
     def close_overdue(self, now: float) -> None:
         for connection in [*self._strangers.values(), *self._known.values()]:
-            if now > min(connection.send_by, connection.read_by):
+            is_silent = now > connection.send_by and connection.peer not in self._being_served
+            if is_silent or now > connection.read_by:
                 self._close(connection)
 
     def _close(self, connection: Connection) -> None:

@@ -99,6 +99,7 @@ def test_room_is_made_by_closing_strangers_then_the_idle_and_never_the_busy():
     [
         ((), HEAD_SECONDS),
         (("head_began", "head_ended"), TRANSFER_SECONDS + HEAD_SECONDS),
+        (("head_began", "head_ended", "request_ended"), TRANSFER_SECONDS + HEAD_SECONDS),
         (("head_began", "head_ended", "request_ended", "head_began"), HEAD_SECONDS),
         (("head_began", "head_ended", "request_ended", "stopped_reading"), TRANSFER_SECONDS),
     ],
@@ -112,6 +113,20 @@ def test_a_connection_that_keeps_the_daemon_waiting_is_closed_at_its_deadline(st
     assert len(connections) == 1
     connections.close_overdue(time.monotonic() + seconds + 1)
     assert connection.transport.abort.called and len(connections) == 0
+
+
+def test_a_connection_is_not_closed_however_long_its_answer_takes():
+    connections, connection = Connections(), connection_from(1)
+    connections.add(connection)
+    connection.request_ended()
+    connections.begin_serving(connection.peer)
+    connection.send_by = time.monotonic() - 3600
+    connections.close_overdue(time.monotonic())
+    connections.end_serving(connection.peer)
+    connections.close_overdue(time.monotonic() + TRANSFER_SECONDS)
+    assert not connection.transport.abort.called
+    connections.close_overdue(time.monotonic() + 3600)
+    assert connection.transport.abort.called
 
 
 @pytest.mark.parametrize("header", ["X-OpenViking-User", "X-OpenViking-Account"])
