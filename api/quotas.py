@@ -9,14 +9,16 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from turnkeep.core import requests
-from turnkeep.core.errors import SessionNotFound, TooLarge
+from turnkeep.core import forks, requests
+from turnkeep.core.errors import InvalidArgument, NotFound, SessionNotFound, TooLarge
 from turnkeep.core.keys import SessionKey, UserKey
+from turnkeep.core.operations.stored_messages import FindMessage
 from turnkeep.core.store.interface import AskSession, Store
 from turnkeep.core.values import encode
 
 _MEASURE_EVERY_SECONDS = 60
 _LEAST_SECONDS_BETWEEN_REFUSALS = 1  # or a user who keeps trying would keep the disk busy
+_EMPTY_SESSION_BYTES = 300
 _MAX_USERS = 10_000  # that are remembered
 
 
@@ -32,6 +34,10 @@ class Quotas:
         self._ask = ask
         self._store = store
         self._limit = limit_bytes
+        self._reset()
+        forks.in_child(self, Quotas._reset)
+
+    def _reset(self) -> None:
         self._uses: dict[UserKey, _Use] = {}
         self._lock = threading.Lock()
 
@@ -39,7 +45,14 @@ class Quotas:
         """Raises TooLarge for a request that would store more than its user has room for. Any other passes."""
         owner = key.owner
         if isinstance(request, requests.Append):
-            self._admit(owner, sum(len(encode(draft.body)) for draft in request.drafts))
+            try:
+                self._admit(owner, sum(len(encode(draft.body)) for draft in request.drafts))
+            except TooLarge:
+                if not self._is_repeated(key, request):
+                    raise
+        elif isinstance(request, requests.Open):
+            if request.create != "never" and self._store.listed(key) is None:
+                self._admit(owner, _EMPTY_SESSION_BYTES + len(request.config.model_dump_json(exclude_unset=True)))
         elif isinstance(request, requests.Sync):
             unmatched = request.drafts(self._matched(key, request))
             if unmatched:
@@ -47,6 +60,17 @@ class Quotas:
         elif isinstance(request, requests.Fork):
             self._admit(owner, 0)
             self._uses.pop(owner, None)  # its size is not known, so they are measured again
+
+    def _is_repeated(self, key: SessionKey, append: requests.Append) -> bool:
+        """Whether all its messages are stored. To refuse it would tell a host that lost the reply that none is."""
+        for draft in append.drafts:
+            if draft.id is None:
+                return False
+            try:
+                self._ask(key, FindMessage(draft.id))
+            except (NotFound, InvalidArgument):
+                return False
+        return True
 
     def _matched(self, key: SessionKey, sync: requests.Sync) -> int:
         """How many messages at the start of its list are stored already."""

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -51,3 +52,36 @@ def test_a_sync_is_charged_only_for_what_is_new(data):
         assert 7 <= len(messages) <= 10
         assert session.sync(messages).added == 0
         assert session.sync(messages[:-1]).branch_id
+
+
+def test_empty_sessions_count(data):
+    with Runtime(data, user_quota_bytes=20_000) as runtime:
+        with pytest.raises(TooLarge):
+            for number in range(100):
+                runtime.session(f"s{number}", metadata={"note": "x" * 500}).info()
+        assert runtime.session("s0", token_budget=2000).info().total_message_count == 0
+
+
+def test_an_append_that_filled_the_quota_can_be_repeated(data):
+    with Runtime(data, user_quota_bytes=15_000) as runtime:
+        session, message = runtime.session("s"), ten_kilobytes()
+        assert session.append(message, ids=["once"]).added == 1
+        assert session.append(message, ids=["once"]).added == 0
+        with pytest.raises(TooLarge):
+            session.append([message, ten_kilobytes()], ids=["once", "more"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_while_a_user_is_being_charged_can_store(data):
+    with Runtime(data, user_quota_bytes=100_000) as runtime:
+        with runtime.engine._quotas._lock:
+            child = os.fork()
+            if not child:
+                status = 1
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(30)
+                    status = int(not accepted(runtime.session("s")))
+                finally:
+                    os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
