@@ -20,7 +20,7 @@ from turnkeep.core.operations import reconcile
 from turnkeep.core.operations.append import append_together
 from turnkeep.core.operations.dispatch import run_on_session
 from turnkeep.core.operations.open_session import OpenSession
-from turnkeep.core.operations.weight import Scale
+from turnkeep.core.operations.weight import Weigher
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Appended
 from turnkeep.core.search.recaller import ReadWithRecall
@@ -45,7 +45,7 @@ class SessionActor(Actor):
         self.key = key
         self.used_at: float | None = None  # None: only recovery has wanted it
         self.weight = 0  # about how many bytes of memory its messages take
-        self._scales = (Scale(), Scale())  # for the live messages, and for those that contexts are made from
+        self._weighers = (Weigher(), Weigher())  # for the live messages, and for those that contexts are made from
         self._services = services
         self._store = services.store.session(key)
         self._session = OpenSession(self._store, self)
@@ -78,7 +78,7 @@ class SessionActor(Actor):
         # pykka's actor and its ref refer to each other, so what it kept would stay until the next collection.
         self._store = self._services.store.session(self.key)
         self._session = OpenSession(self._store, self)
-        self._scales = (Scale(), Scale())
+        self._weighers = (Weigher(), Weigher())
         self._watch(())
 
     def _perform(self, operation: Callable[[OpenSession, T], R], request: T, create: SessionConfig | None) -> R:
@@ -111,8 +111,8 @@ class SessionActor(Actor):
         """Has others retired if it has grown. Where the two timelines overlap, it errs on the high side."""
         live, shown = self._store.state.live, self._session.contexts.timeline
         before = self.weight
-        self.weight = self._scales[0].weigh(live)
-        self.weight += self._scales[1].weigh(_NOTHING if shown is live else shown)
+        self.weight = self._weighers[0].weigh(live)
+        self.weight += self._weighers[1].weigh(_NOTHING if shown is live else shown)
         if self.weight // _WEIGHT_STEP_BYTES > before // _WEIGHT_STEP_BYTES:
             self._services.retire_for_memory()
 
@@ -125,6 +125,8 @@ class SessionActor(Actor):
         """Takes along the appends that wait behind this one, so that they share its fsync, and answers those too."""
         letters = self.mailbox.take_while(lambda other: type(other) is requests.Append and other.create == first.create)
         appends = [first, *(letter.message for letter in letters)]
+        for letter in letters:
+            letter.message = None  # pykka keeps the last of them for as long as the actor is idle
         try:
             own, *others = self._perform(append_together, appends, _NO_SETTINGS if first.create else None)
         except BaseException as error:

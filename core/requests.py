@@ -11,7 +11,9 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field, SkipValidation, model_validator
 
 from turnkeep.core import results
+from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.formats import FormatName
+from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.labels import MetadataFilter
 from turnkeep.core.messages.drafts import Draft, drafts_of
 from turnkeep.core.policies import Budgeted, Count, ModelName, Positive, Request, Retention, SessionConfig
@@ -50,6 +52,11 @@ class Append(Ask[results.Appended]):
     expect_last: str | None = None
     receipt: str | None = None  # of the context that a reply answers
     learns: bool = True  # a reply's usage says how the provider counts this session's contexts
+
+    def __post_init__(self) -> None:
+        """A bad receipt is refused here, since later it would fail the appends that are written with this one."""
+        if self.receipt and self.receipt != ELSEWHERE:
+            Receipt.parse(self.receipt)
 
 
 EXPECT_LAST = 'Refuse with a conflict unless this is the id of the newest message. "" expects no messages.'

@@ -6,7 +6,7 @@ _COPIES = 2  # the body, and what a part or a rendering has cut from it, such as
 _OBJECT_BYTES = 2000  # of the objects around one message
 
 
-class Scale:
+class Weigher:
     """Weighs a timeline as it grows, and so looks at each message once."""
 
     def __init__(self) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import threading
@@ -11,6 +12,7 @@ from support.daemon import eventually
 from support.probes import Probe
 from turnkeep import Closed, Overloaded, Runtime, Unavailable
 from turnkeep.actors.services import Options
+from turnkeep.core.requests import Append
 from turnkeep.core.store.files.disk import LocalDisk, LocalFile, Machine
 from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.summary.builtin import BuiltinSummariser
@@ -109,6 +111,35 @@ def test_appends_that_queue_together_share_one_fsync(data):
             syncs.clear()
         assert len(syncs) == 1
         assert sum(append.exception() is None for append in appends) == len(list(session.history())) == 15
+
+
+def test_appends_that_were_written_together_are_not_kept_in_memory(data):
+    with Runtime(data, summarise=False) as runtime, ThreadPoolExecutor() as pool:
+        session = runtime.session("s")
+        with Held(session) as mailbox:
+            appends = [pool.submit(session.append, user(), ids=[f"together-{n}"]) for n in range(2)]
+            eventually(lambda: mailbox.pending == 2)
+        assert [append.result().added for append in appends] == [1, 1]
+
+        def kept():
+            appends = [one for one in gc.get_objects() if type(one) is Append]
+            return [one for one in appends if one.drafts and str(one.drafts[0].id).startswith("together-")]
+
+        eventually(lambda: not kept())
+
+
+def test_a_bad_receipt_fails_no_append_that_queued_beside_it(data):
+    answer = {"role": "assistant", "content": "Hello"}
+    usage = {"input_tokens": 20, "output_tokens": 2}
+    with Runtime(data, summarise=False) as runtime, ThreadPoolExecutor() as pool:
+        session = runtime.session("s")
+        with Held(session) as mailbox:
+            good = pool.submit(session.append, user())
+            eventually(lambda: mailbox.pending == 1)
+            bad = pool.submit(session.append, answer, usage=usage, receipt="no receipt")
+            eventually(lambda: bad.done() or mailbox.pending == 2)
+        assert good.result().added == 1
+        assert "receipt: expected" in str(bad.exception())
 
 
 def test_a_full_mailbox_is_a_retryable_error(data):
