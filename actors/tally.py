@@ -19,10 +19,13 @@ class Tally:
     def add(self, result: Outcome | SummaryFailed, *, degraded: bool) -> None:
         with self._lock:
             if isinstance(result, SummaryFailed):
-                self.calls, self.failures, self.last_error = self.calls + 1, self.failures + 1, result.cause
+                self.calls += 1
+                self.failures += 1
+                self.last_error = result.cause
             elif degraded:
                 self.degraded += 1
             elif result.summariser:
-                self.calls, self.last_error = self.calls + 1, None
+                self.calls += 1
+                self.last_error = None
                 self.prompt_tokens += result.prompt_tokens
                 self.completion_tokens += result.completion_tokens

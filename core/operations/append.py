@@ -41,7 +41,7 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     if state.needs_repair:
         store.repair()
     batch = Batch(session)
-    receipts = [batch.take(request) for request in appends]
+    outcomes = [batch.take(request) for request in appends]
     if batch.messages:
         before_writing(session)
         store.append(state.version, batch.messages, batch.outputs)
@@ -53,15 +53,15 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     if is_sound and state.trigger and after_writing(session):
         live_count, pending = len(state.live.messages), pending_tokens(state)
     answers: list[Appended | Conflict] = []
-    for receipt in receipts:
-        if isinstance(receipt, Conflict):
-            answers.append(receipt)
+    for taken in outcomes:
+        if isinstance(taken, Conflict):
+            answers.append(taken)
         else:
             answers.append(
                 Appended(
                     session_id=session.key.id,
-                    message_ids=receipt.ids,
-                    added=receipt.added,
+                    message_ids=taken.ids,
+                    added=taken.added,
                     message_count=live_count,
                     pending_tokens=pending,
                 )
@@ -108,7 +108,9 @@ def _has_the_usage(draft: Draft, drafts: Sequence[Draft]) -> bool:
     return draft is drafts[-1] or not any(other.usage for other in drafts if other is not draft)
 
 
-class _Receipt(NamedTuple):
+class _Taken(NamedTuple):
+    """What a batch has taken of one request."""
+
     ids: list[str]
     added: int  # how many of them were new
 
@@ -134,9 +136,9 @@ class Batch:
         self.outputs: list[Output] = []
         self.digests: dict[str, str | None] = {}  # of the ids that this write adds
 
-    def take(self, request: requests.Append) -> _Receipt | Conflict:
+    def take(self, request: requests.Append) -> _Taken | Conflict:
         """Takes all of one request or, if an id in it belongs to other content, none."""
-        drafts, expect_last, context = request.drafts, request.expect_last, request.receipt
+        drafts, expect_last, receipt = request.drafts, request.expect_last, request.receipt
         new: dict[str, str | None] = {}
         for index, draft in enumerate(drafts):
             if draft.id is None:
@@ -155,21 +157,21 @@ class Batch:
         self.digests.update(new)
 
         before = len(self.messages)
-        self.receipt = context
+        self.receipt = receipt
         self.follows_other_rules = not self.had_query and self.head + before > 0
-        if context == ELSEWHERE:
-            context = None
+        if receipt == ELSEWHERE:
+            receipt = None
         ids = []
         for draft in self.store.clock.paced(drafts):
             if draft.id is None or new.pop(draft.id, None):
                 ids.append(self.add(draft))
                 if draft.usage:
                     learns = request.learns and _has_the_usage(draft, drafts)
-                    scale = take_usage(self.session, self.earlier, self.messages, draft.usage, context, learns)
+                    scale = take_usage(self.session, self.earlier, self.messages, draft.usage, receipt, learns)
                     self.scale = scale or self.scale
             else:
                 ids.append(draft.id)
-        return _Receipt(ids, len(self.messages) - before)
+        return _Taken(ids, len(self.messages) - before)
 
     def _stored_digest(self, id: str) -> str | None:
         message = self.store.find(id)

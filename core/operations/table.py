@@ -96,7 +96,7 @@ class Operation:
 _READ_CONTEXT = Operation(
     name="read_context_with_tools",
     request=requests.ReadContext,
-    run=context.read_context,
+    run=context.read_context,  # the engine reaches it through `search/recaller.py`, which first sees to recall
     result=results.Context,
     description="Read what to send to the model, leaving room for tool schemas.",
     method="POST",

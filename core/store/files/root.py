@@ -17,7 +17,7 @@ from turnkeep.core.store.files.index import IndexFile
 from turnkeep.core.store.files.layout import FORMAT, HINTS, LOCK, META, TRASH, USERS, session_dir, unescape, user_dir
 from turnkeep.core.store.files.lines import read_marker
 from turnkeep.core.store.files.meta import read_meta
-from turnkeep.core.store.files.passing_index import PassingIndex
+from turnkeep.core.store.files.temporary_index import TemporaryIndex
 from turnkeep.core.store.files.trash import Trash
 from turnkeep.core.store.records import HintKind
 from turnkeep.core.values import encode
@@ -25,7 +25,7 @@ from turnkeep.core.values import encode
 FORMAT_VERSION = 2
 FORMAT_MARKER = b'{"version":%d}\n' % FORMAT_VERSION
 
-_MAX_PASSING_INDEXES = 8
+_MAX_TEMPORARY_INDEXES = 8
 
 ERASING = "erasing."  # how the name begins that a user's folder has while it is being erased
 
@@ -49,12 +49,12 @@ class Root:
         self.clock = machine.clock
         self.hints = Hints(machine, f"{path}/{HINTS}")
         self.trash = Trash(machine, f"{path}/{TRASH}")
-        self._passing_index = lru_cache(_MAX_PASSING_INDEXES)(partial(PassingIndex, machine))
+        self._temporary_index = lru_cache(_MAX_TEMPORARY_INDEXES)(partial(TemporaryIndex, machine))
 
     def search_index(self, owner: UserKey) -> IndexFile:
         folder = user_dir(self.path, *owner)
         if self.machine.read_only:
-            return self._passing_index(folder)
+            return self._temporary_index(folder)
         return IndexFile(self.machine, folder)
 
     def open(self) -> None:

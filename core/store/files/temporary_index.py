@@ -14,13 +14,13 @@ from turnkeep.core.store.files.index import IndexFile, begin, connections
 from turnkeep.core.store.files.index_tables import SqliteIndex
 
 
-class PassingIndex(IndexFile):
+class TemporaryIndex(IndexFile):
     """A SearchIndex in a temporary database, which SQLite keeps in memory or, when large, in a file with no name."""
 
     def __init__(self, machine: Machine, user_folder: str) -> None:
         super().__init__(machine, user_folder)
         self._reset()
-        forks.in_child(self, PassingIndex._reset)
+        forks.in_child(self, TemporaryIndex._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
