@@ -123,6 +123,7 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         "task_id": result(http.post(f"{path}/commit", headers=ADA))["task_id"],
         "tool_result_id": result(http.get(f"{path}/tool-results", headers=ADA))["tool_results"][0]["tool_result_id"],
     }
+    search = {"type": "tool_use", "id": "t", "name": "search_history", "input": {"q": "heron"}}
     bodies = {
         "sync": {"messages": [], "create": False},
         "compare": {"messages": []},
@@ -132,10 +133,15 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         "unpin": {"name": "todo"},
         "rewind": {"up_to_message_id": None},
         "open_session": {"create": "never"},
+        "run_tool": {"call": search, "format": "anthropic"},
     }
+    # The schemas hold nobody's data, and an agent needs them before its session exists.
+    assert result(http.get(f"{path}/tools", headers=stranger)) == result(
+        http.get(f"{session_path('absent')}/tools", headers=stranger)
+    )
     for route in api_endpoints():
         name = route.name
-        if ids.keys() & set(route.parameters) and not name.startswith("append"):
+        if ids.keys() & set(route.parameters) and not name.startswith("append") and name != "tools":
             query = {"q": "heron"} if route.method == "GET" else None
             target = route.path.format(**ids)
             assert refusal(
