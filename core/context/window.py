@@ -93,7 +93,8 @@ class _Rendering:
     """The messages rendered so far, and all that rendering the next unit depends on.
 
     Some chat templates refuse two messages in a row from one side. The host's own are its affair. But at a *seam*,
-    where turnkeep has added words or left messages out, two from one side become one.
+    where turnkeep has added words or left messages out, two from one side become one, and the user's
+    words do not follow a tool's result without a reply between them.
     """
 
     def __init__(self, format: Format, uri: str, name: str, earlier: Earlier) -> None:
@@ -127,10 +128,13 @@ class _Rendering:
         if unit.messages[0].seq != self.earlier.last_seq + 1:
             self.at_seam = True
         bodies = render_unit(unit, self.format, self.earlier, is_last)
+        has_additions = unit.has_strays
+        if self.format.bridges and (unit.waiting or unit.has_attachments):  # stand-in results, or media that were moved
+            has_additions = True
         for body in bodies:
-            self.at_seam |= unit.has_strays
+            self.at_seam |= has_additions
             self.add(body)
-        self.at_seam |= unit.has_strays or not bodies
+        self.at_seam |= has_additions or not bodies
         if len(unit.messages) > 1 and not self.format.itemised:  # several replies became one, which had been shown
             self.rewrites += max(0, sum(message.role == "assistant" for message in unit.messages) - 1)
 
@@ -145,6 +149,9 @@ class _Rendering:
     def add(self, body: Json) -> None:
         """Adds one rendered message, joined to the one before or given an opening if the provider needs that."""
         format = self.format
+        bridge = self.at_seam and format.bridge(self.bodies, body)
+        if bridge:
+            self.add(bridge)
         self.checksum = crc32(encode(body), self.checksum)
         if self.bodies and format.revises(self.bodies[-1], body):
             self.rewrites += 1

@@ -83,6 +83,7 @@ class Format(ABC):
     itemised: ClassVar[bool] = False  # one reply is several messages
     signs_reasoning: ClassVar[bool] = False  # any reply may hold reasoning that is bound to its context
     user_first: ClassVar[bool] = False  # the first message after the system's must be the user's
+    bridges: ClassVar[bool] = False  # the user may not speak straight after a result: see `bridge`
     system_apart: ClassVar[bool] = False  # the leading system messages are a field of the request
     signature_field: ClassVar[str] = "thought_signature"  # where litellm looks for Gemini's signature of a call
 
@@ -200,6 +201,10 @@ class Format(ABC):
 
     def merge(self, earlier: Json, later: Json) -> Json | None:
         """One message for two of the same speaker that only turnkeep has put side by side, so that roles alternate."""
+        return None
+
+    def bridge(self, before: Sequence[Json], later: Json) -> Json | None:
+        """A reply to stand between the last result and the user's words, where only turnkeep has made those meet."""
         return None
 
     def link(self, block: Json) -> Link:

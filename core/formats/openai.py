@@ -44,6 +44,8 @@ _ROLES: dict[str, Role] = {
 }
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks")
 
+BRIDGE = "(continued)"  # so short that a Step's charge for its call and its result covers it
+
 
 class OpenAIChat(Format):
     """A reply is one message with all its calls, and each result is a `tool` message of its own."""
@@ -54,6 +56,7 @@ class OpenAIChat(Format):
     calls_field = "tool_calls"
     usable_id = re.compile(r"[!-~]{1,40}")
     longest_name = 64
+    bridges = True
     known_fields = field_sets(
         "type cache_control",
         message="role content tool_calls tool_call_id function_call refusal provider_specific_fields pinned created_at "
@@ -119,6 +122,14 @@ class OpenAIChat(Format):
         if earlier.get("name") and later.get("name") and earlier["name"] != later["name"]:
             return None  # one speaker would be given the other's words
         return _merge(earlier, later)
+
+    def bridge(self, before: Sequence[Json], later: Json) -> Json | None:
+        if not before or before[-1]["role"] != "tool" or later["role"] != "user":
+            return None
+        reply = next(message for message in reversed(before) if message["role"] != "tool")
+        if "reasoning_content" in reply:  # DeepSeek then wants it on every reply of the Turn
+            return {"role": "assistant", "content": BRIDGE, "reasoning_content": ""}
+        return {"role": "assistant", "content": BRIDGE}
 
     def opens(self, first: Json) -> bool:
         return not first.get("tool_calls")  # Gemini again

@@ -26,6 +26,7 @@ from turnkeep.core.messages.parts import MESSAGE_TOKENS, Call, Extra, Opaque, Re
 # The most that rendering adds for a call with no result, and for a result with no call.
 MISSING_RESULT_TOKENS = 24
 STRAY_RESULT_TOKENS = 72
+MOVED_MEDIA_TOKENS = 20  # and for a result's attachments: see formats/tool_media.py
 
 
 class Unit:
@@ -33,6 +34,7 @@ class Unit:
 
     __slots__ = (
         "answered",
+        "has_attachments",
         "has_strays",
         "hosted",
         "is_anchor",
@@ -53,6 +55,7 @@ class Unit:
         self.pinned = False  # any of its messages is
         self.answered = False  # it holds a result
         self.has_strays = False  # and one that answers none of its calls
+        self.has_attachments = False  # and one that is more than text
         self.tokens = 0  # of its messages as they are stored
         self.repair_tokens = 0  # the most that rendering adds to make a provider accept it
 
@@ -75,6 +78,9 @@ class Unit:
                 self.repair_tokens += MISSING_RESULT_TOKENS
             elif type(part) is Result:
                 self.answered, after_result = True, message.role == "assistant"
+                if part.attachments:
+                    self.has_attachments = True
+                    self.repair_tokens += MOVED_MEDIA_TOKENS
                 if call is None:
                     self.has_strays = True
                     self.repair_tokens += STRAY_RESULT_TOKENS

@@ -70,6 +70,7 @@ class OpenAI:
 
     def results(self, rng, ids):
         blocks = [{"type": "text", "text": words(rng)} for _ in range(rng.randrange(3))]
+        blocks += some(rng, {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PIXELS}"}})
         return [{"role": "tool", "tool_call_id": id, "content": rng.choice([words(rng), blocks])} for id in ids]
 
 

@@ -74,6 +74,8 @@ def check_alternation(messages):
     """Mistral's and Gemma's templates: after the system's, user and assistant take turns. Tool traffic is skipped."""
     expected = "user"
     for at, message in enumerate(messages):
+        after_tool = at > 0 and messages[at - 1].get("role") == "tool"
+        require(not after_tool or message.get("role") != "user", at, "Mistral: the user speaks after a tool")
         if message.get("role") in ("user", "assistant") and not message.get("tool_calls"):
             require(message["role"] == expected, at, "roles do not alternate")
             expected = "assistant" if expected == "user" else "user"
@@ -103,6 +105,7 @@ def check_openai(messages):
             require(message.get("tool_call_id") in waiting, at, "a tool message that answers no call")
             require(isinstance(message.get("content"), str | list), at, "a tool message without content")
             require(message["content"] != [], at, "a tool message with an empty list")
+            require(all(block["type"] == "text" for block in blocks_of(message["content"])), at, "media from a tool")
             waiting.remove(message["tool_call_id"])
         else:
             require(not waiting, at, f"calls without their tool message: {sorted(waiting)}")

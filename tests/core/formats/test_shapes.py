@@ -7,8 +7,8 @@ import re
 import pytest
 from openai.types.responses import ParsedResponseFunctionToolCall, ParsedResponseOutputMessage
 
-from support.chat import call, reply, result, system, user, words
-from support.provider_rules import check, check_alternation, check_reasoning_content
+from support.chat import call, reply, result, system, turns, user, words
+from support.provider_rules import check, check_alternation, check_reasoning_content, count_tokens
 
 PROVIDERS = ["openai", "responses", "anthropic"]
 ASK = user("Go.")
@@ -16,7 +16,9 @@ ASK = user("Go.")
 
 def sent(session, budget=None, **options):
     context = session.context(budget, **options)
-    check(options.get("format", session.format), context.messages, context.system, options.get("tools", ()))
+    format = options.get("format", session.format)
+    check(format, context.messages, context.system, options.get("tools", ()))
+    assert count_tokens(format, context.messages, context.system) <= context.estimated_tokens
     return context.messages
 
 
@@ -66,6 +68,43 @@ def test_an_alternating_chat_alternates_through_every_cut_pin_and_summary(runtim
             session.commit(rng.randrange(5)).wait()
 
 
+PICTURE = [{"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_agent_alternates_through_pictures_pinned_steps_and_calls_that_were_broken_off(runtime, seed):
+    rng, session = random.Random(seed), runtime.session()
+
+    def append(messages, **options):
+        session.append(messages, **options)
+        check_alternation(sent(session, rng.choice([900, 2500, 50_000])))
+
+    for n in range(16):
+        append(user(f"Order ZX-{n}00. {words(rng.choice([3, 90]))}"))
+        for id in (f"a{n}", f"b{n}")[: rng.randrange(3)]:
+            append([call(id), result(id, rng.choice([PICTURE, "ok", words(200)]))], pinned=rng.random() < 0.1)
+        append(rng.choice([reply(words(90)), reply("Done."), reply(""), call(f"c{n}")]))
+        if rng.random() < 0.2:
+            session.commit(rng.randrange(5)).wait()
+
+
+def test_a_reply_stands_between_a_result_and_its_picture(runtime):
+    thinking = call("a") | {"reasoning_content": "Look."}
+    *_, bridge, shown = sent(holding(runtime, "openai", [ASK, thinking, result("a", PICTURE), user("Well?")]))
+    assert bridge == reply("(continued)") | {"reasoning_content": ""}
+    assert shown == user([*PICTURE, text("Well?")])
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_a_recalled_block_shares_its_querys_message(runtime, format):
+    session = runtime.session(format=format, recall="session")
+    session.append([ASK, reply("The heron nests behind the boathouse."), *turns(20)])
+    session.commit(2).wait()
+    session.append(user("Where does the heron nest?"))
+    assert session.context().recalled
+    check_alternation(sent(session))
+
+
 def test_a_checkpoint_shares_its_querys_message(runtime):
     steps = [message for n in range(20) for message in (call(f"c{n}"), result(f"c{n}", words(50)))]
     session = holding(runtime, "openai", [ASK, *steps])
@@ -75,7 +114,7 @@ def test_a_checkpoint_shares_its_querys_message(runtime):
 
 
 def test_the_hosts_own_messages_in_a_row_stay_apart(runtime):
-    chat = [ASK, user("Now."), reply("One."), reply("Two.")]
+    chat = [ASK, call("a"), result("a"), user("Stop."), user("Now."), reply("One."), reply("Two.")]
     assert sent(holding(runtime, "openai", chat)) == chat
 
 
