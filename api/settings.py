@@ -2,12 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from platformdirs import user_data_path
-from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, SecretStr, ValidationError
 
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.store.opening import is_folder
@@ -15,6 +15,13 @@ from turnkeep.core.store.opening import is_folder
 
 def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
+
+
+def _from_environment(names: Iterable[str]) -> dict[str, Any]:
+    """A variable may be spelled in any case, and an empty one counts as not set."""
+    spellings = {variable.lower(): variable for variable in os.environ}
+    found = {name: os.environ.get(spellings.get(f"turnkeep_{name}", "")) for name in names}
+    return {name: value for name, value in found.items() if value}
 
 
 def _folder_or_secret(value: object) -> Path | SecretStr:
@@ -26,13 +33,13 @@ def _folder_or_secret(value: object) -> Path | SecretStr:
 
 
 # A folder, or a database's URL, which may hold a password.
-Location = Annotated[Path | SecretStr, NoDecode, BeforeValidator(_folder_or_secret)]
+Location = Annotated[Path | SecretStr, BeforeValidator(_folder_or_secret)]
 # Arguments of litellm's, as a dict or as a JSON object. They may hold keys, so they are not shown.
-ModelOptions = Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_from_json), Field(repr=False)]
+ModelOptions = Annotated[dict[str, Any] | None, BeforeValidator(_from_json), Field(repr=False)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TURNKEEP_", env_ignore_empty=True, frozen=True)
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     data: Location = Field(default_factory=lambda: user_data_path("turnkeep"))
     model: str | None = None
@@ -58,8 +65,9 @@ class Settings(BaseSettings):
     @classmethod
     def of(cls, **given: Any) -> Self:
         """An argument that is None leaves the choice to the environment."""
+        chosen = {name: value for name, value in given.items() if value is not None}
         try:
-            return cls(**{name: value for name, value in given.items() if value is not None})
+            return cls(**_from_environment(cls.model_fields) | chosen)
         except ValidationError as error:
             problems = (f"{e['loc'][0]} (TURNKEEP_{str(e['loc'][0]).upper()}): {e['msg']}" for e in error.errors())
             raise InvalidArgument("; ".join(problems)) from None

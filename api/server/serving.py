@@ -112,7 +112,7 @@ async def _run(
     on_ready(engine, app)
     gc.freeze()  # or each full collection walks all that was imported
     # The vocabulary loads after the first health check, and mostly before the first append.
-    warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, app.workers.run, lambda: tokens.count(""))
+    warm_up = asyncio.get_running_loop().call_later(_WARM_UP_SECONDS, app.workers.run, tokens.load)
     upkeep = asyncio.create_task(_keep_up(service.keys, connections))
     await server.serve([service.listener])
     app.stopping.set()

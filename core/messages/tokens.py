@@ -1,9 +1,12 @@
 """Counts tokens. Every budget in turnkeep is measured here, in OpenAI's o200k_base encoding.
 
-tiktoken would download the vocabulary, so a copy ships beside this file (see o200k_base.LICENSE). It is loaded by the
-first count, which spares a process that counts nothing.
+tiktoken would download the vocabulary, so a copy ships beside this file (see o200k_base.LICENSE). Building an encoder
+from all of it takes a fifth of a second, which is most of the life of a command or a hook that appends one message.
+But encoding a text only ever looks up tokens that occur in it. So the first count of a process builds an encoder from
+just those, at a fifth of the cost and with the same result. The next count builds the whole.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -25,6 +28,7 @@ _PATTERN = (
 )
 
 _loading = forks.guard()
+_early_counts = itertools.count()
 
 
 def vocabulary() -> list[bytes]:
@@ -33,21 +37,38 @@ def vocabulary() -> list[bytes]:
     return msgspec.msgpack.decode(packed, type=list[bytes])
 
 
-def _load_and_encode(text: str) -> list[int]:
-    """Stands in for `_encode` until the first call, which loads the real encoder and puts it in its place."""
+def load() -> None:
+    """Builds the whole encoder now, so that no later count waits for it."""
     global _encode
     with _loading:
-        if _encode is _load_and_encode:
-            import tiktoken
+        if _encode is _encode_before_loading:
+            _encode = _encoder(dict(zip(vocabulary(), itertools.count(), strict=False)))
 
-            ranks = {token: rank for rank, token in enumerate(vocabulary())}
-            encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
-            ranks.clear()  # the encoder has made its own copy, and this one takes 20 MB
-            _encode = encoding.encode_ordinary
+
+def _encoder(ranks: dict[bytes, int]) -> Callable[[str], list[int]]:
+    import tiktoken
+
+    encoding = tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # the encoder has made its own copy, and this one takes 20 MB
+    return encoding.encode_ordinary
+
+
+def _ranks_for(text: str) -> dict[bytes, int]:
+    """Every token that occurs in `text`, and a few that only begin like one."""
+    data = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()  # as tiktoken mends surrogates
+    beginnings = {data[at : at + size] for size in range(1, 5) for at in range(len(data))} | {b" "}  # never none
+    return {token: rank for rank, token in enumerate(vocabulary()) if token[:4] in beginnings}
+
+
+def _encode_before_loading(text: str) -> list[int]:
+    """Stands in for `_encode` until `load` puts the whole encoder in its place."""
+    if next(_early_counts) == 0 and len(text) < _SLICE_CHARS // 2:
+        return _encoder(_ranks_for(text))(text)
+    load()
     return _encode(text)
 
 
-_encode: Callable[[str], list[int]] = _load_and_encode
+_encode: Callable[[str], list[int]] = _encode_before_loading
 
 
 def _slices(text: str) -> Iterator[str]:

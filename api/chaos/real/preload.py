@@ -3,4 +3,4 @@
 import turnkeep.chaos.real.victims  # noqa: F401
 from turnkeep.core.messages import tokens
 
-tokens.count("")
+tokens.load()
