@@ -29,7 +29,7 @@ P = TypeVar("P", bound=Persistent)
 
 def to_json(record: Persistent) -> bytes:
     data = encode(record)
-    if _UNKNOWN_KEY in data:
+    if data.rfind(_UNKNOWN_KEY) >= 0:  # several times quicker than `in`
         return encode(_spread(record))
     return data
 

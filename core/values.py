@@ -92,6 +92,12 @@ def cleaned(value: Json) -> Json:
     return value
 
 
+def copies(values: list[Json]) -> list[Json]:
+    """Deep copies, far faster than `copy.deepcopy`. Strings are shared, so long text costs nothing."""
+    copied: list[Json] = msgspec.to_builtins(values)
+    return copied
+
+
 def copier(value: Json) -> Callable[[], Json]:
     """A function that makes a deep copy of `value` each time, far faster than `copy.deepcopy`."""
     if _PLAIN.issuperset(map(type, value.values())):

@@ -19,7 +19,7 @@ from turnkeep.core.messages.parts import (
     with_hidden_tokens,
 )
 from turnkeep.core.persistent import Persistent
-from turnkeep.core.values import Json, copier, encode, removed
+from turnkeep.core.values import Json, encode, removed
 
 MessageKind = Literal["user_query", "assistant_step", "tool_transport", "checkpoint"]
 
@@ -100,11 +100,6 @@ class Message(Persistent, frozen=True, dict=True):
         return with_hidden_tokens(parts, self.hidden_tokens) if self.hidden_tokens else parts
 
     @computed_once
-    def copy_body(self) -> Callable[[], Json]:
-        """A function that gives a fresh deep copy of the body."""
-        return copier(self.body)
-
-    @property
     def size(self) -> int:
         """The bytes of its body as JSON."""
         return len(encode(self.body))

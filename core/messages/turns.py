@@ -15,8 +15,9 @@ A Step also holds the later replies of a tool that the provider runs itself: see
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import Any
 
 from turnkeep.core.formats import FORMATS, hosted
 from turnkeep.core.formats.pairing import Waiting, answers, paired
@@ -239,6 +240,25 @@ class Timeline:
         kept = bisect_right(self.pins, first - 1)
         del self.pins[kept:], self.pin_costs[kept + 1 :]
         self.revisions += 1
+
+
+class DeferredTimeline(Timeline):
+    """A Timeline that groups its messages when it is first asked for anything but them.
+
+    Grouping parses every body. That is most of the cost of opening a session, and reading its history needs none of it.
+    """
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self.messages = list(messages)
+        self._ungrouped: Sequence[Message] | None = messages
+
+    def __getattr__(self, name: str) -> Any:
+        """Python calls this only for an attribute that is not there."""
+        if name.startswith("_") or self._ungrouped is None:
+            raise AttributeError(name)
+        grouped = Timeline(self._ungrouped)
+        vars(self).update(vars(grouped), messages=self.messages, _ungrouped=None)
+        return getattr(self, name)
 
 
 def newest(indexes: list[int], at: int) -> int | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.formats.repair import converted_all, localised
 from turnkeep.core.messages.message import Message
-from turnkeep.core.values import Json, copier
+from turnkeep.core.values import Json, copies
 
 _NATIVE = FORMATS["native"]
 
@@ -43,10 +43,11 @@ def native_view(message: Message, uri: str) -> Json:
 def copies_in_format(messages: list[Message], format: str, uri: str) -> list[Json]:
     """The messages in `format`, as deep copies that the host is free to change."""
     if not FORMATS[format].for_provider:
-        return [copier(native_view(message, uri))() for message in messages]
-    if all(message.format == format and message.body for message in messages):
-        return [message.copy_body() for message in messages]
-    return [copier(body)() for body in converted_all(messages, FORMATS[format])]
+        return copies([native_view(message, uri) for message in messages])
+    bodies = [message.body for message in messages if message.format == format]
+    if len(bodies) == len(messages) and all(bodies):
+        return copies(bodies)
+    return copies(list(converted_all(messages, FORMATS[format])))
 
 
 def _lost_reasoning(earlier: Iterable[Message]) -> bool:

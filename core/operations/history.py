@@ -68,7 +68,7 @@ def page_after(store: SessionStore, seq: int, limit: int, *, whole: bool, reason
     page: list[Message] = []
     size = 0
     for message in islice(_oldest_first(store, seq, reasoning), limit):
-        if whole:
+        if whole and message.stored:
             message = restore(store, message)
         size += message.size
         if page and size > PAGE_BYTES:
@@ -85,9 +85,9 @@ def _oldest_first(store: SessionStore, seq: int, reasoning: bool) -> Iterator[Me
     archives = (store.contents(number, reasoning=reasoning).messages for number in range(first, count + 1))
     live = state.live.messages
     positions = range(state.live.position_after(max(seq, state.archived)), len(live))
-    for message in chain(chain.from_iterable(archives), (live[position] for position in positions)):
-        if message.seq > seq:
-            yield message if reasoning else message.without_reasoning()
+    archived = (message for message in chain.from_iterable(archives) if message.seq > seq)
+    messages = chain(archived, map(live.__getitem__, positions))
+    return messages if reasoning else map(Message.without_reasoning, messages)
 
 
 def restore(store: SessionStore, message: Message) -> Message:

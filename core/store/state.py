@@ -12,7 +12,7 @@ from turnkeep.core.counting.budget import for_commits
 from turnkeep.core.counting.usage import Figures, total
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.turns import Timeline
+from turnkeep.core.messages.turns import DeferredTimeline, Timeline
 from turnkeep.core.policies import Retention, SessionConfig
 from turnkeep.core.results import Gap
 from turnkeep.core.store.records import SessionMeta
@@ -59,6 +59,12 @@ class SessionState:
             self.retention = self.trigger.policy
         else:
             self.retention = parse_stored(Retention, meta.retention)
+
+    def load_live(self, messages: Sequence[Message]) -> None:
+        """Takes these as all the live messages. `archived` and `newest_archive` must be current."""
+        self.live = DeferredTimeline(messages)
+        self.head = self.last_stored
+        self.had_query = self.newest_archive.had_query or any(message.kind == "user_query" for message in messages)
 
     def extend(self, messages: Iterable[Message]) -> None:
         live = self.live

@@ -102,6 +102,10 @@ class Log:
     def rewrite(self, messages: Sequence[Message]) -> None:
         data = documents(self._clock.paced(messages))
         replace_file(self._disk, self._path, data)
+        self.reopen(data)
+
+    def reopen(self, data: bytes) -> None:
+        """Goes on in the file that has just replaced the log, durably, and that holds `data`."""
         self.close()
         self._file = self._disk.open(self._path)
         self._end, self._size, self._tail = max(0, len(data) - 1), len(data), data[-1:]

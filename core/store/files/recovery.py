@@ -80,6 +80,10 @@ def scan(data: bytes, *, may_be_torn: bool, head: int = 0, clock: Clock = _UNPAC
 
     All through the seq `head` is known to have been durable.
     """
+    intact = _intact(data, clock)
+    if intact is not None:
+        return intact
+
     found = Scan()
     tail: list[_Piece] = []  # all since the last complete batch
     batch_start = 0  # the seq at which the batch in `tail` began
@@ -121,6 +125,30 @@ def gaps_in(found: Scan, where: str, first_seq: int, last_seq: int | None = None
     if found.damaged_places > len(gaps):
         gaps.append((where, "unreadable bytes were skipped", None, None))
     return gaps
+
+
+def _intact(data: bytes, clock: Clock) -> Scan | None:
+    """The usual case, at half the cost: nothing but good lines, in order and in whole batches. Otherwise None."""
+    bare = data.rstrip()
+    lines = bare.split(b"\n")
+    messages: list[Message] = []
+    seq = index = size = 0  # of the line before
+    for line in clock.paced(lines):
+        message = from_line(line, Message)
+        if message is None or message.seq <= seq:
+            return None
+        place = message.batch or (0, 1)
+        if index + 1 < size:
+            if place != (index + 1, size) or message.seq != seq + 1:
+                return None
+        elif place[0]:
+            return None
+        seq, (index, size) = message.seq, place
+        messages.append(message)
+    if index + 1 != size:
+        return None
+    last_batch = len(bare) - sum(map(len, lines[-size:])) - size
+    return Scan(messages, end=len(bare), last_batch=max(last_batch, 0))
 
 
 def _keep(found: Scan, data: bytes, pieces: list[_Piece]) -> None:

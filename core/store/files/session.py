@@ -34,7 +34,7 @@ from turnkeep.core.archive.retry import SURVEY_REACH
 from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.turns import Timeline
+from turnkeep.core.messages.turns import DeferredTimeline
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.store.files import locks
 from turnkeep.core.store.files.archives import Archives
@@ -138,9 +138,10 @@ class SessionFolder:
         self._resurvey()
 
     @reports_session_errors
-    def reload(self) -> None:
+    def reload(self, written: list[Message] | None = None) -> None:
+        """`written` is the whole log, if this process has just written it, and spares reading it back."""
         self._lock.read_signals()
-        self._load(None)
+        self._load(None, written)
 
     @reports_session_errors
     def find(self, id: str) -> Message | None:
@@ -193,7 +194,7 @@ class SessionFolder:
         with self._replacing_log(messages):
             self.log.rewrite(without_batches(messages))
         self._lock.trust_log()
-        state.live = Timeline(self.clock.paced(messages))
+        state.live = DeferredTimeline(self.clock.paced(messages))
         self._lookup.forget_live()
         state.needs_repair = False
         state.changes += 1
@@ -270,7 +271,7 @@ class SessionFolder:
             state.coverage = coverage
             state.changes += 1
 
-    def _load(self, create: SessionConfig | None) -> bool:
+    def _load(self, create: SessionConfig | None, written: list[Message] | None = None) -> bool:
         """Reads everything. Returns whether there was nothing, and the session was made."""
         state = self.state
         self._is_loaded = False
@@ -295,7 +296,7 @@ class SessionFolder:
             created = True
         state.adopt(meta)
 
-        found = self._read_log()
+        found = self._read_log() if written is None else Scan(written)
         if not created and not self.root.machine.read_only:
             self._sync_names()
         state.coverage = survey(self.archives, count)
@@ -365,11 +366,8 @@ class SessionFolder:
             gaps.append((HISTORY, MISSING, newest.last_seq + 1, state.archived))
         state.unsaved_gaps += [gap for gap in gaps if gap not in state.meta.gaps]
         self._unreadable = found.unreadable
-        state.live = Timeline()
-        state.head = state.archived
-        state.had_query = newest.had_query
-        state.extend(self.clock.paced(messages))
-        state.head = max(state.head, state.archived, self._lock.head)
+        state.load_live(self.clock.paced(messages))
+        state.head = max(state.head, self._lock.head)
         state.needs_repair = (
             self._lock.log_is_suspect
             or len(messages) < len(found.messages)
