@@ -8,7 +8,7 @@ from turnkeep.chaos import damage, editing
 from turnkeep.chaos.checks import CALL, PINNED, QUERY, REPLY, RESULT
 from turnkeep.chaos.client import OPTIONS, Client
 from turnkeep.chaos.disk import Call
-from turnkeep.chaos.model import MODEL_FAULTS
+from turnkeep.chaos.model import MODEL_FAULTS, SIZE_FAULTS
 from turnkeep.chaos.report import Broken, Failure, Report
 from turnkeep.chaos.world import DISK_FAULTS, Process, World
 from turnkeep.core.keys import SessionKey
@@ -18,11 +18,14 @@ OPERATIONS = 40
 _MAX_DEPTH = 2
 _MAX_STATES = 16
 _NEVER_SECONDS = 1e9
+_SIZE_LIMIT_TOKENS = 300
 
 
 def run_seed(seed: int, report: Report) -> list[str]:
     """Adds to `report`, and returns the steps."""
     with World(seed, report).watching() as world:
+        if seed % 7 == 6:  # it outlasts the other faults, so summarising has to get round it
+            world.model.size_limit = (_SIZE_LIMIT_TOKENS, SIZE_FAULTS[seed % 2])
         try:
             _Workload(world, redacts=seed % 4 == 3, recalls=seed % 5 == 2).run()
         except Broken as broken:
