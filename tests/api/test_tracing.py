@@ -154,6 +154,7 @@ import httpx
 from opentelemetry.propagate import inject
 with turnkeep.connect(data) as store, host("client"):
     store.session("s").append(TURN)
+    store.session("s").commit().wait()
 with host("agent"):
     inject(headers := {"authorization": "Bearer walrus"})
     body = {"model": "gpt-4o", "messages": TURN[:1]}
@@ -163,5 +164,5 @@ with host("agent"):
         of_host = run(_HOST % story, daemon.url)
         daemon.stop()
     spans = by_path("[" + (tmp_path / "sitecustomize.py.spans").read_text() + of_host.removeprefix("["))
-    assert set(spans) >= {"client/append", "agent/gateway", "agent/gateway/sync"}
+    assert set(spans) >= {"client/append", "client/commit/summarise", "agent/gateway", "agent/gateway/sync"}
     assert spans["agent/gateway"]["attributes"] == {"http.response.status_code": 200}

@@ -21,6 +21,9 @@ from pathlib import Path
 import psutil
 from timing import HEADING, chat, faster, in_turns, median, once, scratch, together, within
 
+from support.daemon import eventually
+from support.fake_model import FakeModel
+
 SESSIONS = "/api/v1/sessions"
 
 
@@ -166,19 +169,20 @@ def busy_and_quiet():
         return in_turns(3, lambda: append_p99(port, names, 2), lambda: append_p99(port, names, 0))
 
 
-def request_process_megabytes(model_url):
+def request_process_megabytes():
     """Once a chat model has been called, and an embedding model for the messages and for a query."""
 
-    def command(*arguments):
-        models = ["--model", "openai/fake", "--embedding-model", "openai/fake"]
-        return [*turnkeep_command(*arguments), *models, "--model-url", model_url, "--model-key", "none"]
+    def command(folder, port, model_url):
+        models = ["--model", model.name, "--embedding-model", model.name]
+        return [*turnkeep_command(folder, port, model_url), *models, "--model-url", model_url, "--model-key", "none"]
 
-    with running(command, model_url) as (port, _, process):
+    with FakeModel() as model, running(command, model.url) as (port, _, process):
         client = Client(port)
         client.batcher("s")(json.dumps({"messages": chat(100)}).encode())
-        wait_for(client, commit(client, "s"))
+        task = commit(client, "s")
+        eventually(lambda: json.loads(client.send("GET", task))["result"]["status"] == "completed", 300)
         assert json.loads(client.send("GET", f"{SESSIONS}/s/search?q=refund"))["result"]["hits"]
-        assert b'turnkeep_model_tokens_total{kind="prompt"} 0.0' not in client.send("GET", "/metrics")
+        assert any(request.body.get("input") == ["refund"] for request in model.requests)
         return psutil.Process(process.pid).memory_info().rss / 2**20
 
 
@@ -230,7 +234,6 @@ def run():
         threading.Thread(target=model.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{model.server_port}/v1"
         ours, theirs = measure(turnkeep_command, url), measure(openviking_command, url)
-        with_models = request_process_megabytes(url)
         model.shutdown()
     works = (
         ("append", "Append", 10),
@@ -246,6 +249,7 @@ def run():
     memory = faster(
         "Idle memory of all processes, after one append", ours["memory"], theirs["memory"], 2.5, "{:.0f} MB".format
     )
+    with_models = request_process_megabytes()
     verdict = "150 MB" if with_models <= 150 else "150 MB, missed"
     return [
         HEADING,
