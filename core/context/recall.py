@@ -23,6 +23,8 @@ of cut.py, which knows nothing of them:
 - While the cut fits with its blocks, both stay.
 - When it does not, all blocks go but the newest query's, and the cut is made afresh from the plain one, with that
   block taken off the budget.
+- A block is never the reason that messages begin to be left out. While the plain cut shows them all, the block has
+  only the room that is free, and at most half of the records' room.
 - A block gives way if the essentials would have to be shortened for it, or once the plain cut has passed its query.
 
 Like the plain cut, this is a pure function of what is stored. With nothing recalled, it is the plain cut.
@@ -226,17 +228,19 @@ class Blocks:
             return placed
         return Placed(placed.cut, (*placed.blocks, block), tokens, placed.reserved, placed.mark)
 
-    def room_for_newest(self, plain: Cut, has_overview: bool) -> Room:
-        """`plain` is the cut that there is now without recall."""
+    def room_for_newest(self, plain: Cut, covered: int) -> Room:
+        """`plain` is the cut without recall, and `covered` the last seq that the overview stands for."""
         timeline = self._timeline
-        cut = advance(plain, timeline, len(timeline.units) - 1, self._budget - self.room, self._words_tokens)
-        before = timeline.units[min(cut.start, timeline.anchors[-1])].messages[0].seq
+        before = covered + 1  # not the first unit's seq: a pinned message may be older than all that is covered
+        if plain.start > 0:
+            cut = advance(plain, timeline, len(timeline.units) - 1, self._budget - self.room, self._words_tokens)
+            before = max(before, timeline.units[min(cut.start, timeline.anchors[-1])].messages[0].seq)
         ration = self.room
         if self._host_budget >= _LEAST_RATIONED_BUDGET:
             ration = int(self._host_budget * _RATION_SHARE)
         owed = self._recalls.owed - ration
         tokens = min(self.room, max(ration - _FRAME_TOKENS, self.room - owed - ration))
-        return Room(before, tokens, owed, leaves_out=has_overview or plain.start > 0)
+        return Room(before, tokens, owed, leaves_out=covered > 0 or plain.start > 0)
 
     def recalled(self, placed: Placed) -> tuple[Recalled, ...]:
         return tuple(
@@ -251,6 +255,8 @@ class Blocks:
         anchor = newest(timeline.anchors, last)
         if anchor is None or anchor < plain.start:
             return Placed(plain, mark=(last, ""))
+        if plain.start == 0:
+            return self._beside_every_message(plain, anchor, last)
         for room in (self.room, self.room // 3):
             block = self._block(anchor, plain, (), room)
             if block is None:
@@ -261,6 +267,21 @@ class Blocks:
                 shown = self._block(anchor, cut, (), block.tokens) or block  # the new cut may leave out better ones
                 return Placed(cut, (shown,), shown.tokens, block.tokens, mark=(last, shown.text))
         return Placed(plain, mark=(last, ""))
+
+    def _beside_every_message(self, plain: Cut, anchor: int, last: int) -> Placed:
+        """The newest query's block, where `plain` leaves nothing out and so has to stay as it is."""
+        free = self._budget - plain.head_tokens - plain.records_tokens - self._timeline.cost(0, last + 1)
+        spare = plain.records_tokens // 2
+        room = min(self.room, free + spare)
+        if anchor < last:  # the Turn is growing, and a block that filled the room would change with every Step
+            room = min(room, max((free + spare) // 2, self.room // 3))
+        block = self._block(anchor, plain, (), room)
+        if block is None:
+            return Placed(plain, mark=(last, ""))
+        cut = plain
+        if block.tokens > free:
+            cut = replace(plain, records_tokens=plain.records_tokens - min(spare, block.tokens))
+        return Placed(cut, (block,), block.tokens, mark=(last, block.text))
 
     def _block(self, unit: int, cut: Cut, earlier: Sequence[Block], room: int) -> Block | None:
         """For the query that is this unit: what neither `cut` nor an earlier block shows, within `room`."""

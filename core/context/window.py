@@ -288,7 +288,7 @@ class Window:
         cut = self._cut
         for index in range(self._folded, len(self._timeline.units)):
             cut = advance(cut, self._timeline, index, self._budget, self._records.words_tokens)
-        return self.blocks.room_for_newest(cut, has_overview=self._base is not None)
+        return self.blocks.room_for_newest(cut, self._records.covered)
 
     def _current_placing(self, last: int) -> Placed:
         """Folds in the units that have closed, and gives the cut once the last unit is in too."""

@@ -73,6 +73,36 @@ def test_nothing_is_added_or_written_while_nothing_is_left_out(runtime, data):
     assert session.context() == ample
 
 
+@pytest.mark.parametrize("source", ["another session", "an archive"])
+def test_a_block_leaves_out_no_message_while_they_all_fit(runtime, source):
+    facts = [reply(f"{FACT} on day {n}, or so the harbour master says. " * 3) for n in range(14)]
+    earlier = [*small_talk(50), *facts]
+    runtime.session("old", user="ada").append(earlier)
+    sizes = set()
+    for turns in range(2, 48, 4):
+        settings = {"user": "ada", "token_budget": 2000, "auto_commit_policy": None}
+        session = runtime.session(**settings, recall="user" if source == "another session" else "session")
+        if source == "an archive":
+            session.append(earlier)
+            session.commit().wait()
+        session.append([*small_talk(turns), user(QUESTION)])
+        context = session.context()
+        session.configure(recall=None)
+        if not session.context().stats.omitted_messages:
+            assert context.stats.omitted_messages == 0
+            assert context.estimated_tokens <= 2000
+            sizes.add(len(context.recalled))
+        session.delete()
+    assert len(sizes) > 2
+
+
+def test_a_system_prompt_does_not_hide_the_archives_from_recall(runtime):
+    runtime.session("s").append({"role": "system", "content": "You are a guide."})
+    session = with_a_fact(runtime, token_budget=16_000)
+    session.commit(keep_recent_count=2).wait()
+    assert "fact" in [one.message_id for one in ask(session).recalled]
+
+
 def test_it_is_on_with_a_budget_and_in_providers_formats(runtime):
     assert not blocks(ask(with_a_fact(runtime, "off", recall=None)))
     assert not blocks(ask(with_a_fact(runtime, "native"), format="native"))
