@@ -46,6 +46,19 @@ def data(request, tmp_path, monkeypatch):
     return NoFolder(request.getfixturevalue(f"{store}_url"))
 
 
+@pytest.fixture(scope="session")
+def new_store(request, tmp_path_factory):
+    """Makes what `data` is, for a fixture that many tests share."""
+
+    def new_store(name):
+        store = request.config.getoption("--store")
+        if store == "folder":
+            return tmp_path_factory.mktemp(name) / "data"
+        return NoFolder(request.getfixturevalue("postgres_cluster" if store == "postgres" else "pgbouncer").new_url())
+
+    return new_store
+
+
 @pytest.fixture
 def runtime(data):
     with Runtime(data) as runtime:

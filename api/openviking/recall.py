@@ -1,7 +1,7 @@
 """Recall as OpenViking's clients ask for it: which hits a request means, and their text for a prompt."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from turnkeep.core.context.fences import fenced
@@ -14,6 +14,7 @@ from turnkeep.core.search import uris
 from turnkeep.core.search.finding import repeats
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.engine import Engine
+from turnkeep.openviking.dedup import Dedup
 from turnkeep.openviking.names import LOG
 from turnkeep.openviking.periods import Period
 from turnkeep.openviking.search_models import RecallRequest
@@ -34,13 +35,13 @@ _HOOK_TAG = re.compile(r"<(?=/?(?:openviking|relevant-memories|system-reminder))
 
 
 class Finder:
-    """Searches for one request. `allows` has the last word on each hit."""
+    """Searches for one request."""
 
-    def __init__(self, engine: Engine, tree: Tree, request: RecallRequest, allows: Callable[[Hit], bool]) -> None:
+    def __init__(self, engine: Engine, tree: Tree, request: RecallRequest, dedup: Dedup) -> None:
         self._engine = engine
         self._tree = tree
         self._request = request
-        self._allows = allows
+        self._dedup = dedup
         self._period = Period.between(request.since, request.until)
         self._excluded = set(map(tree.spelled_out, request.exclude_uris))
         self._least_score = request.score_threshold or 0
@@ -85,7 +86,7 @@ class Finder:
         while asked:
             hits = self._search(search.model_copy(update={"limit": asked}))
             kept = [hit for hit in hits if within(hit.uri, folder) and category in (None, category_of(hit))]
-            kept = _distinct(list(filter(self._keeps, kept)))
+            kept = _distinct(list(filter(self._keeps, self._dedup.allowed(kept))))
             is_all = len(hits) < asked or hits[-1].score < self._least_score
             if len(kept) >= count or is_all or asked >= MAX_HITS:
                 return kept
@@ -106,9 +107,8 @@ class Finder:
         if any(within(hit.uri, uri) for uri in self._excluded):
             return False
         is_for_a_prompt = request.session_id or request.mode == "context"
-        if is_for_a_prompt and hit.role == "user" and repeats(hit.snippet, request.query):
-            return False  # the prompt has these words already
-        return self._allows(hit)
+        is_in_the_prompt = is_for_a_prompt and hit.role == "user" and repeats(hit.snippet, request.query)
+        return not is_in_the_prompt
 
 
 def category_of(hit: Hit) -> str:

@@ -33,7 +33,7 @@ def recall(call: Call, request: RecallRequest) -> Json:
     if request.session_id and request.dedup_turns:
         asking = call.caller.key(request.session_id)
     dedup = Dedup(call.engine, asking, request.dedup_turns)
-    hits = Finder(call.engine, tree, request, dedup.allows).hits()
+    hits = Finder(call.engine, tree, request, dedup).hits()
     if request.mode == "context":
         return _context(tree, hits, request, dedup)
     memories = [_listed(tree, hit, request) for hit in hits]  # clients read only these, so messages go there too
@@ -78,7 +78,7 @@ def _context(tree: Tree, hits: list[Hit], request: RecallRequest, dedup: Dedup) 
         text = _whole_text(tree, hit) if _detail(hit, request) == "full" else hit.snippet
         detailed.append(hit.model_copy(update={"snippet": text}))
     shown, text = rendered(detailed, request.max_tokens)
-    dedup.record(hit for hit, _ in shown)
+    dedup.record([hit for hit, _ in shown])
     entries = [
         {
             "uri": hit.uri,

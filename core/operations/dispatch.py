@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from turnkeep.core.keys import UserKey
 from turnkeep.core.operations import (
     delete,
+    given_hits,
     inspection,
     placement,
     recall,
@@ -32,6 +33,8 @@ _INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
     ReadWithRecall: recall.read_with_recall,
     ReadUnindexed: unindexed.read_unindexed,
     delete.DeleteIfIdle: delete.delete_if_idle,
+    given_hits.NoteGivenHits: given_hits.note_given_hits,
+    given_hits.ReadGivenHits: given_hits.read_given_hits,
     inspection.Inspect: inspection.inspect,
     inspection.ReadStamp: inspection.read_stamp,
     placement.ReadPlacement: placement.read_placement,

@@ -92,6 +92,7 @@ class SessionMeta(Persistent, frozen=True):
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
     redactions: tuple[Redaction, ...] = ()  # oldest first
     unpins: tuple[tuple[str, int], ...] = ()  # the id of each message that was unpinned, and the head at the time
+    given_hits: tuple[tuple[str, int], ...] = ()  # likewise, a name for each search hit that a prompt was given lately
 
 
 def new_meta(key: SessionKey, config: SessionConfig, clock: Clock) -> SessionMeta:

@@ -77,18 +77,18 @@ def over_stdio(*arguments, mode="auto", **env):
 
 
 @pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
+def daemon(tmp_path_factory, new_store):
     folder = tmp_path_factory.mktemp("daemon")
     keys = [{"key": f"key-{name}", "user": name} for name in ("auto", "legacy", "relayed", "one", "two")]
     (folder / "keys.json").write_text(json.dumps({"keys": keys}))
-    with Daemon(folder / "data", env={"TURNKEEP_KEYS_FILE": folder / "keys.json"}) as daemon:
+    with Daemon(new_store("daemon"), env={"TURNKEEP_KEYS_FILE": folder / "keys.json"}) as daemon:
         yield daemon
 
 
 @pytest.fixture(scope="module", params=["stdio", "stdio_to_daemon", "http", "http_with_handshake"])
-def peer(request, daemon, tmp_path_factory):
+def peer(request, daemon, new_store):
     client = {
-        "stdio": lambda: over_stdio("--data", tmp_path_factory.mktemp("store")),
+        "stdio": lambda: over_stdio("--data", new_store("store")),
         "stdio_to_daemon": lambda: over_stdio("--url", daemon.url, mode="legacy", TURNKEEP_API_KEY="key-relayed"),
         "http": lambda: over_http(daemon, "key-auto"),
         "http_with_handshake": lambda: over_http(daemon, "key-legacy", "legacy"),

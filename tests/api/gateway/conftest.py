@@ -5,9 +5,9 @@ from support.gateway import FORMATS, gateway
 
 
 @pytest.fixture(scope="session")
-def shared_gateway(tmp_path_factory):
+def shared_gateway(new_store):
     """Tests share it, so each keeps to users of its own."""
-    with gateway(tmp_path_factory.mktemp("gateway"), "--log-level", "debug") as pair:
+    with gateway(new_store("gateway"), "--log-level", "debug") as pair:
         yield pair
 
 

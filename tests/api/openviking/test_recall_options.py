@@ -9,7 +9,8 @@ from openviking_sdk import OpenVikingError, SyncHTTPClient
 from support.chat import reply, user
 from support.daemon import Daemon
 from support.fake_model import FakeModel
-from turnkeep import connect
+from turnkeep import Runtime, connect
+from turnkeep.mcp.tools import TOOLS
 
 USERS = map("user{}".format, itertools.count())
 BOAT = "My boat is called Kestrel."
@@ -27,8 +28,8 @@ def clients(daemon):
 
 
 @pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("options")) as daemon:
+def daemon(new_store):
+    with Daemon(new_store("options")) as daemon:
         yield daemon
 
 
@@ -39,10 +40,10 @@ def pair(daemon):
 
 
 @pytest.fixture(scope="module")
-def modelled(tmp_path_factory):
+def modelled(new_store):
     with FakeModel() as model:
         env = {"TURNKEEP_MODEL": model.name, "TURNKEEP_MODEL_URL": model.url, "TURNKEEP_MODEL_KEY": "none"}
-        with Daemon(tmp_path_factory.mktemp("modelled"), env=env) as daemon:
+        with Daemon(new_store("modelled"), env=env) as daemon:
             yield daemon, model
 
 
@@ -83,6 +84,29 @@ def test_dedup_turns_makes_room_for_the_next_best_and_counts_only_what_was_shown
     store.session("before").append([user(f"Walrus number {n}.") for n in range(6)])
     assert recalled(sdk, "walrus", "now", dedup_turns=5, max_tokens=1) == []
     assert len({text for _ in range(6) for text in recalled(sdk, "walrus", "now", 1, dedup_turns=5)}) == 6
+
+
+@pytest.mark.parametrize("data", ["folder", "postgres"], indirect=True)
+def test_dedup_turns_holds_across_replicas(data):
+    asked = {"query": "boat", "mode": "context", "session_id": "now", "dedup_turns": 2}
+    with Runtime(data) as one, Runtime(data) as other:
+        one.session("before").append(user(BOAT))
+        shown = []
+        for _ in range(3):
+            shown += [BOAT in TOOLS["search"].call(replica, asked) for replica in (one, other)]
+            other.session("now").append(user("Go on."))
+        assert shown == [True, False, False, False, True, False]
+
+
+def test_the_memory_tools_work_on_a_database(postgres_url):
+    with Runtime(postgres_url) as runtime:
+        stored = TOOLS["remember"].call(runtime, {"messages": [user(BOAT)]})
+        uri = stored.removeprefix("Stored in ").removesuffix(".")
+        assert uri in TOOLS["list"].call(runtime, {"uri": "viking://~/sessions"})
+        assert BOAT in TOOLS["find"].call(runtime, {"query": "boat", "since": "2d"})
+        assert BOAT in TOOLS["grep"].call(runtime, {"uri": uri, "pattern": "Kes.rel"})
+        assert BOAT in TOOLS["read"].call(runtime, {"uris": f"{uri}/history/archive_001/messages.jsonl"})
+        assert TOOLS["health"].call(runtime, {}) == "turnkeep is healthy."
 
 
 def test_whole_texts_and_levels(pair):

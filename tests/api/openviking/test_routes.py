@@ -26,8 +26,8 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory, model):
-    data = tmp_path_factory.mktemp("recall") / "data"
+def data(new_store, model):
+    data = new_store("recall")
     memory = {"type": "preference", "text": "The user likes tea.", "sources": [1], "date": "2025-01-31"}
     model.answer({"facts": ["Tea."], "memories": [memory]})
     with Runtime(data, model=model.name, model_url=model.url, model_key="none") as runtime:
