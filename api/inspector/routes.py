@@ -131,6 +131,7 @@ def inspect_timeline(call: Call, query: ViewQuery) -> Answer:
         "unwell": plain(unwell),
         "branches": [branch.wire() | {"seq": seq} for seq, branch in found.branches],
         "redactions": found.redactions,
+        "is_unfitted": found.is_unfitted,
     }
     placement = found.placement
     if isinstance(placement, str):

@@ -8,7 +8,7 @@ from turnkeep.core.formats import FORMATS, FormatName
 from turnkeep.core.operations import archives, branches
 from turnkeep.core.operations.history import message_at
 from turnkeep.core.operations.open_session import OpenSession
-from turnkeep.core.operations.placement import Placement, placement_answered, placement_now
+from turnkeep.core.operations.placement import Placement, placement_answered, placement_now, was_passed_on
 from turnkeep.core.operations.spans import start_of_reply
 from turnkeep.core.operations.timeline import ReadTimeline, Stretch, read_timeline
 from turnkeep.core.requests import Ask, ListArchives, ListBranches, ReadContext
@@ -26,6 +26,7 @@ class Inspection:
     archives: list[ArchiveInfo]
     branches: list[tuple[int, BranchInfo]]  # each with the seq that it departs after
     redactions: int
+    is_unfitted: bool  # the model has yet to get such a context, since the gateway passes the requests on
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def inspect(session: OpenSession, request: Inspect) -> Inspection | Needs:
         archives=archives.list_archives(session, ListArchives()),
         branches=[(departures.get(one.branch_id, 0), one) for one in branches.list_branches(session, ListBranches())],
         redactions=len(session.state.meta.redactions),
+        is_unfitted=request.reply is None and was_passed_on(session.state),
     )
 
 

@@ -37,7 +37,11 @@ _CHANGED = (
     "The context that this reply answered can no longer be rebuilt: something in it has changed since. That follows "
     "an edit, a summary that was made again, and reasoning that was dropped once it was covered."
 )
-_PASSED_ON = "This reply answered no context of turnkeep's: the client's own request was passed on unchanged."
+_PASSED_ON = (
+    "The gateway passed the client's request on unchanged, since it fitted: {tokens:,} tokens by turnkeep's count. "
+    "So the model saw the conversation before this reply as the client sent it, with nothing summarised, shortened or "
+    "recalled. The timeline has those messages. The client's system prompt and tools are not kept."
+)
 _MASKED = "The context that this reply answered can no longer be rebuilt: a text has been redacted since."
 
 
@@ -124,7 +128,7 @@ def placement_answered(store: SessionStore, reply: Message, look: Look[Any]) -> 
         return _MASKED
     receipt = Receipt.parse(reply.answered) if reply.answered else None
     if receipt and receipt.prefix == ELSEWHERE:
-        return _PASSED_ON
+        return _PASSED_ON.format(tokens=receipt.ours)
     recipe = Recipe.parse(receipt.recipe) if receipt else None
     if receipt is None or recipe is None or recipe.format not in FORMATS:
         return _UNRECORDED
@@ -145,6 +149,14 @@ def placement_answered(store: SessionStore, reply: Message, look: Look[Any]) -> 
         except BudgetTooSmall:
             continue
     return _CHANGED
+
+
+def was_passed_on(state: SessionState) -> bool:
+    """Whether the newest reply answered a client's own request, which the gateway had no need to fit."""
+    for message in reversed(state.live.messages):
+        if message.answered:
+            return message.answered != REDACTED and Receipt.parse(message.answered).prefix == ELSEWHERE
+    return False
 
 
 def _stretches(store: SessionStore, session: SessionState) -> Iterator[Run]:

@@ -10,6 +10,7 @@ import pytest
 
 from support.daemon import Daemon, eventually
 from support.fake_model import FakeModel
+from support.gateway import Agent, file_text, gateway
 from support.stores import files_of
 from support.summaries import reply, step, user
 from turnkeep import Runtime
@@ -408,6 +409,30 @@ def test_it_shows_branches_pins_recall_redactions_usage_and_what_a_reply_answere
     assert json.loads(page.locator("#payload").text_content()) == {"messages": sent.messages}
     changed = {name for name, _ in files_of(folder).items() ^ before.items()}
     assert before and changed <= {"s/.lock"}  # any listing of sessions notes itself in the lock
+
+
+def test_a_request_that_the_gateway_passed_on_is_not_said_to_have_been_summarised(page, tmp_path):
+    with gateway(tmp_path, "--token-budget", "4000") as (daemon, provider), Runtime(tmp_path) as runtime:
+        agent = Agent(daemon, headers={"x-turnkeep-user": "ada", "x-turnkeep-session": "s"})
+        agent.say(f"{FILLER} wombat {FILLER[:2000]}")
+        runtime.session("s", user="ada").commit().wait()
+        agent.say("Go on.")
+        assert provider.requests[-1].raw == agent.sent
+
+        page.goto(f"{daemon.url}/inspector")
+        expect(page.locator("#context-title")).to_contain_text("once a request is fitted")
+        open_hit(page, "wombat")
+        for where in ("#provenance", "#verdict"):
+            expect(page.locator(where)).to_contain_text("the model saw all that the client sent")
+        page.locator(".span.step").last.click()
+        press(page, "What it answered")
+        expect(page.locator("#context")).to_contain_text(re.compile(r"unchanged, since it fitted: 1,\d{3} tokens"))
+
+        press(page, "Back to now")
+        agent.say(file_text("long", 150))
+        assert provider.requests[-1].raw != agent.sent
+        expect(page.locator("#context-title")).to_have_text("What the model gets")
+        expect(page.locator("#provenance")).to_be_hidden()
 
 
 def test_text_is_never_markup(visit, runtime):

@@ -9,6 +9,8 @@ const MOST_BUDGET = 1_000_000;
 const EDGE_ROWS = 100;
 const ALWAYS_COUNTED = ["raw", "shortened", "left_out", "summarised"];
 
+export const UNFITTED = "The gateway passed the last request on unchanged, so the model saw all that the client sent.";
+
 let headRows = EDGE_ROWS;
 let payload = "";
 
@@ -21,7 +23,7 @@ export function drawContext(view) {
   const { context } = view;
   drawControls(view);
   $("used").textContent = context ? size(context) : "";
-  say($("rebuilt"), context && place.reply && provenance(context));
+  say($("provenance"), context && provenance(view));
   redraw($("shares"), context && shares(context.runs));
   payload = context?.payload ?? "";
   $("copy").hidden = !payload;
@@ -31,9 +33,14 @@ export function drawContext(view) {
   else drawRows(context.rows);
 }
 
-function drawControls({ context, format }) {
+function title(isUnfitted) {
+  if (place.reply) return `What message ${number(Number(place.reply))} answered`;
+  return isUnfitted ? "What the model will get once a request is fitted" : "What the model gets";
+}
+
+function drawControls({ context, format, is_unfitted: isUnfitted }) {
   const budget = place.budget ?? context?.token_budget ?? "";
-  $("context-title").textContent = place.reply ? `What message ${number(Number(place.reply))} answered` : "What the model gets";
+  $("context-title").textContent = title(isUnfitted);
   $("now").hidden = !place.reply;
   $("budget-row").hidden = Boolean(place.reply);
   $("format").value = context?.format ?? format;
@@ -49,7 +56,9 @@ function size({ tokens, token_budget: budget }) {
   return place.reply ? `${counted(tokens, "token")} by turnkeep's count` : `${number(tokens)} of ${counted(budget, "token")}`;
 }
 
-function provenance({ head, token_budget: budget, tool_tokens: toolTokens }) {
+function provenance({ context, is_unfitted: isUnfitted }) {
+  if (!place.reply) return isUnfitted && UNFITTED;
+  const { head, token_budget: budget, tool_tokens: toolTokens } = context;
   return [
     "Rebuilt, and it matches the checksum stored with the reply.",
     `It was read at a budget of ${number(budget)}, when the session had ${head ? seqs(1, head) : "no messages"}.`,

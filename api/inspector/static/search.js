@@ -1,5 +1,6 @@
 // Searching a session, and what `--explain` says of the hit that is open.
 
+import { UNFITTED } from "./context.js";
 import { ask, inWords, look } from "./daemon.js";
 import { open } from "./detail.js";
 import { $, html, oneTabStop, redraw } from "./dom.js";
@@ -12,8 +13,8 @@ let searched = null;
 
 const note = (text) => redraw($("hits"), html("p", { class: "soft" }, text));
 
-export function showSearch({ context, stretch }) {
-  drawVerdict(context);
+export function showSearch({ context, stretch, is_unfitted: isUnfitted }) {
+  drawVerdict(context, isUnfitted);
   // An edit or a redaction starts a new incarnation, after which old hits may quote what is gone.
   const wanted = JSON.stringify([place.account, place.user, place.session, place.q, stretch.info.incarnation]);
   if (wanted === searched) return;
@@ -23,11 +24,12 @@ export function showSearch({ context, stretch }) {
   else $("hits").replaceChildren();
 }
 
-function drawVerdict(context) {
+function drawVerdict(context, isUnfitted) {
   const verdict = context?.verdict;
   $("verdict").hidden = !place.hit || !context;
-  $("verdict").className = verdict?.in_context === false ? "note failed" : "note";
-  const text = verdict?.lines.join(" ") ?? "No verdict: this message lacks those exact words, or came after this context.";
+  $("verdict").className = verdict?.in_context === false && !isUnfitted ? "note failed" : "note";
+  let text = verdict?.lines.join(" ") ?? "No verdict: this message lacks those exact words, or came after this context.";
+  if (verdict && isUnfitted) text = `${UNFITTED} Once a request is fitted: ${text}`;
   if ($("verdict").textContent !== text) $("verdict").textContent = text;
 }
 
