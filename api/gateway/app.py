@@ -10,6 +10,7 @@ is cancelled.
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -138,12 +139,14 @@ class _Relay:
         if name:
             self._lane = name.session_id
 
+        abandoned = threading.Event()
+
         def prepare() -> tuple[ModelCall | None, bytes | None]:
             call = fitted = None
             with suppress(RecursionError):
                 prompt = _prompt_in(protocol, self._body)
                 if prompt:
-                    call = ModelCall(self._gateway.shared, self._owner, name, prompt, budget)
+                    call = ModelCall(self._gateway.shared, self._owner, name, prompt, budget, abandoned)
                     fitted = call.prepare()
             if call is None or call.session_id is None:  # then no session has checked the messages
                 JsonMeter().feed(self._body)
@@ -152,24 +155,26 @@ class _Relay:
         preparing = asyncio.ensure_future(self._in_lane(prepare))
         try:
             await asyncio.wait((preparing,), timeout=_STORE_SECONDS)
-            if not preparing.done() and await asyncio.to_thread(self._can_go_on, protocol, budget):
-                return self._body
+            if not preparing.done():
+                with suppress(TurnkeepError):  # one that needs fitting waits on
+                    self._call = await asyncio.to_thread(self._call_without_store, protocol, budget)
+                    return self._body
             self._call, fitted = await preparing
         finally:
-            preparing.cancel()
+            if not preparing.done():
+                abandoned.set()
+                preparing.cancel()
         self._session_id = self._call.session_id if self._call else None
         return fitted or self._body
 
-    def _can_go_on(self, protocol: Protocol, budget: int | None) -> bool:
-        """Whether the request needs nothing of a store that is slow to answer."""
+    def _call_without_store(self, protocol: Protocol, budget: int | None) -> ModelCall | None:
+        """For a store that is slow to answer. Raises StoreDown if the request needs it."""
         prompt = _prompt_in(protocol, self._body)
-        try:
-            if prompt:
-                call = ModelCall(self._gateway.shared, self._owner, None, prompt, budget)
-                call.go_without_store(Timeout("it is slow"))
-        except TurnkeepError:
-            return False
-        return True
+        if prompt is None:
+            return None
+        call = ModelCall(self._gateway.shared, self._owner, None, prompt, budget, threading.Event())
+        call.go_without_store(Timeout(f"it has not answered in {_STORE_SECONDS} seconds"))
+        return call
 
     async def _relay_reply(self, answer: "ClientResponse", protocol: Protocol) -> None:
         if answer.content_type != "text/event-stream":

@@ -17,6 +17,7 @@ and automatic commits wait while that is high. Contexts are then cut with no sum
 
 import logging
 import secrets
+import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -75,8 +76,17 @@ class Shared(NamedTuple):
 
 
 class ModelCall:
-    def __init__(self, shared: Shared, owner: UserKey, name: Name | None, prompt: Prompt, budget: int | None) -> None:
-        """`budget` is the one that the request or the daemon gives."""
+    def __init__(
+        self,
+        shared: Shared,
+        owner: UserKey,
+        name: Name | None,
+        prompt: Prompt,
+        budget: int | None,
+        abandoned: threading.Event,
+    ) -> None:
+        """`budget` is the one that the request or the daemon gives. `abandoned` is set once nobody waits for it."""
+        self._abandoned = abandoned
         self._shared = shared
         self._owner = owner
         self._name = name
@@ -96,7 +106,9 @@ class ModelCall:
         """Stores the request. Returns the body to send, or None for the client's own."""
         try:
             match = self._match or self._find()
-            return self._prepare(match) if match else None
+            if match is None or self._abandoned.is_set():  # a late sync would undo the requests that came since
+                return None
+            return self._prepare(match)
         except (TooLarge, BudgetTooSmall):
             raise
         except InvalidArgument as error:  # the provider may know a kind of message that turnkeep does not
@@ -139,7 +151,7 @@ class ModelCall:
                 self._append(match, reply)
                 if match.has_alike:
                     self._relabel(match, matching.first_reply_of(match.prompt, reply.messages))
-            elif self._name is None and not any(id.startswith(matching.REPLY_ID) for id in match.compared.message_ids):
+            elif self._name is None and not match.shares_a_reply:
                 self._relabel(match, UNANSWERED)
         except Conflict:
             log(logging.DEBUG, "a reply came after its session had moved on")

@@ -95,6 +95,11 @@ class Match(NamedTuple):
     compared: Compared
     has_alike: bool = False  # it is new, and other sessions open as it does
 
+    @property
+    def shares_a_reply(self) -> bool:
+        """Whether the request agrees with the session as far as a reply that was made there."""
+        return any(id.startswith(REPLY_ID) for id in self.compared.message_ids)
+
 
 class _Rank(IntEnum):
     """How well a request continues a session that it does not name."""
@@ -272,8 +277,7 @@ def _rank(match: Match) -> _Rank:
     if compared.matched and not compared.leaving:
         # An unanswered session that equals the request is another conversation's, unless its call has failed.
         has_later_reply = newest is not None and not has_newest
-        is_answered = any(id.startswith(REPLY_ID) for id in compared.message_ids)
-        if has_later_reply or is_answered or match.label.first_reply == UNANSWERED:
+        if has_later_reply or match.shares_a_reply or match.label.first_reply == UNANSWERED:
             return _Rank.EXTENDS
     elif newest is not None and _has_newest_exchange(match):
         return _Rank.REWRITES
@@ -294,8 +298,11 @@ def _has_newest_exchange(match: Match) -> bool:
     if end is None:
         return False
     reply = _form(stored[end], format)
-    sent = match.prompt.messages[-_LAST_MESSAGES:]
-    for position in reversed(range(len(sent))):
+    sent = match.prompt.messages
+    first = max(0, len(sent) - _LAST_MESSAGES)
+    if not match.shares_a_reply:  # then what both open with is only examples, however like the exchange they are
+        first = max(first, match.compared.matched)
+    for position in reversed(range(first, len(sent))):
         if not is_reply(sent[position]):
             continue
         form = _form(sent[position], format)

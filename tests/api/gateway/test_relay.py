@@ -4,8 +4,10 @@ import json
 import shutil
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psycopg
 import pytest
 
 from support.daemon import Daemon
@@ -238,14 +240,36 @@ def test_with_the_store_down_a_request_that_fits_goes_through(tmp_path):
         assert agent.history() == agent.messages
 
 
-def test_a_database_may_stop_and_come_back():
-    with Cluster() as cluster, gateway(cluster.new_url()) as (daemon, provider):
-        provider.window = 2000
-        agent = Agent(daemon, headers={"x-turnkeep-session": "s"})
-        agent.say("Hello")
-        cluster.stop()
-        agent.say("While it is down")
-        assert agent.post([*agent.messages, user(file_text("long", 200))]).status_code == 503
-        cluster.start()
-        agent.say("It is back")
-        assert agent.history() == agent.messages
+@pytest.fixture(scope="module")
+def on_a_database():
+    with Cluster() as cluster, gateway(cluster.new_url(), window=2000) as (daemon, _):
+        yield cluster, daemon
+
+
+def test_a_database_may_stop_and_come_back(on_a_database):
+    cluster, daemon = on_a_database
+    agent = Agent(daemon, headers={"x-turnkeep-session": "s"})
+    agent.say("Hello")
+    cluster.stop()
+    agent.say("While it is down")
+    assert agent.post([*agent.messages, user(file_text("long", 200))]).status_code == 503
+    cluster.start()
+    agent.say("It is back")
+    assert agent.history() == agent.messages
+
+
+def test_with_the_store_silent_a_request_that_fits_goes_through(on_a_database):
+    _, daemon = on_a_database
+    agent, wordy = Agent(daemon), Agent(daemon)
+    agent.say("Hello")
+    url, _, schema = daemon.data.partition("?schema=")
+    with psycopg.connect(url) as holder, ThreadPoolExecutor() as pool:
+        holder.execute(f"LOCK TABLE {schema}.sessions")
+        too_long = pool.submit(wordy.post, [user(file_text("long", 200))])
+        agent.say("While it is silent")
+        assert too_long.result().status_code == 503  # the provider's "too long" would make the client compact
+        assert "has not answered" in own_error(too_long.result(), "openai")
+    agent.say("It is back")
+    assert len(agent.sessions()) == 1
+    assert agent.history() == agent.messages
+    assert agent.get("/branches") == []

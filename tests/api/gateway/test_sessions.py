@@ -8,6 +8,12 @@ import pytest
 from support.daemon import Daemon
 from support.fake_provider import Reply
 from support.gateway import Agent, answers_to, file_text, history, user, working
+from turnkeep.core.keys import UserKey
+from turnkeep.gateway.fitting import ModelCall, Shared
+from turnkeep.gateway.matching import Matcher, Name
+from turnkeep.gateway.prompt import Prompt
+from turnkeep.gateway.protocols import PROTOCOLS
+from turnkeep.gateway.sizes import Sizes
 
 BUDGET = {"x-turnkeep-token-budget": "4000"}
 NAMES = [{}, {"x-session-id": "s1"}, {"x-turnkeep-session": "mine"}]
@@ -70,9 +76,9 @@ def test_the_same_first_query_at_once_makes_two_sessions(daemon, provider):
 def test_queries_after_the_same_examples_stay_apart(daemon, provider):
     provider.script = lambda request: Reply("good")
     agent = Agent(daemon, tools=False)
-    for review in ("Fine.", "Lovely.", "Fine."):
+    for review in ("Fine.", "Great! I loved it.", "Lovely.", "Fine."):
         agent.ask([user("Great!"), assistant("good"), user(review)])
-    assert len(agent.sessions()) == 3
+    assert len(agent.sessions()) == 4
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -194,6 +200,18 @@ def test_summaries_resume_once_the_history_holds_still(daemon, provider):
     agent.work(10)
     assert agent.get("/archives")
     assert not provider.rejected
+
+
+def test_a_request_that_nobody_waits_for_undoes_no_later_one(runtime):
+    """As when the store was silent, and a request that had gone on without it is taken up at last."""
+    shared, owner = Shared(runtime.engine, Matcher(runtime.engine), Sizes()), UserKey("default", "default")
+    messages = [user("Hello"), assistant("Hi."), user("Go on")]
+    abandoned = threading.Event()
+    for sent in (messages, messages[:1]):
+        prompt = Prompt.of(PROTOCOLS["/v1/chat/completions"], {"messages": sent})
+        ModelCall(shared, owner, Name("s", is_chosen=True), prompt, None, abandoned).prepare()
+        abandoned.set()
+    assert list(runtime.session("s", format="openai").history()) == messages
 
 
 @pytest.mark.parametrize("store", ["tmp_path", "postgres_url"])
