@@ -43,8 +43,13 @@ def assert_all_went_well(agent, provider):
     assert said == expected
 
 
+def request_with(field, messages, format):
+    """The SDKs send `extra_body` as it is. Otherwise they check every message against their types, for minutes."""
+    return {"model": "house-model", "tools": TOOLS[format], field: messages[:1], "extra_body": {field: messages}}
+
+
 def chat_reply(client, messages, streams):
-    request = {"model": "house-model", "messages": messages, "tools": TOOLS["openai"]}
+    request = request_with("messages", messages, "openai")
     if not streams:
         return [client.chat.completions.create(**request).choices[0].message.to_dict()]
     with client.chat.completions.stream(**request) as stream:
@@ -55,7 +60,7 @@ def chat_reply(client, messages, streams):
 
 
 def responses_reply(client, messages, streams):
-    request = {"model": "house-model", "input": messages, "tools": TOOLS["responses"], "reasoning": {"effort": "low"}}
+    request = request_with("input", messages, "responses") | {"reasoning": {"effort": "low"}}
     if not streams:
         return [item.to_dict() for item in client.responses.create(**request).output]
     events = client.responses.create(**request, stream=True)
@@ -63,7 +68,7 @@ def responses_reply(client, messages, streams):
 
 
 def anthropic_reply(client, messages, streams):
-    request = {"model": "house-model", "messages": messages, "tools": TOOLS["anthropic"], "max_tokens": 2000}
+    request = request_with("messages", messages, "anthropic") | {"max_tokens": 2000}
     request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
     if streams:
         with client.messages.stream(**request) as stream:
