@@ -217,7 +217,8 @@ def _held(session: Session, *, at_rest: bool) -> list[str]:
         raise Broken("Self-healing", f"{session!r} has {info.uncovered_archives} uncovered archives, and no hint")
     if at_rest:
         shown = str(session.context(_AMPLE_TOKENS, format="native").messages)
-        strays = set(MESSAGE_ID.findall(shown)).difference(ids)
+        named = MESSAGE_ID.findall(str(list(map(message, ids))))  # a result names its call, even one that has left
+        strays = set(MESSAGE_ID.findall(shown)).difference(named)
         if strays:
             raise Broken("Faithful", f"the context of {session!r} has {min(strays)}, which has left the conversation")
     return ids

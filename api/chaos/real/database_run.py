@@ -38,6 +38,7 @@ _WEIGHTS = {
 }
 _PAUSE_SECONDS = 0.25  # of a writer, at most
 _SUMMARIES_BEFORE_FAULTS = 20
+_DONE_BEFORE_FAULTS = {"sync", "fork", "rewind", "redact", "backup"}
 _STOP_SECONDS = 2.0  # long enough for another runtime to take over, and to publish
 _LONG_STOP_SECONDS = 17.0  # longer than a lease lasts, and than a transaction may idle
 _LONG_STOP_EVERY = 12
@@ -83,6 +84,7 @@ class DatabaseRun(Run):
 
     def before_faults(self) -> None:
         self._until(lambda: self.audit.check_summaries() >= _SUMMARIES_BEFORE_FAULTS, "too little was summarised")
+        self._until(lambda: self.report.operations.keys() >= _DONE_BEFORE_FAULTS, "some operation never succeeded")
         self.audit.check_summarised_once()
 
     def strike(self) -> None:
