@@ -1,39 +1,27 @@
-"""Real PostgreSQL clusters and PgBouncers on loopback, and the fixtures that give each test a schema in one."""
+"""The chaos kit's PostgreSQL clusters and PgBouncers, and the fixtures that give each test a schema in one."""
 
 import itertools
 import os
-import pwd
-import shutil
-import signal
-import socket
-import subprocess
-import tempfile
-import time
-from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 
-USER = "app"  # who is no superuser
-PASSWORD = "hunter2-secret"
-DATABASE = "turnkeep"
+from turnkeep.chaos.real import servers
+from turnkeep.chaos.real.servers import DATABASE, USER, free_port  # noqa: F401  (for tests)
+from turnkeep.core.errors import InvalidArgument
 
-_START_SECONDS = 60
+PASSWORD = "hunter2-secret"
+
 _schemas = itertools.count(1)
 
 
 def program(name):
     """Skips the test if it is not installed, except in CI."""
-    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    found = shutil.which(name, path=os.pathsep.join([*map(str, debian), os.environ["PATH"], "/usr/sbin"]))
-    if found is None and os.environ.get("CI") == "true":
-        pytest.fail(f"{name} is not installed")
-    return found or pytest.skip(f"{name} is not installed")
-
-
-def free_port():
-    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
-        return listener.getsockname()[1]
+    try:
+        return servers.find_program(name)
+    except InvalidArgument as error:
+        if os.environ.get("CI") == "true":
+            pytest.fail(error.message)
+        pytest.skip(error.message)
 
 
 class NoFolder(str):
@@ -45,108 +33,29 @@ class NoFolder(str):
     __truediv__ = glob = rglob = mkdir = iterdir = exists = _skip
 
 
-class Server:
-    """A program that listens on `port`, with a folder of its own. Neither of the two will run as root."""
-
-    def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="turnkeep-postgres-"))
-        self.port = free_port()
-        self.process = None
-        self.as_user = {"cwd": self.folder}
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self.as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
-    def url(self, schema=None, *, password=PASSWORD, port=None):
-        query = f"?schema={schema}" if schema else ""
-        return f"postgresql://{USER}:{password}@127.0.0.1:{port or self.port}/{DATABASE}{query}"
-
+class _GivesStores:
     def new_url(self):
         """That of a store which does not exist yet."""
         return self.url(f"test_{next(_schemas)}")
 
-    def _launch(self, command, url):
-        import psycopg
 
-        with open(self.folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.as_user)
-        deadline = time.monotonic() + _START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(psycopg.OperationalError):
-                return psycopg.connect(url, connect_timeout=2).close()
-            time.sleep(0.02)
-        raise RuntimeError((self.folder / "log").read_text())
+class Cluster(_GivesStores, servers.Cluster):
+    """It is started at once. `settings` are PostgreSQL's."""
 
-    def stop(self, how=signal.SIGINT):
-        if self.process:
-            self.process.send_signal(how)
-            self.process.wait()
-            self.process = None
-
-    def close(self):
-        self.stop(signal.SIGQUIT)
-        shutil.rmtree(self.folder)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-
-class Cluster(Server):
-    """`settings` are PostgreSQL's. Without `fsync` it outlives its own crash, but not the machine's."""
-
-    def __init__(self, fsync="off", **settings):
-        self._postgres, initdb = program("postgres"), program("initdb")
-        super().__init__()
-        self.data = self.folder / "data"
-        self.settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "max_connections": 200}
-        self.settings |= {"fsync": fsync, **settings}
-        self.admin_url = f"postgresql://admin@127.0.0.1:{self.port}/postgres"
-        command = [initdb, "--no-sync", "--username=admin", "--auth=trust", "--encoding=UTF8", "--locale=C", self.data]
-        subprocess.run(command, check=True, capture_output=True, **self.as_user)
-        rules = self.data / "pg_hba.conf"
-        rules.write_text(f"host all {USER} 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")
-        self.start()
-        sql(self.admin_url, f"CREATE ROLE {USER} LOGIN PASSWORD '{PASSWORD}'")
-        sql(self.admin_url, f"CREATE DATABASE {DATABASE} OWNER {USER}")
-
-    def start(self):
-        settings = [f"--{name}={value}" for name, value in self.settings.items()]
-        self._launch([self._postgres, "-D", self.data, "-p", str(self.port), *settings], self.admin_url)
-
-    def crash(self):
-        """It stops without a checkpoint, and recovers at the next `start`."""
-        self.stop(signal.SIGQUIT)
+    def __init__(self, **settings):
+        program("postgres")
+        super().__init__(PASSWORD, **settings)
+        self.start_empty()
 
     def cut_connections(self):
         sql(self.admin_url, f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = '{USER}'")
 
 
-class Bouncer(Server):
-    """PgBouncer in transaction mode. Its few server connections take turns, so nothing can count on keeping one."""
-
+class Bouncer(_GivesStores, servers.Bouncer):
     def __init__(self, cluster, pool_size=4):
-        self._pgbouncer = program("pgbouncer")
-        super().__init__()
-        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
-        (self.folder / "pgbouncer.ini").write_text(
-            f"[databases]\n{DATABASE} = host=127.0.0.1 port={cluster.port}\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\nserver_round_robin = 1\n"
-            f"default_pool_size = {pool_size}\nmax_client_conn = 500\nserver_login_retry = 1\n"
-        )
-        for name in ("users", "pgbouncer.ini"):
-            (self.folder / name).chmod(0o644)
+        program("pgbouncer")
+        super().__init__(PASSWORD, cluster.port, pool_size)
         self.start()
-
-    def start(self):
-        self._launch([self._pgbouncer, "pgbouncer.ini"], self.url())
-
-    def stop(self, how=signal.SIGTERM):
-        super().stop(signal.SIGKILL)
 
 
 def sql(url, statement, values=None):
