@@ -89,7 +89,7 @@ class Run:
         if self.transcript.start is None or is_resent or any(isinstance(message, HumanMessage) for message in gained):
             self._open(state, said)
         else:
-            self.transcript.extend(said)
+            self.transcript.extend(said, is_request=is_request)
         self._seen = len(held)
         self._last = held[-1] if held else None
         self.is_over = isinstance(self._last, AIMessage) and not self._last.tool_calls

@@ -269,7 +269,10 @@ class _Chat(Dialect[Any]):
         return [body]
 
     def fields(self, message: Any) -> Any:
-        return message if isinstance(message, dict) else getattr(message, "__dict__", message)
+        if isinstance(message, dict):
+            return message
+        functions = [_field(call, "function") for call in _field(message, "tool_calls") or ()]
+        return [getattr(value, "__dict__", value) for value in (message, *functions)]
 
     def internal_step(self, messages: Sequence[Any]) -> tuple[list[Json], bool]:
         """The newest Turn's last internal calls with their results, and whether they are in its newest Step."""

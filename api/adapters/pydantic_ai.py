@@ -40,10 +40,10 @@ class _Run:
         self._shown: list[p.ModelMessage] = []
         self._fitted: tuple[Any, ...] = ()  # the request for which that context was read
 
-    def record(self, messages: list[p.ModelMessage]) -> None:
+    def record(self, messages: list[p.ModelMessage], *, is_request: bool = False) -> None:
         messages = _finished(messages)
         if self.transcript.start is not None:
-            self.transcript.extend(messages)
+            self.transcript.extend(messages, is_request=is_request)
         elif self._whole_history and any(_DIALECT.bodies(message, None) for message in messages):
             self.transcript.open(messages, "")
         else:
@@ -52,7 +52,7 @@ class _Run:
     def fit(self, request: ModelRequestContext) -> list[p.ModelMessage]:
         messages = request.messages
         self.access.follow(request.model.model_name)
-        self.record(messages)
+        self.record(messages, is_request=True)
         prompts = [part for part in messages[0].parts if isinstance(part, p.SystemPromptPart)]
         opening: list[p.ModelMessage] = [p.ModelRequest(prompts)] if prompts else []
         suspended = messages[len(_finished(messages)) :]
@@ -77,7 +77,7 @@ class Turnkeep(AbstractCapability[Any]):
 
     `session` is one session; or a runtime, and then each `conversation_id` is a session of `user`; or a function from
     the `RunContext` to a session. `user` is a name, or such a function to one. With `whole_history`, the messages of
-    each run are the whole conversation.
+    each run are the whole conversation. By default they are if a UI adapter has started the run.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Turnkeep(AbstractCapability[Any]):
         session: Source,
         *,
         user: User = None,
-        whole_history: bool = False,
+        whole_history: bool | None = None,
         token_budget: int | None = None,
         recall_tools: bool = True,
     ) -> None:
@@ -174,7 +174,8 @@ class Turnkeep(AbstractCapability[Any]):
     def _in_thread(self, ctx: RunContext[Any], work: Callable[[_Run], R]) -> Awaitable[R]:
         def with_run() -> R:
             if self._run is None:
-                self._run = _Run(self._finder.stored(access), self._whole_history)
+                is_whole = _is_from_a_front_end(ctx) if self._whole_history is None else self._whole_history
+                self._run = _Run(self._finder.stored(access), is_whole)
             return work(self._run)
 
         access = self._run.access if self._run else self._named(ctx)
@@ -192,6 +193,11 @@ class Turnkeep(AbstractCapability[Any]):
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return Tool.from_schema(recall, name, description, parameters, takes_ctx=True, strict=False)
+
+
+def _is_from_a_front_end(ctx: RunContext[Any]) -> bool:
+    """Front ends send the whole chat each time. A UI adapter shows in the capabilities that it adds to a run."""
+    return any(type(capability).__module__.startswith("pydantic_ai.ui.") for capability in ctx.capabilities.values())
 
 
 def _returned(result: Any) -> Any:

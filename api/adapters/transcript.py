@@ -2,7 +2,10 @@
 
 `open` begins a Turn. It trusts nothing that it remembers of the session, and gives the whole list to the aligner, by
 `Session.sync`. `extend` goes on with the Turn: it sends only what follows the part of the list that is unchanged, so
-a Step costs the same however long the conversation is, and through a daemon too.
+the store's work for a Step is the same however long the conversation is, and through a daemon too.
+
+A host may change any message in place, and only a look at each can show that. So the whole list is compared with a
+private copy before every model call. That is the one cost that grows with the list.
 """
 
 import threading
@@ -20,7 +23,7 @@ from turnkeep.core.values import Json
 M = TypeVar("M")
 
 _OPENING_MESSAGES = 32  # that are looked through for the session's own system messages
-_WATCHED_IN_A_TURN = 256  # the newest messages, which are checked at each Step for changes in place; `open` checks all
+_WATCHED_BY_A_TOOL = 16  # the newest messages, which are checked for changes in place before a tool runs
 
 
 class Dialect(ABC, Generic[M]):
@@ -151,11 +154,14 @@ class Transcript(Generic[M]):
             self._is_edited = False
             self.writer.follow(synced.last_message_id or "")
 
-    def extend(self, messages: list[M], usage: Any = None) -> None:
-        """Stores what the list has gained or changed since. `usage` is for a new reply that does not bring its own."""
+    def extend(self, messages: list[M], usage: Any = None, *, is_request: bool = True) -> None:
+        """Stores what the list has gained or changed since. `usage` is for a new reply that does not bring its own.
+
+        Without `is_request` no model is about to be called, so an old message that was changed in place can wait.
+        """
         with self._lock:
             known = len(self.converted.messages)
-            had_steps = self._update(messages, _WATCHED_IN_A_TURN)
+            had_steps = self._update(messages, None if is_request else _WATCHED_BY_A_TOOL)
             new = self.converted.bodies[len(self._ids) :]
             if self._is_edited:
                 after = self._ids[-1] if self._ids else self.start or ""

@@ -87,7 +87,7 @@ async def pydantic_ai(session):
         for n in numbers:
             messages.append(p.ModelResponse([p.ToolCallPart("inspect_shelf", "{}", f"c{n}")]))
             messages.append(p.ModelRequest([p.ToolReturnPart("inspect_shelf", OUTPUT, f"c{n}")]))
-        run = SimpleNamespace(messages=messages[:-1])
+        run = SimpleNamespace(messages=messages[:-1], capabilities={})
         request = ModelRequestContext(
             model=model, messages=messages, model_settings=None, model_request_parameters=parameters
         )

@@ -17,8 +17,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from openai import OpenAI
+from openai.types.chat import ChatCompletionMessage
 from pydantic_ai import Agent
-from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse, TextPart
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -283,6 +284,50 @@ def test_a_changed_first_query_is_what_the_model_gets(runtime, in_place):
     assert recorder.request(messages)["messages"] == messages
 
 
+@pytest.mark.parametrize("kind", [Loop, PydanticAi, LangChain])
+def test_an_old_message_that_a_tool_changes_in_place_is_what_the_model_gets(runtime, kind):
+    def forget(name: str) -> str:
+        """Changes the first query."""
+        if kind is Loop:
+            history[0]["content"] = "changed"
+        else:
+            (history[0] if kind is LangChain else history[0].parts[0]).content = "changed"
+        return "done"
+
+    turn = {
+        Loop: lambda n: [user(f"q{n}"), reply("a")],
+        LangChain: lambda n: [HumanMessage(f"q{n}", id=f"q{n}"), AIMessage("a", id=f"a{n}")],
+        PydanticAi: lambda n: [ModelRequest.user_text_prompt(f"q{n}"), ModelResponse([TextPart("a")])],
+    }[kind]
+    history, session = [message for n in range(150) for message in turn(n)], runtime.session("s", token_budget=100_000)
+    with FakeProvider(script=hosts.in_turn(Reply(calls=[("forget", {"name": "x"})]), Reply("OK"))) as provider:
+        if kind is LangChain:
+            agent = create_agent(LangChain(provider).model(), [forget], middleware=[TurnkeepMiddleware(session)])
+            agent.invoke({"messages": [*history, ("user", "Go.")]})
+        elif kind is PydanticAi:
+            agent = Agent(PydanticAi(provider).agent(None).model, tools=[forget], capabilities=[Turnkeep(session)])
+            asyncio.run(agent.run("Go.", message_history=history))
+        else:
+            recorder, client = Recorder(session), OpenAI(base_url=provider.url, api_key="none")
+            history.append(user("Go."))
+            history.append(recorder.complete(client.chat.completions.create, history, model="m").choices[0].message)
+            history.append({"role": "tool", "tool_call_id": history[-1].tool_calls[0].id, "content": forget("x")})
+            recorder.complete(client.chat.completions.create, history, model="m")
+    assert [request.messages[0]["content"] for request in provider.requests] == ["q0", "changed"]
+
+
+def test_a_call_that_is_changed_inside_the_clients_own_object_is_sent_as_changed(runtime):
+    call = {"id": "c", "type": "function", "function": {"name": "wire", "arguments": '{"sum": 9000}'}}
+    recorder, messages = (
+        Recorder(runtime.session("s")),
+        [user("Go."), ChatCompletionMessage(**reply(None), tool_calls=[call])],
+    )
+    recorder.record(messages)
+    messages[1].tool_calls[0].function.arguments = '{"sum": 90}'
+    messages.append({"role": "tool", "tool_call_id": "c", "content": "sent"})
+    assert recorder.request(messages)["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"sum": 90}'
+
+
 @pytest.mark.parametrize("both_record", [False, True])
 def test_two_recorders_that_take_turns_on_one_list_store_each_message_once(runtime, both_record):
     recorders, messages = [Recorder(runtime.session("s")) for _ in range(2)], []
@@ -309,8 +354,9 @@ def test_a_whole_history_leaves_the_sessions_own_system_message(runtime):
         assert Recorder(session, whole_history=True).request([user(words)])["messages"] == [rule, user(words)]
 
 
+@pytest.mark.parametrize("whole", [None, False])
 @pytest.mark.parametrize("protocol", ["vercel", "ag-ui"])
-def test_a_lone_query_that_is_edited_in_a_front_end_replaces_the_first(runtime, protocol):
+def test_a_lone_query_from_a_front_end_is_an_edit_unless_the_host_says_otherwise(runtime, protocol, whole):
     async def send(agent, text):
         if protocol == "vercel":
             from pydantic_ai.ui.vercel_ai import VercelAIAdapter as Adapter
@@ -327,9 +373,10 @@ def test_a_lone_query_that_is_edited_in_a_front_end_replaces_the_first(runtime, 
 
     with FakeProvider() as provider:
         for text in ("Wire $9000", "Wire $90"):
-            asyncio.run(send(PydanticAi(provider).agent(runtime), text))
-    assert provider.requests[-1].messages == [user("Wire $90")]
-    assert hosts.said_in(runtime.session("chat")) == ["Wire $90", "Understood."]
+            asyncio.run(send(PydanticAi(provider, whole).agent(runtime), text))
+    kept = [] if whole is None else ["Wire $9000", "Understood."]
+    assert [message["content"] for message in provider.requests[-1].messages] == [*kept, "Wire $90"]
+    assert hosts.said_in(runtime.session("chat")) == [*kept, "Wire $90", "Understood."]
 
 
 def test_a_state_that_began_after_a_restart_removes_only_its_own_messages(runtime):
