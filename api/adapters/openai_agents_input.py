@@ -2,15 +2,15 @@
 
 The SDK reshapes the input of one run, and leaves its session as it is. So must turnkeep. But the session's overview,
 its recall and its tools know all that was taken out, so such a run may use none of them. It gets its own input
-instead. If that is too long, or a recall tool is called, a session that holds only that input does the work, and is
-deleted at once.
+instead. If that is too long, or a recall tool is called, a session that holds only that input does the work. It lies
+in memory, where no kill can leave it behind, and no listing, search or recall of the user's can come upon it.
 """
 
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
+from turnkeep.chaos.memory import engine_in_memory
 from turnkeep.core.counting.models import family_margin
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.drafts import drafts_of
@@ -43,10 +43,7 @@ def holding(session: Session, items: Sequence[Any]) -> Iterator[Session]:
     """A session of the same user and budget that holds only `items`. Their ids are the same each time."""
     info = session.info()
     settings = {"token_budget": info.effective_token_budget, "model": info.model, "auto_commit_policy": None}
-    key = session.key._replace(id=f"turnkeep-run-{uuid.uuid4().hex}")
-    scratch = Session(session.backend, key, "responses", SessionConfig.of(settings), True)
-    try:
+    with closing(engine_in_memory()) as engine:
+        scratch = Session(engine, session.key, "responses", SessionConfig.of(settings), True)
         scratch.append(list(items), ids=[f"item_{number}" for number in range(len(items))])
         yield scratch
-    finally:
-        scratch.delete()

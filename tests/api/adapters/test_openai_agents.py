@@ -197,6 +197,22 @@ def test_what_a_filter_redacts_has_no_way_round(runtime, kept, way, filler):
     assert [entry.session_id for entry in runtime.sessions()] == ["s"]
 
 
+def test_a_filtered_run_asks_the_store_about_no_other_session(runtime, kept, monkeypatch):
+    """A kill could leave any such session behind, with a copy of the conversation."""
+    asked, ask = set(), runtime.backend.ask
+    monkeypatch.setattr(runtime.backend, "ask", lambda key, request: asked.add(key.id) or ask(key, request))
+    kept.session.append(
+        [{"role": role, "content": "word " * 150} for role in ("user", "assistant")] * 20, format="responses"
+    )
+    config = RunConfig(
+        session_input_callback=lambda history, new: [item | {"content": "other " * 150} for item in history] + new
+    )
+    with FakeProvider(3000, in_turn(Reply(calls=[("search_history", {"q": "other"})]), Reply(DONE))) as provider:
+        assert run(kept, agents_agent(provider), "Go.", config).final_output == DONE
+    assert "other other" in provider.requests[-1].results[-1]
+    assert asked == {"s"}
+
+
 TOOLS = {
     "type": "additional_tools",
     "role": "developer",
