@@ -45,6 +45,7 @@ class Run:
     unsaved: list[Any] = field(default_factory=list)  # the end of that, which the SDK has yet to store
     sent: list[Any] | None = None  # the SDK's own list, which it sends again on a retry
     has_tightened: bool = False
+    has_replied: bool = False  # in this run
     reply: list[Any] = field(default_factory=list)  # the model's, until it is stored
     call_ids: set[str] = field(default_factory=set)  # of that reply, if it may be stored early
     usage: Any = None
@@ -92,13 +93,20 @@ class Run:
         self.request = self.sent = None
         self.usage = response.usage
         self.reply = []
-        # A guardrail on a tool's output may yet keep the Step out of the session.
-        is_guarded = bool(agent.output_guardrails or self.config.output_guardrails)
-        if not self.unsaved and not (is_guarded and agent.tool_use_behavior != "run_llm_again"):
+        if not self.unsaved and not self._may_be_blocked(agent):
             self.reply = response.to_input_items()
+        self.has_replied = True
         if self.omits_ids:
             self.reply = without_reasoning_ids(self.reply)
         self.call_ids = {call.call_id for call in response.output if call.type == "function_call" and self.reply}
+
+    def _may_be_blocked(self, agent: Agent[Any]) -> bool:
+        """Whether a guardrail may yet keep this Step out of the session."""
+        on_input = [*agent.input_guardrails, *(self.config.input_guardrails or ())]
+        if not self.has_replied and any(guardrail.run_in_parallel for guardrail in on_input):
+            return True
+        on_output = agent.output_guardrails or self.config.output_guardrails
+        return bool(on_output) and agent.tool_use_behavior != "run_llm_again"
 
     def add_early(self, results: list[Any]) -> None:
         """Stores the reply, if that is yet to be done, and `results`. This blocks."""

@@ -6,6 +6,8 @@ import pytest
 from agents import (
     Agent,
     AgentHooks,
+    GuardrailFunctionOutput,
+    InputGuardrailTripwireTriggered,
     ModelRetrySettings,
     ModelSettings,
     RunConfig,
@@ -15,6 +17,7 @@ from agents import (
     SQLiteSession,
     function_tool,
     handoff,
+    input_guardrail,
 )
 from agents.extensions.handoff_filters import remove_all_tools
 
@@ -270,6 +273,44 @@ def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(
         run(kept, agents_agent(provider), [])
     assert paid == ["bob"] and "paid" in provider.requests[-1].results
     assert said_in(kept.session) == [QUERY, {"who": "ada"}, {"who": "bob"}, "paid", DONE]
+
+
+def test_a_step_that_an_input_guardrail_blocks_is_not_stored(kept):
+    async def main(provider):
+        @input_guardrail
+        async def refuse(context, agent, said):
+            await has_started.wait()
+            return GuardrailFunctionOutput(None, tripwire_triggered=True)
+
+        async def pay() -> str:
+            has_started.set()
+            await asyncio.Event().wait()
+
+        has_started = asyncio.Event()
+        agent = agents_agent(provider, tools=[function_tool(pay)], input_guardrails=[refuse])
+        await Runner.run(input=QUERY, **kept.arguments(agent))
+
+    script = in_turn(Reply("I will.", [("pay", {})]))
+    with FakeProvider(script=script) as provider, pytest.raises(InputGuardrailTripwireTriggered):
+        asyncio.run(main(provider))
+    assert said_in(kept.session) == [QUERY]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_forced_tool_choice_ends_after_an_approval(runtime, kept, is_saved):
+    async def main(agent):
+        state = (await Runner.run(input=QUERY, **kept.arguments(agent))).to_state()
+        arguments = TurnkeepSession(runtime.session("s")).arguments(agent)
+        if is_saved:
+            state = await RunState.from_json(arguments["starting_agent"], state.to_json())
+        state.approve(*state.get_interruptions())
+        await Runner.run(input=state, **arguments)
+
+    with FakeProvider(script=in_turn(SHELF, Reply(DONE))) as provider:
+        agent = agents_agent(provider, tools=[function_tool(inspect_shelf, needs_approval=True)])
+        agent.model_settings.tool_choice = "required"
+        asyncio.run(main(agent))
+    assert [request.body.get("tool_choice") for request in provider.requests] == ["required", None]
 
 
 def test_the_hosts_own_retry_policy_and_hooks_still_act(kept):
