@@ -94,6 +94,7 @@ class AsyncSession:
     run_tool = _twin(Session.run_tool)
     rewind = _twin(Session.rewind)
     remove = _twin(Session.remove)
+    move = _twin(Session.move)
     redact = _twin(Session.redact)
     unpin = _twin(Session.unpin)
     delete = _twin(Session.delete)

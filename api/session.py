@@ -359,6 +359,10 @@ class Session:
         )
         return Session(self.backend, key, self.format, self._config, self._create)
 
+    def move(self, user: str) -> None:
+        """Gives the session to another user, whole. Raises AlreadyExists if they have one of this id."""
+        self._ask(requests.Move.of({"user": user}), may_create=False)
+
     def delete(self) -> None:
         """Removes the session and all that is derived from it."""
         try:

@@ -250,6 +250,10 @@ class Fork(Request, Ask[None]):
     up_to_message_id: str | None = Field(default=None, description="The last message to copy. Default: all.")
 
 
+class Move(Request, Ask[None]):
+    user: str = Field(description="Who gets it, in the same account.")
+
+
 class Delete(Request, Ask[None]):
     pass
 

@@ -219,7 +219,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recall_tool(self, function: Json) -> BaseTool:
         def answer(**arguments: Any) -> str | list[Json]:
-            session = self._runs.stored(self._runs.named(get_runtime())).session
+            session = self._runs.named(get_runtime()).session
             text, attachments = recall(session, function["name"], arguments, "openai")
             return [{"type": "text", "text": text}, *attachments] if attachments else text
 

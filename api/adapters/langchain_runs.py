@@ -122,9 +122,6 @@ class Runs:
     def named(self, runtime: Any) -> SessionAccess:
         return self._finder.named(runtime, _session_id)
 
-    def stored(self, named: SessionAccess) -> SessionAccess:
-        return self._finder.stored(named)
-
     def of(self, named: SessionAccess, state: Mapping[str, Any]) -> Run:
         key = (id(named.session.backend), named.session.key)
         messages = state.get("messages") or []
@@ -132,7 +129,8 @@ class Runs:
             for run in reversed(self._runs.get(key, ())):
                 if run.is_continued_by(messages):
                     return run
-        run = Run(self.stored(named), self._whole_history)
+        self._finder.bring_over(named)
+        run = Run(named, self._whole_history)
         with self._lock:
             going = [other for other in self._runs.pop(key, ()) if not other.is_over]
             self._runs[key] = [*going, run][-_MAX_RUNS:]

@@ -175,7 +175,8 @@ class Turnkeep(AbstractCapability[Any]):
         def with_run() -> R:
             if self._run is None:
                 is_whole = _is_from_a_front_end(ctx) if self._whole_history is None else self._whole_history
-                self._run = _Run(self._finder.stored(access), is_whole)
+                self._finder.bring_over(access)
+                self._run = _Run(access, is_whole)
             return work(self._run)
 
         access = self._run.access if self._run else self._named(ctx)
@@ -186,9 +187,7 @@ class Turnkeep(AbstractCapability[Any]):
 
     def _tool(self, function: Json) -> Tool[Any]:
         async def recall(ctx: RunContext[Any], /, **arguments: Any) -> Any:
-            named = self._named(ctx)
-            access = await named.in_thread(lambda: self._finder.stored(named))
-            text, attachments = await access.recall_in_thread(function["name"], arguments, "openai")
+            text, attachments = await self._named(ctx).recall_in_thread(function["name"], arguments, "openai")
             return [text, *map(item_of, attachments)] if attachments else text
 
         name, description, parameters = function["name"], function["description"], function["parameters"]

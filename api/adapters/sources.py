@@ -6,14 +6,12 @@ from typing import Any
 
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.aio import AsyncSession, AsyncSessions
-from turnkeep.core.errors import InvalidArgument, PermissionDenied, SessionNotFound
+from turnkeep.core.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, SessionNotFound
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
 
 Source = Session | AsyncSession | Sessions | AsyncSessions | Callable[[Any], Session | AsyncSession]
 User = str | Callable[[Any], str] | None
-
-OWNER = "turnkeep_user"  # in the metadata of a session of the default user: who has continued it
 
 
 class SessionFinder:
@@ -40,26 +38,24 @@ class SessionFinder:
             session = source(run)
         return SessionAccess(session, self._token_budget)
 
-    def stored(self, named: SessionAccess) -> SessionAccess:
-        """The same, unless the conversation began before the adapter was given a `user`.
+    def bring_over(self, named: SessionAccess) -> None:
+        """A conversation that began before the adapter was given a `user` is a session of the runtime's default user.
 
-        It is then a session of the runtime's default user. The first user to go on with it keeps it.
+        The first user to go on with it gets it, so that searching, redacting and erasing for that user reach it.
         """
         source, key = self._source, named.session.key
         if self._user is None or not isinstance(source, Sessions | AsyncSessions):
-            return named
+            return
         runtime = source.sync if isinstance(source, AsyncSessions) else source
-        with suppress(SessionNotFound):
-            runtime.session(key.id, user=key.user, create=False).info()
-            return named
+        if key.user == runtime.user:
+            return
+        earlier = runtime.session(key.id, create=False)
         with suppress(SessionNotFound, PermissionDenied):
-            earlier = runtime.session(key.id, create=False)
-            metadata = earlier.info().metadata
-            if OWNER not in metadata:
-                metadata = earlier.configure(metadata=metadata | {OWNER: key.user}).metadata
-            if metadata[OWNER] == key.user:
-                return SessionAccess(source.session(key.id), self._token_budget)
-        return named
+            try:
+                earlier.move(key.user)
+            except AlreadyExists:
+                if _is_copy(named.session, earlier):  # a move was cut short
+                    earlier.delete()
 
     def _user_of(self, run: Any) -> str | None:
         if not callable(self._user):
@@ -68,3 +64,14 @@ class SessionFinder:
         if not isinstance(user, str):
             raise InvalidArgument(f"user: expected the function to give a user's name, got {type(user).__name__}")
         return user
+
+
+def _is_copy(session: Session, original: Session) -> bool:
+    """Whether it was made at the same moment, and has the original's newest message."""
+    newest = original.page(1, format="native")
+    if not newest.message_ids or session.info().created_at != original.info().created_at:
+        return False
+    try:
+        return session.page(1, through=newest.message_ids[0], format="native").messages == newest.messages
+    except NotFound:
+        return False

@@ -76,6 +76,13 @@ def fork(call: Call, request: models.ForkSession) -> results.SessionInfo:
     return call.engine.ask(copy, requests.Describe())
 
 
+@routes.replace(requests.Move, takes=requests.Move, gives=None)
+def move_session(call: Call, request: requests.Move) -> None:
+    if not call.caller.administers(call.caller.account):
+        raise PermissionDenied("moving a session takes the root key, or an admin's key for that account")
+    call.ask(request)
+
+
 @routes.replace(requests.EraseUser, gives=results.Erased)
 def erase_user(call: Call) -> results.Erased:
     owner = UserKey(call.path["account"], call.path["user"]).checked()

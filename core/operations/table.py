@@ -400,6 +400,16 @@ OPERATIONS: tuple[Operation, ...] = (
         repeatable=False,
     ),
     Operation(
+        name="move_session",
+        request=requests.Move,
+        run=snapshots.move,
+        result=None,
+        description="Give a session to another user of the account, whole and under the same id.",
+        method="POST",
+        path=SESSION + "/move",
+        repeatable=False,
+    ),
+    Operation(
         name="delete_session",
         request=requests.Delete,
         run=delete.delete,

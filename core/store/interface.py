@@ -194,8 +194,8 @@ class SessionStore(Protocol):
     def drop_leftovers(self) -> None:
         """Removes what writes that were cut short have left, which no read shows."""
 
-    def fork(self, session_id: str, snapshot: Snapshot) -> None:
-        """As `Store.load`, for the same user. It never brings back one who has been erased meanwhile."""
+    def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
+        """As `Store.load`. It never brings back this session's own user, who may have been erased meanwhile."""
 
     def delete(self, version: int) -> None:
         """Removes the session, and ends."""

@@ -67,6 +67,7 @@ SAMPLES = {
     requests.RedactForUser: {"text": "heron"},
     requests.Unpin: {"name": "todo"},
     requests.Fork: {"session_id": "copy"},
+    requests.Move: {"user": "heir"},
     requests.Delete: {},
     requests.ListTasks: {"status": "completed"},
     requests.ReadTask: lambda ids: {"task_id": ids["task"]},

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from turnkeep.core.archive.states import Sealed
 from turnkeep.core.errors import Stale
+from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.files import ids, locks
 from turnkeep.core.store.files.archive_store import STAGING
@@ -127,8 +128,8 @@ class FileSessionStore(SessionFolder):
         self.root.trash.empty()
 
     @reports_session_errors
-    def fork(self, session_id: str, snapshot: Snapshot) -> None:
-        load_snapshot(self.root, self.key.owner.session(session_id), snapshot, may_make_user=False)
+    def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
+        load_snapshot(self.root, key, snapshot, may_make_user=key.owner != self.key.owner)
 
     @reports_session_errors
     def delete(self, version: int) -> None:

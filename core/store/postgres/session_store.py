@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from turnkeep.core.archive.states import Sealed
 from turnkeep.core.errors import Stale, StorageError
+from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.persistent import to_json
@@ -167,10 +168,10 @@ class PostgresSessionStore(SessionInMemory):
     def drop_leftovers(self) -> None:
         StoredOutputs.forget_last_read()
 
-    def fork(self, session_id: str, snapshot: Snapshot) -> None:
-        rows = SessionRows(self.rows.database, self.clock, self.rows.key.owner.session(session_id))
+    def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
+        rows = SessionRows(self.rows.database, self.clock, key)
         self.archives.check_unchanged()
-        load_snapshot(rows, snapshot, may_make_user=False)
+        load_snapshot(rows, snapshot, may_make_user=key.owner != self.rows.key.owner)
 
     def delete(self, version: int) -> None:
         with self._writing(version, deletes=True):

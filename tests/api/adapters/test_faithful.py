@@ -5,6 +5,7 @@ import copy
 import json
 import random
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -459,13 +460,28 @@ def test_the_user_comes_from_the_run(host, runtime):
 
 
 @pytest.mark.parametrize("host", ["langchain", "pydantic_ai"])
-def test_a_session_from_before_there_were_users_is_found_by_one_of_them(host, runtime):
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_a_session_from_before_there_were_users_goes_to_one_of_them(host, is_cut_short, runtime, data, monkeypatch):
     with FakeProvider() as provider:
         say(host, runtime, provider, None, "First.")
+        if is_cut_short:
+            with monkeypatch.context() as patch:
+                patch.setattr("turnkeep.core.operations.snapshots.delete", lambda *_: None)
+                runtime.session("chat").move("ada")
         for words in ("Second.", "Third."):
             assert say(host, runtime, provider, "ada", words)[0] == "First."
         assert say(host, runtime, provider, "bob", "Mine.") == ["Mine."]
-    assert [entry.session_id for entry in runtime.sessions(metadata={"turnkeep_user": "ada"})] == ["chat"]
+    assert runtime.erase_user("ada").messages == 6
+    assert not runtime.sessions()
+    assert not [path for path in Path(data).rglob("*") if path.is_file() and b"First." in path.read_bytes()]
+
+
+def test_a_user_who_has_a_session_of_that_id_leaves_the_default_users_alone(runtime):
+    runtime.session("chat").append(user("Nobody's."))
+    runtime.session("chat", user="ada").append([user("Mine."), reply("OK")])
+    with FakeProvider() as provider:
+        assert say("langchain", runtime, provider, "ada", "More.") == ["Mine.", "More."]
+    assert list(runtime.session("chat").history()) == [user("Nobody's.")]
 
 
 @pytest.mark.parametrize("host", ["langchain", "pydantic_ai"])

@@ -48,7 +48,7 @@ def copy_in(request, store):
             store.load(COPY, snapshot)
         else:
             with visit(store) as session:
-                session.fork(COPY.id, snapshot)
+                session.fork(COPY, snapshot)
 
     return copy_in
 
@@ -153,7 +153,7 @@ def test_an_operation_under_way_does_not_bring_back_an_erased_user(store, other,
         with pytest.raises(SessionNotFound):
             session.report(("archive_001", "missing", 1, 2))
         with pytest.raises(SessionNotFound):
-            session.fork(COPY.id, snapshot())
+            session.fork(COPY, snapshot())
     erasing.result()
     assert (other.users(), list(other.keys()), other.hints()) == ([], [], [])
 
