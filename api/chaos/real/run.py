@@ -79,10 +79,9 @@ class Run(ABC):
             if has_ended and self.may_have_ended(victim):
                 self.restart(victim)
             elif has_ended and victim.lives == 1 and not victim.is_up:
-                said = victim.log.read_text(errors="replace")[-500:] if victim.log.exists() else ""
-                raise Unavailable(f"the run's {victim.kind} process could not start: {said or 'see its error above'}")
+                raise Unavailable(f"the run's {victim.kind} process could not start: {victim.last_words()}")
             elif has_ended:
-                raise Broken("Self-healing", f"{victim.life} has ended by itself")
+                raise Broken("Self-healing", f"{victim.life} has ended by itself: {victim.last_words()}")
             if not victim.is_up and time.monotonic() - victim.started_at > STUCK_SECONDS:
                 raise Broken("Self-healing", f"{victim.life} has taken no append in {STUCK_SECONDS} s")
 

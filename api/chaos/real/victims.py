@@ -78,6 +78,10 @@ class Victim:
     def acknowledged(self, at: float) -> None:
         self.acknowledged_at = max(self.acknowledged_at, at)
 
+    def last_words(self) -> str:
+        said = self.log.read_text(errors="replace")[-500:] if self.log.exists() else ""
+        return said or "see its error above"
+
     def signal(self, number: Signals) -> None:
         os.kill(self.pid, number)
 
