@@ -173,7 +173,11 @@ def _is_summed(usage: Figures, reply: Sequence[Message]) -> bool:
 def _charge_hidden_reasoning(
     new: list[Message], reply: Sequence[Message], usage: Figures, rate: float, budget: int
 ) -> None:
-    """A provider shows a summary of its reasoning, or nothing, but counts all of it when that is sent back."""
+    """A provider shows a summary of its reasoning, or nothing, but counts all of it when that is sent back.
+
+    The charge is turned into turnkeep's tokens, like the rest of a message. Otherwise a stretch with much reasoning
+    would teach too low a rate for the text that follows it.
+    """
     seqs = {message.seq for message in reply}
     holders = [
         index
@@ -186,9 +190,9 @@ def _charge_hidden_reasoning(
         return
     if "reasoning_tokens" in usage:
         shown = sum(part_tokens(part) for message in reply for part in message.parts if type(part) is Reasoning)
-        hidden = usage["reasoning_tokens"] - shown
+        hidden = int(usage["reasoning_tokens"] / rate) - shown
     else:
-        hidden = usage.get("output_tokens", 0) - int(rate * sum(message.tokens for message in reply))
+        hidden = int(usage.get("output_tokens", 0) / rate) - sum(message.tokens for message in reply)
     share = min(hidden, budget) // len(holders)
     if share > 0:
         for index in holders:
