@@ -8,7 +8,8 @@ from turnkeep.core.policies import TURN_FIELDS, AutoCommitPolicy, SessionConfig
 
 FIRE_SHARE = 0.7  # of the token budget: a live log this long is committed,
 KEEP_SHARE = 0.3  # and this much of it stays live
-MID_TURN_SHARE = 0.85  # how long it may grow while a commit waits for a Turn with signed reasoning to end
+LATEST_SHARE = 0.85  # how long it may grow while a commit waits: see `_can_wait`
+_UNITS_SINCE_USAGE = 4  # how far back a reply's usage still tells the size of the next request
 
 
 class Trigger(Struct, frozen=True):
@@ -43,7 +44,7 @@ class Trigger(Struct, frozen=True):
             return True
         if not full:
             return False
-        if self.from_budget and live.costs[-1] * FIRE_SHARE < threshold * MID_TURN_SHARE and _is_reasoning(live):
+        if self.from_budget and _can_wait(live, threshold * LATEST_SHARE / FIRE_SHARE):
             return False
         stays = live.costs[-1] - freed
         if self.from_budget and stays < threshold:
@@ -57,6 +58,30 @@ class Trigger(Struct, frozen=True):
             return False
         stays = live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live)
         return stays >= threshold
+
+
+def _can_wait(live: Timeline, most_tokens: float) -> bool:
+    """Whether a budget's commit is better made later.
+
+    FIRE_SHARE leaves room for an overview and tools of any likely size. Usage tells what they really take, so then
+    the commit waits until the whole request is nearly full.
+    """
+    if live.costs[-1] >= most_tokens:
+        return False
+    beside = _tokens_beside(live)
+    if beside is not None and live.costs[-1] + beside < most_tokens:
+        return True
+    return _is_reasoning(live)
+
+
+def _tokens_beside(live: Timeline) -> int | None:
+    """What the last request held besides the live messages. None if no usage says so, or if it left some of them out."""
+    for index in reversed(range(len(live.units))[-_UNITS_SINCE_USAGE:]):
+        for message in live.units[index].messages:
+            if message.usage and "estimated_tokens" in message.usage:
+                beside = message.usage["estimated_tokens"] - live.cost(0, index)
+                return beside if beside >= 0 else None
+    return None
 
 
 def _is_reasoning(live: Timeline) -> bool:

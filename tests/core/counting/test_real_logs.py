@@ -12,7 +12,6 @@ import pytest
 
 from support import corpus
 from turnkeep import Runtime
-from turnkeep.core.commit.auto_commit import FIRE_SHARE
 from turnkeep.core.messages import tokens
 
 pytestmark = corpus.needs_corpus
@@ -73,8 +72,7 @@ def test_claude_code(tmp_path, log, budget, commits):
     settings = {} if commits else {"auto_commit_policy": None}
     with Runtime(tmp_path) as runtime:
         sizes = replay(runtime.session("s", format="anthropic", token_budget=budget, **settings), claude_requests(path))
-    least = FIRE_SHARE if commits else 0.8  # a commit empties a context before it is full
-    assert least * budget <= max(sizes[1:]) <= budget
+    assert 0.8 * budget <= max(sizes[1:]) <= budget
 
 
 def test_codex_is_not_underestimated_nor_misled_by_its_web_searches(tmp_path):

@@ -1,10 +1,11 @@
 """The budget holds in the provider's tokens, and contexts stay stable."""
 
+import random
 from itertools import accumulate, pairwise
 
 import pytest
 
-from support.counting import converse, counted
+from support.counting import converse, counted, words
 from support.daemon import Daemon
 from turnkeep import InvalidArgument, Runtime, connect, token_budget_for
 
@@ -41,6 +42,22 @@ def test_auto_commit_keeps_step_so_that_nothing_is_left_out(runtime):
     assert session.info().commit_count >= 3
     usage = session.info().usage
     assert (usage.requests, usage.input_tokens, usage.output_tokens) == (100, sum(sizes), 5000)
+
+
+@pytest.mark.parametrize("tool_words", [0, 800])
+def test_with_usage_a_commit_waits_for_a_nearly_full_request_and_still_comes_before_the_cut(runtime, tool_words):
+    session, rng = runtime.session("s", token_budget=BUDGET), random.Random(0)
+    tools = [{"type": "function", "function": {"name": "ls", "description": "does " * tool_words}}]
+    estimates = []
+    while not session.info().commit_count:
+        session.append({"role": "user", "content": "Go on."})
+        session.wait()
+        context = session.context(tools=tools)
+        assert not context.stats.omitted_messages
+        estimates.append(context.estimated_tokens)
+        usage = {"prompt_tokens": counted(context.messages, 1.2, int(1.2 * tool_words))}
+        session.append({"role": "assistant", "content": words(rng, 150)}, usage=usage)
+    assert 0.8 * BUDGET <= max(estimates) <= 0.85 * BUDGET
 
 
 def test_learning_starts_no_epoch_while_everything_fits(runtime):
@@ -136,6 +153,16 @@ def test_hidden_reasoning_is_counted_and_can_be_left_out(runtime):
     session.append({"object": "response", "output": items, "usage": usage})
     assert session.context().estimated_tokens >= before + 2000
     assert session.context(1000).estimated_tokens <= 1000
+
+
+@pytest.mark.parametrize("figures", [{"reasoning_tokens": 2000}, {}])
+def test_hidden_reasoning_is_already_in_the_providers_tokens(runtime, figures):
+    session = uncommitted(runtime, format="responses", token_budget=10 * BUDGET)
+    session.append(LONG[:41])
+    before = counted(session.context().messages)
+    items = [{"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "x"}, REPLY]
+    session.append({"output": items, "usage": {"input_tokens": before, "output_tokens": 2010, **figures}})
+    assert session.context().estimated_tokens - before == pytest.approx(2010, rel=0.02)
 
 
 def test_before_any_usage_the_family_gives_the_margin(runtime):
