@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 _MOST_CHARS = 20_000  # of an error that are read
 _MOST_CAUSES = 5
 
-_SIGNS = re.compile(
+TOO_LONG = re.compile(
     r"context[_ ](length|window|size|limit)[_ ](is |has been |was )?exceeded|ContextWindowExceeded|ContextOverflow"
     r"|maximum (context|prompt|model) length|(prompt|input) (is )?too long|too many (input|total text) (tokens|bytes)"
     r"|exceeds? (the |this )?(model's )?(available |maximum |max )?context[_ ](window|size|limit|length)"
@@ -68,7 +68,7 @@ def overflow_of(error: Any, status: int | None = None) -> Overflow | None:
     if status == 429:  # waiting cures a rate limit, unless one request alone is over it
         if "request too large" not in text.lower():
             return None
-    elif status != 413 and not _SIGNS.search(text):
+    elif status != 413 and not TOO_LONG.search(text):
         return None
     reply_tokens = _figure(_REPLY, text)
     input_tokens = _figure(_INPUT, text)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Literal, NamedTuple
 
+from turnkeep.core.counting import overflow
 from turnkeep.core.summary.contract import FailureKind, SummaryFailed
 
 Extra = Literal["schema", "limit"]  # the parts of a request that it can do without
@@ -41,13 +42,7 @@ _UNEXPLAINED = _Rule(_BAD_REQUEST, "", "rejected", "the model refused the reques
 # The first that matches decides.
 _RULES = (
     _Rule((400, 413, 429), r"request too large|request_too_large", "rejected", _TOO_LARGE),
-    _Rule(
-        (400, 413, 422, 500),
-        r"context[ _](?:length|size|window|limit)|too (?:long|many tokens)|exceeds the maximum number of tokens"
-        r"|maximum (?:model|prompt) length",
-        "rejected",
-        _TOO_LONG,
-    ),
+    _Rule((400, 413, 422, 500), overflow.TOO_LONG.pattern, "rejected", _TOO_LONG),
     _Rule((413,), "", "rejected", _TOO_LARGE),
     _Rule((402,), "", "outage", _NO_CREDIT),
     _Rule((429,), r"insufficient_quota", "outage", _NO_CREDIT),

@@ -154,6 +154,7 @@ ERRORS = [
     ("ollama", 404, {"error": 'model "qwen3" not found, try pulling it first'}, "outage", "check its name"),
     ("ollama_chat", 404, {"error": 'model "qwen3" not found, try pulling it first'}, "outage", "check its name"),
     ("vllm", 400, {"object": "error", "message": VLLM_LONG, "code": 400}, "rejected", "too long"),
+    ("vllm", 500, coded(500, "The upstream server took too long to respond."), "outage", "provider failed"),
     ("openrouter", 400, coded(400, "deepseek/coder is not a valid model ID"), "outage", "check its name"),
     ("openrouter", 402, coded(402, NO_CREDITS), "outage", "out of credit"),
 ]
