@@ -1,7 +1,9 @@
 """How many tokens each well-known model takes and gives.
 
 litellm knows, but takes seconds to import, which neither a commit nor a budget should wait for. So `model_table.json`
-has its figures for chat models. After raising litellm's version, write it again:
+has its figures for chat models. They are from litellm's `model_cost` (Copyright (c) 2023 Berri AI), and
+`model_table.LICENSE` has the terms. litellm's own file is no public interface, is 6 MB to parse, and would give
+processes with different versions of litellm different contexts. After raising litellm's version, write the copy again:
 
     python -m turnkeep.core.summary.model_table
 """
