@@ -93,7 +93,8 @@ class ContextReader:
             estimated_tokens = 0
             active_tokens = self._view.costs[-1]
 
-        system, messages = format.finish(shown.bodies.copy() if shared else [copy() for copy in shown.copiers])
+        bodies = shown.bodies.copy() if shared else [copy() for copy in shown.copiers]
+        system, messages = format.finish(bodies, request.tools or ())
         if request.cache_breakpoints:
             system, messages = format.with_cache_breakpoints(system, messages, own(request.tools or ()))
         base = self._visible.base

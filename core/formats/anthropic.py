@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any, ClassVar
 
 from turnkeep.core.errors import InvalidArgument
+from turnkeep.core.formats.anthropic_images import IMAGE_TYPES, with_usable_images
 from turnkeep.core.formats.base import (
     BLANK,
     NAMELESS,
@@ -37,10 +38,7 @@ from turnkeep.core.values import Json, Path, spell, to_text
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant"}
 _THINKING = ("thinking", "redacted_thinking")
-_MEDIA_TYPES = {
-    "image": ("image/jpeg", "image/png", "image/gif", "image/webp"),
-    "document": ("application/pdf",),
-}
+_MEDIA_TYPES = {"image": IMAGE_TYPES, "document": ("application/pdf",)}
 
 # Marks a system message from another format until `finish`. Only the newest models take one in mid-conversation.
 _CONVERTED = "converted"
@@ -114,6 +112,9 @@ class Anthropic(Format):
             sides[-1][1].append(piece)
         return list(filter(None, (_build(role, side) for role, side in sides)))
 
+    def sendable(self, body: Json) -> Json:
+        return with_usable_images(super().sendable(body))
+
     def _resumes(self, earlier: list[Piece], later: Piece) -> bool:
         """Whether `later` is a reply of its own, which takes up a hosted call that paused."""
         if not later.parts or self.same_reply(earlier[-1].body or {}, later.body or {}):
@@ -144,7 +145,7 @@ class Anthropic(Format):
     def is_setting(self, body: Json) -> bool:
         return _is_setting(body)
 
-    def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
+    def finish(self, messages: list[Json], tools: Sequence[Any] = ()) -> tuple[Any, list[Json]]:
         opening = list(takewhile(lambda message: message["role"] == "system", messages))
         leading = [message["content"] for message in opening if message["content"]]
         rest = [{**message, "content": []} for message in opening if message.get("output_config")]
@@ -156,7 +157,7 @@ class Anthropic(Format):
                 rest[index] = {"role": "user", "content": said}
         if rest and _ends_in_space(rest[-1]):
             rest[-1] = _stripped(rest[-1])
-        rest = with_newest_marks(leading, rest)
+        rest = with_newest_marks(leading, rest, tools)
         if len(leading) == 1 and isinstance(leading[0], str):
             return leading[0], rest
         return [_as_text(block) for content in leading for block in blocks_of(content)] or None, rest

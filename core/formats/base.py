@@ -219,7 +219,7 @@ class Format(ABC):
         """Whether a message with no parts is still to be sent, because it changes a setting of the request."""
         return False
 
-    def finish(self, messages: list[Json]) -> tuple[Any, list[Json]]:
+    def finish(self, messages: list[Json], tools: Sequence[Any] = ()) -> tuple[Any, list[Json]]:
         """Makes rendered messages a request's. Splits off the system text, for a provider that takes it apart."""
         return None, messages
 

@@ -38,27 +38,38 @@ def with_cache_breakpoints(system: Any, messages: list[Json], tools: Sequence[An
     return marked_system or system, marked
 
 
-def with_newest_marks(system: list[Any], messages: list[Json]) -> list[Json]:
+def with_newest_marks(system: list[Any], messages: list[Json], tools: Sequence[Any]) -> list[Json]:
     """The messages less the oldest of the host's own marks, if they have piled up to more than a request may have.
 
-    `system` is the content of each system message. Its marks stay.
+    `system` is the content of each system message. Its marks stay, and so do those on `tools`.
     """
     marked = [
         (index, position)
         for index, message in enumerate(messages)
         if type(message["content"]) is list
         for position, block in enumerate(message["content"])
-        if block.get("cache_control")
+        if _marks_in(block)
     ]
     if not marked:
         return messages
-    room = _MOST_MARKS - len(_marks_on(block for content in system for block in blocks_of(content)))
+    system_blocks = [block for content in system for block in blocks_of(content)]
+    room = _MOST_MARKS - len(_marks_on([*tools, *system_blocks]))
     messages = messages.copy()
-    for index, position in marked[: max(0, len(marked) - room)]:
+    for index, position in reversed(marked):
         content = list(messages[index]["content"])
-        content[position] = _unmarked(content[position])
-        messages[index] = {**messages[index], "content": content}
+        room -= _marks_in(content[position])
+        if room < 0:
+            content[position] = _unmarked(content[position])
+            messages[index] = {**messages[index], "content": content}
     return messages
+
+
+def _marks_in(block: Json) -> int:
+    """How many marks a block has, with those inside a result."""
+    count = 1 if block.get("cache_control") else 0
+    if block["type"] == "tool_result" and type(block.get("content")) is list:
+        count += len(_marks_on(block["content"]))
+    return count
 
 
 def blocks_of(content: Any) -> list[Json]:

@@ -15,7 +15,8 @@ PAGE_TOKENS = 1600  # its text, and a picture of it
 _PIXELS_PER_TOKEN = 750  # Anthropic's rule
 _MOST_IMAGE_TOKENS = 3000  # every provider scales a larger image down
 _HEADER_CHARS = 2**20  # of base64: an image's size comes after its metadata, which is seldom long
-_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")  # the kinds that providers take
+# The kinds that providers take, by their first bytes.
+_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 
 _MOST_PAGES = 100_000
 _BYTES_PER_UNREADABLE_PAGE = 100_000
@@ -38,12 +39,18 @@ def image_tokens(url: str) -> int:
 def image_size(url: str) -> tuple[int, int] | None:
     """The width and height of the image in a data URL. Only its header is read."""
     header = _decoded(url[:_HEADER_CHARS])
-    if not header.startswith(_IMAGE_STARTS):
+    if not header.startswith(tuple(_IMAGE_TYPES)):
         return None
     import imagesize  # type: ignore[import-untyped]
 
     width, height = imagesize.get(io.BytesIO(header), exif_rotation=False)
     return (width, height) if width > 0 and height > 0 else None
+
+
+def image_type(encoded: str) -> str | None:
+    """The media type of an image in base64, by its own bytes. None unless it is a kind that providers take."""
+    header = _decoded(encoded[:8])
+    return next((name for start, name in _IMAGE_TYPES.items() if header.startswith(start)), None)
 
 
 def file_tokens(url: str) -> int:

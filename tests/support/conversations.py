@@ -5,7 +5,8 @@ They also have names and arguments that a model botched, fields that no request 
 
 import json
 
-PIXELS = "iVBORw0KGgo" + "Qk9P" * 3000
+PIXELS = "iVBORw0KGgoAAAANSUhEUgAABAAAAAQA" + "Qk9P" * 3000  # a PNG of 1,024 by 1,024
+LONG_PAGE = "iVBORw0KGgoAAAANSUhEUgAABAAAAEAA" + "Qk9P" * 10  # and one of 1,024 by 16,384
 SECRET = "PRIVATE-THOUGHT"
 WORDS = [
     "flight",
@@ -80,7 +81,8 @@ class Anthropic:
         self.programs = 0
 
     def blocks(self, rng):
-        image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS}}
+        kind, data = rng.choices([("png", PIXELS), ("jpeg", PIXELS), ("png", LONG_PAGE), ("png", "")], [5, 1, 1, 1])[0]
+        image = {"type": "image", "source": {"type": "base64", "media_type": f"image/{kind}", "data": data}}
         note = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": words(rng) + "."}}
         return some(rng, {"type": "text", "text": words(rng)}, image, note, {"type": "text", "text": words(rng)})
 

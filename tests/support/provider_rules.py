@@ -1,8 +1,10 @@
 """What providers refuse, and what they bill, from their documents. It shares no code with turnkeep."""
 
+import base64
 import json
 import os
 import re
+import struct
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -260,6 +262,9 @@ def check_server_tools(messages):
 
 def check_cache_marks(messages, system, tools):
     blocks = [*tools, *blocks_of(system), *(block for m in messages for block in blocks_of(m["content"]))]
+    blocks += [
+        inner for block in blocks if block.get("type") == "tool_result" for inner in blocks_of(block.get("content"))
+    ]
     marked = [block for block in blocks if block.get("cache_control")]
     require(len(marked) <= 4, 0, "over four cache breakpoints")
     hours = [block["cache_control"].get("ttl") == "1h" for block in marked]
@@ -288,8 +293,19 @@ def check_anthropic_block(block, role, at):
             require("cache_control" not in block, at, "a cache breakpoint on thinking")
         case "image" | "document":
             require(role == "user" and isinstance(block.get("source"), dict), at, "media out of place or shape")
+            if block["type"] == "image" and block["source"].get("type") == "base64":
+                check_image(block["source"], at)
         case kind:
             require(kind not in ("image_url", "file", "input_text", "output_text"), at, f"a block of type {kind}")
+
+
+def check_image(source, at):
+    kind, data = source["media_type"].removeprefix("image/"), source["data"]
+    require(kind in ("jpeg", "png", "gif", "webp") and 0 < len(data) <= 10_485_760, at, "an image's type or length")
+    for start, real in (("iVBOR", "png"), ("/9j/", "jpeg"), ("R0lGOD", "gif"), ("UklGR", "webp")):
+        require(not data.startswith(start) or kind == real, at, "an image that does not match its media type")
+    if data.startswith("iVBORw0KGgoAAAANSUhEU") and len(data) >= 32:
+        require(max(struct.unpack(">II", base64.b64decode(data[:32])[16:])) <= 8000, at, "an image over 8000 pixels")
 
 
 @cache

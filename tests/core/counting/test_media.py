@@ -10,6 +10,7 @@ from itertools import pairwise
 import pypdf
 import pytest
 
+from support.provider_rules import check
 from turnkeep import Runtime
 from turnkeep.core.messages import media
 from turnkeep.core.messages.parts import Media, part_tokens
@@ -104,6 +105,26 @@ def test_the_oldest_give_way_and_seldom(runtime, tmp_path, data, steps, most):
     assert "read_history has it as attachment 1" in contexts[-1].messages[2]["content"][0]["content"]
     with Runtime(tmp_path) as other:
         assert other.session("s", format="anthropic").context(900_000) == contexts[-1]
+
+
+@pytest.mark.parametrize(
+    ("data", "shown"),
+    [
+        (jpeg(9, 9), "image/jpeg"),
+        (png(1280, 8001), "over 8000 pixels"),
+        (png(9, 9, 8_000_000), "over 10 MB"),
+        (b"", "no JPEG"),
+    ],
+    ids=["mislabelled", "long", "heavy", "empty"],
+)
+def test_an_image_that_anthropic_refuses_does_not_end_the_session(runtime, data, shown):
+    session = runtime.session("s", format="anthropic")
+    chat = [{"role": "user", "content": [image(data)]}, *screenshot(1, data)]
+    session.append(chat)
+    messages = session.context().messages
+    check("anthropic", messages)
+    assert json.dumps(messages).count(shown) == 2
+    assert list(session.history()) == chat
 
 
 def test_one_message_keeps_as_many_as_it_may(runtime):

@@ -235,6 +235,14 @@ def test_the_oldest_of_a_hosts_own_marks_give_way(runtime):
     assert ["cache_control" in message["content"][0] for message in messages[::2]] == [False, False, True, True, True]
 
 
+def test_a_hosts_own_marks_leave_room_for_those_on_tools_and_count_inside_results(runtime):
+    marked = [text("ok") | {"cache_control": MINUTES}]
+    steps = [message for n in range(5) for message in (reply([use(f"c{n}")]), answer(f"c{n}", marked))]
+    tools = [{"name": "ls", "input_schema": {}, "cache_control": MINUTES}]
+    messages = sent(holding(runtime, "anthropic", [ASK, *steps]), tools=tools)
+    assert ["cache_control" in json.dumps(message) for message in messages[2::2]] == [False, False, True, True, True]
+
+
 EFFORT = {"role": "system", "content": [], "output_config": {"effort": "low"}}
 MORE_TOOLS = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "ls"}]}
 
