@@ -18,21 +18,23 @@ from turnkeep.core.formats.base import (
     Link,
     Piece,
     arguments_object,
-    block_type,
-    content_parts,
     expect,
     field_sets,
     joined_content,
     opaque,
-    optional_text,
-    output_of,
     placeholder,
-    refuse_other_formats,
-    required_text,
-    role_of,
     text_at,
 )
 from turnkeep.core.formats.cache_marks import blocks_of, with_cache_breakpoints, with_newest_marks
+from turnkeep.core.formats.parsing import (
+    block_type,
+    content_parts,
+    optional_text,
+    output_of,
+    refuse_other_formats,
+    required_text,
+    role_of,
+)
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 

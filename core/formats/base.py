@@ -1,9 +1,9 @@
-"""What a format must do, and the checks that all of them use."""
+"""What a format must do, and the helpers that all of them use."""
 
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
@@ -18,7 +18,7 @@ T = TypeVar("T")
 BLANK = "(empty)"
 NAMELESS = "unnamed"  # providers refuse a call without a name
 
-_JSON_NAMES: dict[type, str] = {
+JSON_NAMES: dict[type, str] = {
     str: "a string",
     list: "a list",
     dict: "an object",
@@ -29,7 +29,7 @@ _JSON_NAMES: dict[type, str] = {
 }
 
 # The name of the format that each telltale block type belongs to. Every Format adds its `own_blocks`.
-_OWNERS: dict[str, str] = {}
+OWNERS: dict[str, str] = {}
 
 _THOUGHT = re.compile(r"(?:\s*+<(think|thinking)>.*?(?:</\1>\s*|\Z))+", re.DOTALL)  # unclosed if it was cut off
 
@@ -96,7 +96,7 @@ class Format(ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _OWNERS.update(dict.fromkeys(cls.own_blocks, cls.name))
+        OWNERS.update(dict.fromkeys(cls.own_blocks, cls.name))
 
     def parse(self, body: Json) -> tuple[Role, tuple[Part, ...]]:
         """A message's role and parts. Unknown fields of any size worth counting become a last, Extra part.
@@ -290,83 +290,8 @@ def _with_thought_apart(part: Part) -> Part:
 def expect(value: Any, kind: type[T], path: Path) -> T:
     """`value`, if it is of this JSON type. Otherwise InvalidArgument, which names `path`."""
     if not isinstance(value, kind):
-        raise InvalidArgument(f"{spell(path)}: expected {_JSON_NAMES[kind]}, got {_JSON_NAMES[type(value)]}")
+        raise InvalidArgument(f"{spell(path)}: expected {JSON_NAMES[kind]}, got {JSON_NAMES[type(value)]}")
     return value
-
-
-def optional_text(block: Json, key: str, path: Path = ()) -> str:
-    value = block.get(key)
-    return "" if value is None else expect(value, str, (*path, key))
-
-
-def required_text(block: Json, key: str, path: Path = ()) -> str:
-    return expect(block.get(key), str, (*path, key))
-
-
-def role_of(body: Json, roles: dict[str, Role]) -> Role:
-    role = body.get("role")
-    if not isinstance(role, str) or role not in roles:
-        raise InvalidArgument(f"role: expected one of {', '.join(roles)}, got {role!r:.60}")
-    return roles[role]
-
-
-def mixed_up(path: Path, found: str, format: str) -> InvalidArgument:
-    """The error for a message that seems to be in `format`, though the host named another."""
-    return InvalidArgument(f'{spell(path)}: {found} belongs to another format; pass format="{format}"')
-
-
-def refuse_other_formats(body: Json, format: str) -> None:
-    """Raises `mixed_up` if the message has a field that only another format than `format` has."""
-    if format != "native" and body.get("content") is None and "parts" in body:
-        raise mixed_up(("parts",), "a list of parts", "native")
-    if format != "responses" and "role" not in body and isinstance(body.get("type"), str):
-        raise mixed_up(("type",), "an item without a role", "responses")
-    if format != "openai":
-        for key in ("tool_calls", "tool_call_id", "function_call", "reasoning_content", "thinking_blocks"):
-            if body.get(key):
-                raise mixed_up((key,), "this field", "openai")
-
-
-def owner_of(block: Any) -> str | None:
-    """The name of the format that a block's type gives away, if it does."""
-    return _OWNERS.get(str(block.get("type"))) if isinstance(block, dict) else None
-
-
-def block_type(block: Any, path: Path, format: str) -> str:
-    """The type of a block, which must not belong to another format than `format`."""
-    kind = required_text(expect(block, dict, path), "type", path)
-    if _OWNERS.get(kind, format) != format:
-        raise mixed_up(path, f"a block of type {kind}", _OWNERS[kind])
-    return kind
-
-
-BlockParser = Callable[[Any, Path], Iterable[Part]]
-
-
-def content_parts(content: Any, path: Path, parse_block: BlockParser) -> tuple[Part, ...]:
-    """The parts of a message's content, which is a string or a list of blocks."""
-    if isinstance(content, str):
-        return (Text(content),)
-    if not isinstance(content, list):
-        raise InvalidArgument(f"{spell(path)}: expected a string or a list of blocks, got {_JSON_NAMES[type(content)]}")
-    return tuple(part for index, block in enumerate(content) for part in parse_block(block, (*path, index)))
-
-
-def output_of(
-    content: Any, path: Path, parse_block: BlockParser
-) -> tuple[str, tuple[Path, ...], tuple[Media | Opaque, ...]]:
-    """A result's text, slots and attachments."""
-    if isinstance(content, str):
-        return content, (path,), ()
-    texts: dict[Path, str] = {}
-    attachments: list[Media | Opaque] = []
-    for index, block in enumerate([] if content is None else expect(content, list, path)):
-        for part in parse_block(block, (*path, index)):
-            if isinstance(part, Text):
-                texts[(*path, index, "text")] = part.text
-            elif isinstance(part, Media | Opaque):
-                attachments.append(part)
-    return "\n".join(texts.values()), tuple(texts), tuple(attachments)
 
 
 def opaque(block: Json) -> tuple[Opaque | Media, ...]:

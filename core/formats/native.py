@@ -9,20 +9,15 @@ from turnkeep.core.formats.base import (
     Format,
     Piece,
     arguments_object,
-    block_type,
     expect,
     field_sets,
     is_shown,
-    mixed_up,
     object_text,
     opaque,
-    optional_text,
-    owner_of,
     placeholder,
-    refuse_other_formats,
     result_text,
-    role_of,
 )
+from turnkeep.core.formats.parsing import block_type, mixed_up, optional_text, owner_of, refuse_other_formats, role_of
 from turnkeep.core.messages.parts import Call, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
 

@@ -13,8 +13,6 @@ from turnkeep.core.formats.base import (
     NAMELESS,
     Format,
     Piece,
-    block_type,
-    content_parts,
     expect,
     field_sets,
     free_text,
@@ -22,12 +20,16 @@ from turnkeep.core.formats.base import (
     joined_content,
     object_text,
     opaque,
+    placeholder,
+    result_text,
+)
+from turnkeep.core.formats.parsing import (
+    block_type,
+    content_parts,
     optional_text,
     output_of,
-    placeholder,
     refuse_other_formats,
     required_text,
-    result_text,
     role_of,
 )
 from turnkeep.core.formats.tool_media import with_media_after_results

@@ -15,23 +15,35 @@ from turnkeep.core.formats.base import (
     Format,
     Link,
     Piece,
-    block_type,
-    content_parts,
     expect,
     field_sets,
     free_text,
     joined_content,
-    mixed_up,
     object_text,
     opaque,
+    placeholder,
+    result_text,
+    text_at,
+)
+from turnkeep.core.formats.parsing import (
+    block_type,
+    content_parts,
+    mixed_up,
     optional_text,
     output_of,
-    placeholder,
     refuse_other_formats,
     required_text,
-    result_text,
     role_of,
-    text_at,
+)
+from turnkeep.core.formats.response_kinds import (
+    ID_OPTIONAL,
+    TEXT_CALLS,
+    TEXT_OUTPUTS,
+    answer_kind,
+    id_key,
+    is_call,
+    is_output,
+    is_reference,
 )
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, to_text
@@ -44,19 +56,6 @@ _SETTINGS = (
     "reasoning_deadline",
     "current_time_reminder",
 )
-
-# A call of any other kind is answered by "<kind>_output".
-_ANSWERS = {"tool_search_call": "tool_search_output", "mcp_approval_request": "mcp_approval_response"}
-_TEXT_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
-_TEXT_OUTPUTS = (
-    "function_call_output",
-    "custom_tool_call_output",
-    "apply_patch_call_output",
-    "local_shell_call_output",
-)
-
-# What the model makes is tied to the reasoning before it by its id. These kinds may be sent without one.
-_ID_OPTIONAL = (*_TEXT_CALLS, "shell_call", "apply_patch_call", "tool_search_call", "tool_search_output", "compaction")
 
 _BOOKKEEPING = ("type", "id", "call_id", "approval_request_id", "status", "execution", "provider_data", "pinned")
 
@@ -105,7 +104,7 @@ class Responses(Format):
         refuse_other_formats(body, self.name)
         kind = optional_text(body, "type") or "message"
         optional_text(body, "id")
-        if _is_reference(body):
+        if is_reference(body):
             return "assistant", opaque(body)
         if kind == "message":
             return role_of(body, _ROLES), content_parts(body.get("content"), ("content",), _block)
@@ -113,9 +112,9 @@ class Responses(Format):
             data = body.get("provider_data")  # where the Agents SDK keeps Anthropic's signed thinking
             signed = isinstance(data, dict) and bool(data.get("thinking_blocks"))
             return "assistant", (Reasoning(_thoughts(body), (), signed, body),)
-        if _is_output(body):
+        if is_output(body):
             return "tool", (_result(body),)
-        if _is_call(body):
+        if is_call(body):
             return "assistant", (_call(body),)
         if kind == "image_generation_call":
             return "assistant", (Media("image", source=body),)
@@ -139,7 +138,7 @@ class Responses(Format):
                 if thoughts and not (linked and reply and _same_item(reply[0], piece.body)):
                     linked, thoughts = False, []
                     reply = _build_reply(piece, results, linked)
-                kinds |= {item[_id_key(item)]: _answer(item["type"]) for item in reply if _is_call(item)}
+                kinds |= {item[id_key(item)]: answer_kind(item["type"]) for item in reply if is_call(item)}
                 items += thoughts + reply
                 thoughts = []
         return items
@@ -169,58 +168,20 @@ class Responses(Format):
 
     def runs_on(self, part: Call | Result) -> bool:
         source = part.source or {}
-        return source.get("async") is True and source.get("type") in _TEXT_CALLS
+        return source.get("async") is True and source.get("type") in TEXT_CALLS
 
     def item_id(self, body: Json) -> str | None:
         # Clients of other providers fill in one stand-in id, such as "__fake_id__", and take it out again.
         id: str | None = body.get("id")
-        return id if id and not id.startswith("_") and not _is_output(body) else None
+        return id if id and not id.startswith("_") and not is_output(body) else None
 
     def unlinked(self, body: Json) -> Json:
-        optional = (body.get("type") or "message") in ("message", *_ID_OPTIONAL) and not _is_reference(body)
+        optional = (body.get("type") or "message") in ("message", *ID_OPTIONAL) and not is_reference(body)
         return _without_id(body) if optional and self.item_id(body) else body
 
     def same_reply(self, earlier: Json, later: Json) -> bool:
         # A tool that the provider ran itself is followed by what the model made of it.
-        return earlier.get("type") not in (None, "message", "item_reference") and not _is_call(earlier)
-
-
-def _is_reference(item: Json) -> bool:
-    """Whether it only names an item that the provider has stored. Such an item may leave out its type."""
-    return bool(item.get("id")) and not item.get("type") and "role" not in item and "content" not in item
-
-
-def _answer(kind: str) -> str:
-    """The kind of item that answers a call of this kind."""
-    return _ANSWERS.get(kind, f"{kind}_output")
-
-
-def _id_key(item: Json) -> str:
-    """The field by which a call and its output are paired."""
-    match item["type"]:
-        case "mcp_approval_request":
-            return "id"
-        case "mcp_approval_response":
-            return "approval_request_id"
-        case "local_shell_call_output" if "call_id" not in item:
-            return "id"
-    return "call_id"
-
-
-def _is_call(item: Json) -> bool:
-    """Whether the host must answer it. The provider runs the other tools itself."""
-    kind = item.get("type") or ""
-    if kind in _TEXT_CALLS or kind == "mcp_approval_request":
-        return True
-    return kind.endswith("_call") and bool(item.get("call_id")) and item.get("execution") != "server"
-
-
-def _is_output(item: Json) -> bool:
-    kind = item.get("type") or ""
-    if kind in _TEXT_OUTPUTS or kind == "mcp_approval_response":
-        return True
-    answers = kind.endswith("_call_output") or kind == "tool_search_output"
-    return answers and bool(item.get("call_id")) and item.get("execution") != "server"
+        return earlier.get("type") not in (None, "message", "item_reference") and not is_call(earlier)
 
 
 def _block(block: Any, path: Path) -> Iterator[Part]:
@@ -256,10 +217,10 @@ def _payload(item: Json) -> tuple[Opaque | Media, ...]:
 
 
 def _call(item: Json) -> Call:
-    kind, id = item["type"], required_text(item, _id_key(item))
-    if kind not in _TEXT_CALLS:
+    kind, id = item["type"], required_text(item, id_key(item))
+    if kind not in TEXT_CALLS:
         return Call(id, kind.removesuffix("_call"), placeholder(_payload(item)[0]), item)
-    text = required_text(item, _TEXT_CALLS[kind])
+    text = required_text(item, TEXT_CALLS[kind])
     arguments = object_text(text) if kind == "function_call" else to_text({"input": text})
     return Call(id, required_text(item, "name") or NAMELESS, arguments, item)
 
@@ -278,12 +239,12 @@ def _result(item: Json) -> Result:
         text, slots = "\n".join(streams.values()), tuple(streams)
     elif kind == "computer_call_output":
         text, _, attachments = output_of([output], ("output",), _block)
-    elif kind in _TEXT_OUTPUTS and not isinstance(output, dict):
+    elif kind in TEXT_OUTPUTS and not isinstance(output, dict):
         text, slots, attachments = output_of(output, ("output",), _block)
     else:
         words, *blobs = _payload(item)
         text, attachments = placeholder(words), tuple(blobs)
-    id, name = optional_text(item, _id_key(item)), optional_text(item, "name")
+    id, name = optional_text(item, id_key(item)), optional_text(item, "name")
     return Result(id, text, slots, name, item.get("status") == "failed", attachments, source=item)
 
 
@@ -301,7 +262,7 @@ def _build_reply(piece: Piece, results: dict[str, Result], keep_id: bool) -> lis
         return calls
     if (keep_id or "id" not in body) and (piece.intact or (is_message and _is_blank(body))):
         return [body]
-    if piece.intact and body.get("type") in _ID_OPTIONAL:
+    if piece.intact and body.get("type") in ID_OPTIONAL:
         return [_without_id(body)]
     if not said:
         return calls
@@ -326,29 +287,29 @@ def _build_call(call: Call, result: Result | None, keep_id: bool) -> Json:
     source = call.source
     if source and _can_pair(source, result):
         kind = source["type"]
-        item = {**source, _id_key(source): call.id}
+        item = {**source, id_key(source): call.id}
         unchanged = _call(source).arguments == call.arguments
-        if kind in _TEXT_CALLS:
+        if kind in TEXT_CALLS:
             item["name"] = call.name
             if kind == "function_call":
                 item["arguments"] = call.arguments
             elif not unchanged:
                 item["input"] = free_text(call.arguments)
-        if unchanged or kind in _TEXT_CALLS:
-            if keep_id or "id" not in item or _id_key(item) == "id":
+        if unchanged or kind in TEXT_CALLS:
+            if keep_id or "id" not in item or id_key(item) == "id":
                 return item
-            if kind in _ID_OPTIONAL:
+            if kind in ID_OPTIONAL:
                 return _without_id(item)
     return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments or "{}"}
 
 
 def _can_pair(call: Json, result: Result | None) -> bool:
     """Whether `result` can be sent as the kind of output that this kind of call needs."""
-    if call["type"] in _TEXT_CALLS:
+    if call["type"] in TEXT_CALLS:
         return True
-    if not result or not result.source or result.source["type"] != _answer(call["type"]):
+    if not result or not result.source or result.source["type"] != answer_kind(call["type"]):
         return False
-    return result.source["type"] in (*_TEXT_OUTPUTS, "shell_call_output") or _is_whole(result)
+    return result.source["type"] in (*TEXT_OUTPUTS, "shell_call_output") or _is_whole(result)
 
 
 def _is_whole(result: Result) -> bool:
@@ -381,14 +342,14 @@ def _build_result(result: Result, kind: str) -> Json:
         result = replace(
             result, attachments=tuple(replace(a, source=None) for a in result.attachments if a.source != {})
         )
-    elif _is_whole(result) and (kind not in _TEXT_OUTPUTS or isinstance(source.get("output"), str | list)):
-        return {**source, _id_key(source): result.id}
+    elif _is_whole(result) and (kind not in TEXT_OUTPUTS or isinstance(source.get("output"), str | list)):
+        return {**source, id_key(source): result.id}
     output: Any = result_text(result)
     if kind == "shell_call_output":
         output = [{**(source["output"] or [{}])[-1], "stdout": output, "stderr": ""}]
     elif result.attachments and kind in ("function_call_output", "custom_tool_call_output"):
         output = _build_content([Text(result.text), *result.attachments], "user")
-    return {**source, _id_key(source): result.id, "output": output}
+    return {**source, id_key(source): result.id, "output": output}
 
 
 def _build_content(parts: Sequence[Part], role: Role) -> str | list[Json]:
