@@ -75,7 +75,7 @@ def _can_wait(live: Timeline, most_tokens: float) -> bool:
 
 
 def _tokens_beside(live: Timeline) -> int | None:
-    """What the last request held besides the live messages. None if no usage says so, or if it left some of them out."""
+    """What the last request held besides the live messages. None without usage, or if it left some of them out."""
     for index in reversed(range(len(live.units))[-_UNITS_SINCE_USAGE:]):
         for message in live.units[index].messages:
             if message.usage and "estimated_tokens" in message.usage:
