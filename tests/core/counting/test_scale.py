@@ -162,7 +162,7 @@ def test_hidden_reasoning_is_already_in_the_providers_tokens(runtime, figures):
     before = counted(session.context().messages)
     items = [{"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "x"}, REPLY]
     session.append({"output": items, "usage": {"input_tokens": before, "output_tokens": 2010, **figures}})
-    assert session.context().estimated_tokens - before == pytest.approx(2010, rel=0.02)
+    assert session.context().estimated_tokens - before == pytest.approx(2010, rel=0.05)  # and two messages
 
 
 def test_before_any_usage_the_family_gives_the_margin(runtime):
