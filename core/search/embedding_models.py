@@ -91,6 +91,13 @@ class LocalModel:
         return cached if isinstance(cached, str) else hf_hub_download(_REPOSITORY, file)
 
 
+class _NoRetries(int):
+    """A zero that is true. litellm takes a plain 0 for its default, and each retry may wait a minute if asked to."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class RemoteModel:
     """Through litellm."""
 
@@ -110,7 +117,7 @@ class RemoteModel:
                 api_key=self._key,
                 timeout=_QUERY_SECONDS if is_query else _BATCH_SECONDS,
                 num_retries=0,
-                max_retries=1,  # the fewest: litellm takes 0 for its default
+                max_retries=_NoRetries(0),
                 caching=False,
                 cache={"no-cache": True, "no-store": True},
                 **{"no-log": True},

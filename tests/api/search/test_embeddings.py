@@ -94,6 +94,17 @@ def test_words_answer_while_the_model_is_down_and_it_catches_up_later(runtime, m
     assert found(session, SNACK) == ["allergy"]
 
 
+@pytest.mark.parametrize("trouble", ["stall", "rate limit"])
+def test_a_query_waits_for_one_call_only(runtime, model, trouble):
+    session = told(runtime)
+    if trouble == "stall":
+        model.stall(when="peanuts")
+    else:
+        model.fail(429, when="peanuts")
+    assert found(session, "peanuts") == ["allergy"]
+    assert sum("peanuts" in request.prompt for request in model.requests) == 1
+
+
 def test_a_text_that_the_model_refuses_holds_up_no_other(runtime, model):
     model.fail(400, when="seasick")
     session = told(runtime)
