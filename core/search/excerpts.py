@@ -3,6 +3,9 @@
 Every token that is recalled is paid for in full, and brings the next jump of the cut nearer. So a question gets all
 that may bear on it, and any other message only the few passages that match it well. Such a message gets a tool's
 output only if it names something in it: old output is long, and often out of date.
+
+What takes back a rule seldom repeats its words, so no search finds it. A user's message is therefore recalled together
+with any of theirs that follows at once and sounds like a correction.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,11 +21,14 @@ from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
 from turnkeep.core.search.terms import split, words_in
 from turnkeep.core.search.vocabulary import ASKING
 from turnkeep.core.store.records import Excerpt
+from turnkeep.core.summary.cues import REVERSING
 
 Texts = Callable[[list[int]], dict[int, tuple[Source, str]]]  # gives at least these passages, if they exist
 
 _MOST = 48  # excerpts, for a question
 _FEW = 5
+_SHORT_EXCERPT_TOKENS = 15
+_FOLLOWING_MESSAGES = 4  # in which a correction is looked for
 _LEAST_BEST = 0.15  # the score that a question's best match needs, for anything to be recalled
 _LEAST = 0.08  # and that each other then needs
 _GOOD = 0.4
@@ -46,8 +52,11 @@ def choose(
 ) -> dict[Excerpt, Line]:
     """The best first, until the room is taken."""
     is_question = _is_question(query, sought)
-    most = _MOST if is_question else _FEW
-    found = finding.find(index, sought, _scopes(own_id, cursors, room.before, scope), most + _FEW)
+    most = _FEW
+    if is_question:  # ranking more than the room can hold would only cost time
+        most = max(_FEW, min(_MOST, room.tokens // _SHORT_EXCERPT_TOKENS))
+    scopes = _scopes(own_id, cursors, room.before, scope)
+    found = finding.find(index, sought, scopes, most + _FEW)
     found = [one for one in found if not one.source.pinned and not finding.repeats(one.text, query)]
     least = _LEAST if is_question else _GOOD
     if not found or found[0].score < _LEAST_BEST or not _is_telling(found[0].weights, sought):
@@ -58,8 +67,8 @@ def choose(
     said = set()
     names = _identifiers(query)
     long_ones = 0
-    for one in found:
-        if one.score < least or left <= 0 or len(chosen) == most:
+    for one in _with_corrections(index, scopes[0], [one for one in found if one.score >= least]):
+        if left <= 0 or len(chosen) == most:
             break
         if not is_question and _is_output(one) and not any(name in one.text for name in names):
             continue
@@ -101,6 +110,28 @@ def read(texts_of: Texts, own_id: str, cursors: dict[str, Cursor], excerpts: Seq
     texts = texts_of([id for _, id in places.values()])
     lines = {excerpt: _line(excerpt, cursor, *texts[id]) for excerpt, (cursor, id) in places.items() if id in texts}
     return tuple(map(lines.get, excerpts))
+
+
+def _with_corrections(index: Index, scope: ranking.Scope, found: list[Found]) -> list[Found]:
+    """Each correction comes before what it follows, so that it is the last of the two to lose its room."""
+    following = {
+        one.id: [ranking.beside(one.id, step) for step in range(_FOLLOWING_MESSAGES, 0, -1)]
+        for one in found
+        if _is_users(one.source)
+    }
+    texts = index.texts({id for ids in following.values() for id in ids if scope.has(id)})
+    ordered: dict[int, Found] = {}
+    for one in found:
+        for id in filter(texts.__contains__, following.get(one.id, ())):
+            source, text = texts[id]
+            if _is_users(source) and len(text) <= _WHOLE_CHARS and REVERSING.search(text.lower()):
+                ordered.setdefault(id, Found(one.score, id, one.weights, source, text))
+        ordered.setdefault(one.id, one)
+    return list(ordered.values())
+
+
+def _is_users(source: Source) -> bool:
+    return source.role == "user" and not source.pinned and not (source.speaker or "").endswith(OUTPUT)
 
 
 def _is_question(query: str, sought: Sought) -> bool:

@@ -15,6 +15,7 @@ from turnkeep.core.search.index import MAX_PIECES, Passage, Source
 from turnkeep.core.search.terms import terms_of
 from turnkeep.core.store.interface import OutputReader
 from turnkeep.core.summary.contract import Memory
+from turnkeep.core.summary.handovers import handover_in
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.values import clean
 
@@ -83,6 +84,8 @@ def _speaker(message: Message) -> str | None:
     """Whose words these are, where the role alone would not say, or would mislead."""
     if message.results:
         return f"{message.role} and {OUTPUT}" if message.text.strip() else OUTPUT
+    if handover_in(message):
+        return "generated summary"
     name = message.peer_id or message.body.get("name")
     if name and isinstance(name, str) and not message.calls:
         return f"{message.role} {' '.join(_safe(name[:_NAME_CHARS]).split())}"

@@ -88,13 +88,13 @@ def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
     candidates = _candidates(index, counts, scope, _CANDIDATES + limit)
     is_memory = unpack(scope.span.first)[0]
     neighbours = {} if is_memory else _NEIGHBOURS
-    near = {_beside(id, step) for id in candidates for step in neighbours}.union(candidates)
+    near = {beside(id, step) for id in candidates for step in neighbours}.union(candidates)
     readings = {id: _read(terms, weights) for id, terms in index.terms(filter(scope.has, near)).items()}
     best: dict[int, tuple[float, int]] = {}
     for id, reading in readings.items():
         if reading.counts:
-            around = {step: other for step in neighbours if (other := readings.get(_beside(id, step)))}
-            scored, whole = (_evidence(reading, around, weights), id), id if is_memory else _beside(id, 0)
+            around = {step: other for step in neighbours if (other := readings.get(beside(id, step)))}
+            scored, whole = (_evidence(reading, around, weights), id), id if is_memory else beside(id, 0)
             best[whole] = max(scored, best.get(whole, scored))
     enough = min(asked, asked**_DEMAND, _MAX_DEMAND)  # no message has all of a long prompt's words
     enough /= _MEMORY if is_memory else 1
@@ -135,7 +135,7 @@ def _candidates(index: Index, counts: dict[str, int], scope: Scope, limit: int) 
     return found
 
 
-def _beside(id: int, step: int) -> int:
+def beside(id: int, step: int) -> int:
     """The first passage of the message that is `step` further on."""
     return (id // MAX_PIECES + step) * MAX_PIECES
 
