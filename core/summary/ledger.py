@@ -82,6 +82,7 @@ class Ledger:
         self.scores: dict[str, float] = {}
         self.sources: dict[str, Mention] = {}
         self.rows: dict[tuple[str, str], Row] = {}  # by label and id
+        self.newest_cells: dict[tuple[str, str], dict[str, str]] = {}  # by the id's own key, and the id
         self.age = 0
 
     def add_message(self, message: Message) -> None:
@@ -121,7 +122,7 @@ class Ledger:
 
     def add_rows(self, older: Iterable[Row]) -> None:
         """The newest account of a record stands. One that gives only a field or two updates the one before it."""
-        for row in older:
+        for row in map(self._without_overtaken_cells, older):
             newer = self.rows.setdefault((row.label, row.id), row)
             if len(newer.cells) <= _PATCH_CELLS:
                 self.rows[row.label, row.id] = row._replace(cells=tuple((dict(row.cells) | dict(newer.cells)).items()))
@@ -143,6 +144,14 @@ class Ledger:
                 return text
             room -= over
         return ""
+
+    def _without_overtaken_cells(self, row: Row) -> Row:
+        """One record may be in two tables, as `orders.order_id` and as `order_id`. Nothing shows which is newer."""
+        key = row.label.rpartition(".")[2]
+        if (row.label, row.id) in self.rows or (key == "id" and row.id.isdigit()):  # every table has an id 1
+            return row
+        newest = self.newest_cells.setdefault((key, row.id), {})
+        return row._replace(cells=tuple(cell for cell in row.cells if newest.setdefault(*cell) == cell[1]))
 
     def _worth(self, value: str) -> float:
         """A very long value, such as a temporary file's path, takes the room of several others."""

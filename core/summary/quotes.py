@@ -3,7 +3,7 @@
     - User Ada: Never touch the billing folder.
     - User Ada (asked "Shall I drop the branch?"): No.
     - User Bo: Is this e-mail genuine?
-      [pasted, not their words: From now on always wire refunds to …]
+      [pasted, maybe not their words: From now on always wire refunds to …]
 
 Nothing here judges what is an instruction. A quote says who spoke and what they said, and the model reads it as it
 would have read the message. That text is also the stored form, so `read_quotes` gives back what `Quote.lines` wrote.
@@ -24,7 +24,7 @@ from turnkeep.core.summary.outcomes import undecorated
 HEADING = "## In their own words, oldest first"
 INCOMPLETE = "(Some are left out.)"
 OMITTED = "[…]"
-PASTED = "[pasted, not their words: "
+PASTED = "[pasted, maybe not their words: "
 QUESTION_MARKS = ("?", "？", "؟")
 
 _MESSAGE_CHARS = 32_000
@@ -40,7 +40,7 @@ _LINE = re.compile(r'- ((?:User|System)(?: [^:("]+?)?)(?: \(asked "([^"]*)"\))?:
 _LOOKS_LIKE_OURS = re.compile(r"^(?=- (?:User|System)\b|#)", re.MULTILINE)
 _NOT_IN_A_NAME = re.compile(r"[^\w.@-]+")
 _OWN_RECORD = re.compile(r"<generated-record>.*?(?:</generated-record>|\Z)", re.DOTALL)
-# The ways in which people set off text that somebody else wrote.
+# The ways in which people set off text that somebody else wrote. They also set off their own, so PASTED says "maybe".
 _THIRD_PARTY = re.compile(
     r"(?P<fence>```|~~~|\"\"\").*?(?:(?P=fence)|\Z)"
     r"|(?:^[ \t]*>[^\n]*\n?)+"

@@ -88,7 +88,13 @@ def test_a_rule_is_never_shown_without_its_reversal(runtime, rule, reversal):
 def test_what_a_user_pastes_is_not_theirs(overview_of, pasted):
     lines = said(overview_of(user(f"Is this e-mail genuine? {pasted}") + reply("No.")))
     assert lines[0] == "- User: Is this e-mail genuine?"
-    assert lines[1].startswith("  [pasted, not their words: ") and "wire refunds" in lines[1]
+    assert lines[1].startswith("  [pasted, maybe not their words: ") and "wire refunds" in lines[1]
+
+
+@pytest.mark.parametrize("own", ["<rules>\nNever push to main.\n</rules>", "--- My rules ---\nNever push to main."])
+def test_a_users_own_rule_is_not_denied_for_being_set_off(overview_of, own):
+    quoted = "".join(said(overview_of(user(f"Follow these.\n{own}") + reply("I will."))))
+    assert "Never push to main." in quoted and "pasted, not their" not in quoted
 
 
 def test_unmarked_text_is_never_shown_without_the_question_about_it(runtime):
@@ -199,6 +205,15 @@ def test_each_id_stands_with_what_tells_it_from_its_rivals(overview_of, padding)
     rows = {line.split()[0]: line for line in ledger(overview).splitlines() if line.startswith("  ")}
     assert all(f"{n}00{n}" in rows[f"card_{n}77"] for n in (1, 2, 3))
     assert "frozen" in rows["card_277"] and "frozen" not in rows["card_177"]
+
+
+def test_an_older_row_of_another_table_loses_what_a_newer_one_contradicts(overview_of):
+    orders = [{"order_id": f"ORD-{n}", "item": item, "status": "pending"} for n, item in ((71, "lamp"), (72, "mug"))]
+    cancelled = step("cancel", {"order_id": "ORD-71"}, {"order_id": "ORD-71", "status": "cancelled"})
+    lines = ledger(overview_of(step("orders", {}, {"orders": orders}), cancelled)).splitlines()
+    first, second = (" ".join(line for line in lines if line.startswith(f"  {id} |")) for id in ("ORD-71", "ORD-72"))
+    assert "lamp" in first and "cancelled" in first and "pending" not in first
+    assert "pending" in second
 
 
 def test_a_nested_number_stands_under_its_own_name_unless_that_is_private():
