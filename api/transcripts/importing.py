@@ -43,6 +43,7 @@ def import_transcript(
     work = _Import(session, transcript, progress)
     work.find_start()
     work.follow()
+    work.store_passed_branches()
     work.store_rest()
     info = session.info()
     if transcript.title and not info.title:
@@ -72,9 +73,11 @@ class _Import:
 
         self._stored: list[str] = []  # the session's ids, when the import began
         self._replies: set[str] = set()
+        self._rules: set[str] = set()  # the system messages
         for page in session.pages(format="native"):
             self._stored += page.message_ids
             self._replies.update(message["id"] for message in page.messages if message["role"] == "assistant")
+            self._rules.update(message["id"] for message in page.messages if message["role"] == "system")
         self._positions = {id: position for position, id in enumerate(self._stored)}
         self._after: str | None = None  # the message that the rest of the transcript follows
         self._last = self._stored[-1] if self._stored else ""
@@ -104,9 +107,29 @@ class _Import:
         is_only_rules = all(message.get("role") in ("system", "developer") for message in opening[: found.matched])
         if is_only_rules and not found.leaving and found.matched < len(self._stored):
             return False
-        self.ids += found.message_ids
-        self._go_to(max(0, len(self._stored) - found.leaving))
+        departure = max(0, len(self._stored) - found.leaving)
+        opening_position = self._opening_before(departure, found.message_ids)
+        if opening_position is None:
+            self.ids += found.message_ids
+            self._go_to(departure)
+        else:
+            self._go_to(opening_position)
         return True
+
+    def _opening_before(self, departure: int, matched: list[str]) -> int | None:
+        """Where an earlier import of this log begins, if that took the program's opening notices for the user's words.
+
+        The aligner takes those for an earlier Turn, and would leave them. But no reply follows them.
+        """
+        said = [self._positions[id] for id in matched if id not in self._rules]
+        position = min(said, default=departure)
+        if not self._is_log or position == len(self._stored) or not family_of(self._stored[position]):
+            return None
+        family = family_of(self._stored[position])
+        start = next(at for at, id in enumerate(self._stored) if family_of(id) == family)
+        if self._replies.isdisjoint(self._stored[start:position]):
+            return start
+        return None
 
     def _go_to(self, position: int) -> None:
         self._after = self._stored[position - 1] if position else None
@@ -141,10 +164,29 @@ class _Import:
         self._go_to(end)
         return end > position
 
+    def store_passed_branches(self) -> None:
+        """Stores those that the log has gained before the place that an earlier import reached, and comes back."""
+        passed = [(fork, branch) for fork, branch in self._transcript.branches if fork < len(self.ids)]
+        known = self._session.branches() if passed else []
+        for fork, branch in passed:
+            after = self._id_before(fork)
+            if _is_among(branch, [info for info in known if info.after == after]):
+                continue
+            synced = self._session.sync(**self._fields(branch, 0, len(branch.ids)), after=after)
+            if synced.branch_id:
+                synced = self._session.switch(synced.branch_id)
+            self._note(synced)
+
+    def _id_before(self, position: int) -> str | None:
+        """Of the stored message that the transcript's message at this position follows."""
+        if position:
+            return self.ids[position - 1]
+        first = self._positions[self.ids[0]]
+        return self._stored[first - 1] if first else None
+
     def store_rest(self) -> None:
         transcript, start = self._transcript, len(self.ids)
         end = len(transcript.messages)
-        # A branch from an earlier place was stored by the import that went past that place.
         branches = [(fork, branch) for fork, branch in transcript.branches if fork >= start]
         is_leaving = self._next_position() < len(self._stored)
         if branches and branches[0][0] == start:
@@ -206,21 +248,27 @@ class _Import:
                 self._progress(len(self.ids), len(self._transcript.ids))
 
     def _sync(self, source: Transcript, start: int, stop: int, after: str | None) -> Synced:
-        synced = self._session.sync(
-            source.messages[start:stop],
-            after,
-            keep_steps=False,
-            ids=source.ids[start:stop],
-            created_at=source.created_at[start:stop],
-            usage=source.usage[start:stop] or None,
-            made_elsewhere=self._made_elsewhere,
-            expect_last=self._last,
-            format=self._format,
-        )
+        synced = self._session.sync(**self._fields(source, start, stop), after=after)
+        self._note(synced)
+        return synced
+
+    def _fields(self, source: Transcript, start: int, stop: int) -> Json:
+        """Of a sync of these messages."""
+        return {
+            "messages": source.messages[start:stop],
+            "keep_steps": False,
+            "ids": source.ids[start:stop],
+            "created_at": source.created_at[start:stop],
+            "usage": source.usage[start:stop] or None,
+            "made_elsewhere": self._made_elsewhere,
+            "expect_last": self._last,
+            "format": self._format,
+        }
+
+    def _note(self, synced: Synced) -> None:
         self._last = synced.last_message_id or ""
         if synced.branch_id:
             self.branch_ids.append(synced.branch_id)
-        return synced
 
 
 def _is_among(branch: Transcript, known: list[BranchInfo]) -> bool:

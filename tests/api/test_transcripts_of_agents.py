@@ -87,6 +87,20 @@ def test_a_rewound_turn_is_on_a_branch_however_the_log_was_imported(runtime, siz
     assert on_branches(session) == [["q", "A", "Use MySQL", "B"]]
 
 
+@pytest.mark.parametrize("parent", ["A", None])
+@pytest.mark.parametrize("others", [[], ["Appended."]])
+def test_a_branch_that_appears_before_where_the_last_import_ended_is_kept_once(runtime, parent, others):
+    session, log = runtime.session("s", format="anthropic"), [*REWOUND[:2], *REWOUND[4:]]
+    import_transcript(session, read(log))
+    for words in others:
+        session.append({"role": "user", "content": words})
+    log += [user("Use MySQL", parent), reply("B", "Use MySQL"), user("Go on", "C"), reply("D", "Go on")]
+    first, again = [import_transcript(session, read(log)) for _ in range(2)]
+    assert (first.added, len(first.branch_ids), again.added, again.branch_ids) == (2, 1, 0, [])
+    assert said(session.history()) == ["q", "A", "Use SQLite", "C", *others, "Go on", "D"]
+    assert on_branches(session) == [["q", "A"] * bool(parent) + ["Use MySQL", "B"]]
+
+
 def test_a_log_that_was_edited_in_the_middle_keeps_its_later_branches(runtime):
     session = runtime.session("s", format="anthropic")
     import_transcript(session, read(REWOUND[:2]))
@@ -267,6 +281,17 @@ def test_codexs_own_messages_are_not_the_users():
     assert [message["role"] for message in transcript.messages] == ["developer", *["user", "assistant"] * 2]
     assert said(transcript.messages)[2:] == ["a", "A", "b", "B"]
     assert (transcript.title, [usage["input_tokens"] for usage in transcript.usage if usage]) == ("Review", [9])
+
+
+@pytest.mark.parametrize("opening", [[], [item("developer", "Rules")]])
+def test_a_rollout_that_was_stored_with_codexs_messages_as_the_users_loses_them(runtime, opening):
+    """As 0.1.0 stored it."""
+    session, log = runtime.session("s", format="responses"), [*opening, RULES, *turn("a"), *turn("b")]
+    session.append([record["payload"] for record in log], ids=[f"import_f13c_{at}.6b79" for at in range(len(log))])
+    transcript = read([META, *log])
+    for added in (1, 0):
+        assert import_transcript(session, transcript).added == added
+        assert list(session.history()) == transcript.messages
 
 
 def test_a_rollout_that_opens_with_a_compaction_keeps_what_is_left():
