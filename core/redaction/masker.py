@@ -18,7 +18,12 @@ _STRUCTURAL: frozenset[str] = frozenset().union(
 # The blocks that have no "type" to be known by. Any other object without one is the user's own data.
 _UNTYPED_BLOCKS = frozenset({"function", "function_call", "image_url", "input_audio", "file"})
 # Below these is the user's own data, in which no key has a meaning.
-_DATA = frozenset({"input", "tool_input", "arguments", "tool_output", "metadata"})
+_DATA = frozenset({"input", "tool_input", "arguments", "tool_output", "metadata", "json", "args"})
+# The fields of a message that hold a provider's blocks. Any other is the host's own data, however it looks.
+_BLOCK_FIELDS: frozenset[str] = frozenset().union(
+    ("content", "parts", "tool_calls", "function_call", "tools", "audio", "images", "annotations", "extra_content"),
+    ("reasoning_details", "reasoning_items", "thinking_blocks", "provider_specific_fields", "provider_data"),
+)
 
 _LEAST_MEANINGFUL_NUMBER = 10_000  # a smaller one in a provider's own field is an index or a count
 
@@ -66,6 +71,8 @@ class Masker:
         if isinstance(value, str) and (key in _STRUCTURAL or _is_encoded(block, key, value)):
             return value
         if key in _DATA or (isinstance(value, dict) and "type" not in value and key not in _UNTYPED_BLOCKS):
+            return self.data(value)
+        if "role" in block and key not in _BLOCK_FIELDS and isinstance(value, dict | list):
             return self.data(value)
         if type(value) is int and value >= _LEAST_MEANINGFUL_NUMBER:
             return self.data(value)

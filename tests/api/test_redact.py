@@ -154,6 +154,15 @@ def test_a_hosts_own_fields_are_masked_and_an_image_is_not(runtime):
     assert list(session.history()) == [{"role": "user", "content": [image], **masked}]
 
 
+@pytest.mark.parametrize("place", ["field", "block"])
+def test_a_hosts_own_object_that_looks_like_a_block_is_masked(runtime, place):
+    session, person = runtime.session("s"), {"type": "person", "id": "Ada Byron", "name": "Ada Byron"}
+    fields = {"field": {"content": "Hi.", "author": person}, "block": {"content": [{"type": "json", "json": person}]}}
+    session.append({"role": "user", **fields[place]})
+    assert session.redact("Ada Byron").messages == 1
+    assert "Byron" not in str(list(session.history()))
+
+
 def test_a_summary_under_way_is_dropped(data):
     started, go = threading.Event(), threading.Event()
 
