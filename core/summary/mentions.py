@@ -6,15 +6,18 @@ The guess rests on three things alone: who mentioned the value, its shape, and h
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import lru_cache, wraps
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar, cast
 
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Opaque, Result, Text
 from turnkeep.core.summary.masking import MASK, is_secret_name, mask
 from turnkeep.core.values import clean, to_text
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 Tier = Literal["Used", "Mentioned", "Seen"]  # by the user or in a call; by the assistant; in a tool's output
 
@@ -89,6 +92,24 @@ _ESCAPED_LETTERS = re.compile(r"(?<!\\)(?:\\u(?!00[0-9])[0-9a-fA-F]{4})+")
 _NOT_LABEL = re.compile(r"[^\w-]+")
 
 
+def remembered_by_text(extract: Callable[Concatenate[str, P], R]) -> Callable[Concatenate[str, P], R]:
+    """Remembers what `extract` found in the latest texts, unless they are long. Its results must be immutable.
+
+    Phase 2 loads its own copy of each message that a context has read, so only the text says that it is the same.
+    """
+    remembering: Any = lru_cache(maxsize=1024)(extract)
+
+    @wraps(extract)
+    def either(text: str, /, *rest: P.args, **named: P.kwargs) -> R:
+        if len(text) > _REMEMBERED_CHARS:
+            return extract(text, *rest, **named)
+        return cast(R, remembering(text, *rest, **named))
+
+    vars(either)["cache_clear"] = remembering.cache_clear  # a redaction looks for it
+    return either
+
+
+@lru_cache(maxsize=16_384)
 def shape_of(value: str) -> tuple[str, float]:
     """What kind of value it is, and what that kind is worth. An ordinary word is worth nothing."""
     match = _SHAPE.fullmatch(value)
@@ -278,15 +299,8 @@ def _in_parts(message: Message) -> Iterator[Mention]:
             yield from _in_part(part.text, "output")
 
 
+@remembered_by_text
 def _in_part(text: str, source: str) -> tuple[Mention, ...]:
-    """Phase 2 loads its own copy of a message that a context has read already, so this is remembered by the text."""
-    if len(text) > _REMEMBERED_CHARS:
-        return _extracted.__wrapped__(text, source)
-    return _extracted(text, source)
-
-
-@lru_cache(maxsize=1024)
-def _extracted(text: str, source: str) -> tuple[Mention, ...]:
     """`source` is "call", "output", or the role of the text's author."""
     if source == "call":
         return best(in_output(text, "Used"), _PER_MESSAGE)

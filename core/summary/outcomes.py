@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from turnkeep.core.context.shorten.text import shorten_end, shorten_line
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.parts import Call, Result
-from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, sample
+from turnkeep.core.messages.parts import Call
+from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, remembered_by_text, sample
 
 _QUOTED_CHARS = 4000
 _SHORT_LINES = 4
@@ -65,7 +65,7 @@ def called(call: Call) -> str:
 def returned(message: Message) -> Iterator[Returned]:
     stored = {stored.result: stored for stored in message.stored}
     for index, result in enumerate(message.results):
-        outcome = _returned(result)
+        outcome = _returned(result.text, result.id, result.is_error)
         if index in stored and not outcome.failed:
             is_json = result.text.startswith(("{", "["))  # whose two ends say nothing
             gist = shorten_end(" ".join(stored[index].values[:8]), 30) if is_json else outcome.gist
@@ -73,20 +73,21 @@ def returned(message: Message) -> Iterator[Returned]:
         yield outcome
 
 
-def _returned(result: Result) -> Returned:
-    data = as_json(result.text)
+@remembered_by_text
+def _returned(output: str, id: str, is_error: bool) -> Returned:
+    data = as_json(output)
     if data is not None:
         is_listing = isinstance(data, list) and len(data) > 1
         gist = f"{len(data)} items, first: " if is_listing else ""
-        failed = result.is_error or _reports_error(data)
-        return Returned(result.id, failed, gist if data else "(empty)", _telling(data), is_listing and not failed)
-    text = undecorated(sample(result.text, _QUOTED_CHARS)).strip()
+        failed = is_error or _reports_error(data)
+        return Returned(id, failed, gist if data else "(empty)", _telling(data), is_listing and not failed)
+    text = undecorated(sample(output, _QUOTED_CHARS)).strip()
     failure = _FAILURE_LINE.search(text)
-    if failure or result.is_error or _FAILS_AT_ONCE.match(text):
-        return Returned(result.id, True, shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)")
+    if failure or is_error or _FAILS_AT_ONCE.match(text):
+        return Returned(id, True, shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)")
     is_content = text.count("\n") >= _SHORT_LINES or len(text) > _SHORT_CHARS
     gist = shorten_line(one_line(text), 26 if is_content else 40)
-    return Returned(result.id, False, gist or "(no output)", is_content=is_content)
+    return Returned(id, False, gist or "(no output)", is_content=is_content)
 
 
 def _reports_error(data: Any) -> bool:

@@ -19,7 +19,15 @@ from typing import Any, NamedTuple
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.summary.masking import MASK
-from turnkeep.core.summary.mentions import as_json, fields, is_private_name, one_line, sample, shape_of
+from turnkeep.core.summary.mentions import (
+    as_json,
+    fields,
+    is_private_name,
+    one_line,
+    remembered_by_text,
+    sample,
+    shape_of,
+)
 
 BAR = " | "
 MISSING = "-"
@@ -58,11 +66,12 @@ def rows_of(message: Message) -> tuple[Row, ...]:
     return rows
 
 
-def rows_in(text: str) -> list[Row]:
+@remembered_by_text
+def rows_in(text: str) -> tuple[Row, ...]:
     """The first records in a tool's output."""
     data = as_json(text)
     rows = _in_lines(text) if data is None else _in_json(data, "", "", 0)
-    return list(islice((row for row in rows if row.cells), _PER_OUTPUT))
+    return tuple(islice((row for row in rows if row.cells), _PER_OUTPUT))
 
 
 def lines_of(rows: Iterable[Row]) -> tuple[str, ...]:
