@@ -14,9 +14,10 @@ A user message that both answers calls and says something stays with its Step, a
 A Step also holds the later replies of a tool that the provider runs itself: see formats/hosted.py.
 """
 
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from turnkeep.core.formats import FORMATS, hosted
@@ -159,6 +160,29 @@ class Timeline:
             self._take_name(message.pin_name, message)
         if message.stored:
             self.revisions += sum(stored.at_commit for stored in message.stored)
+
+    def succeeded_by(self, messages: Sequence[Message]) -> "Timeline":
+        """The Timeline of `messages`. Where they open with this one's own, it takes over those units.
+
+        That spares an edit near the end of a long session from grouping all of it again.
+        """
+        same = len(list(takewhile(bool, map(operator.is_, self.messages, messages))))
+        if not same or self.named or self.revisions:  # later messages have then left their mark on earlier units
+            return DeferredTimeline(messages)
+        count = self.unit_of(same - 1)  # the last of the shared units may grow, so it is made anew
+        pins = bisect_right(self.pins, count - 1)
+        successor = Timeline()
+        successor.messages = self.messages[: self.starts[count]]
+        successor.units = self.units[:count]
+        successor.starts = self.starts[:count]
+        successor.costs = self.costs[: count + 1]
+        successor.anchors = self.anchors[: bisect_right(self.anchors, count - 1)]
+        successor.steps = self.steps[: bisect_right(self.steps, count - 1)]
+        successor.pins = self.pins[:pins]
+        successor.pin_costs = self.pin_costs[: pins + 1]
+        for message in messages[self.starts[count] :]:
+            successor.add(message)
+        return successor
 
     def cost(self, start: int, stop: int | None = None) -> int:
         """The tokens of the units from `start` up to `stop`, or to the end."""

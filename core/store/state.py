@@ -12,7 +12,7 @@ from turnkeep.core.counting.budget import for_commits
 from turnkeep.core.counting.usage import Figures, total
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.turns import DeferredTimeline, Timeline
+from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import Retention, SessionConfig
 from turnkeep.core.results import Gap
 from turnkeep.core.store.records import SessionMeta
@@ -42,6 +42,7 @@ class SessionState:
 
     def __init__(self, key: SessionKey) -> None:
         self.key = key
+        self.live = Timeline()
         self.version = 0  # moves with every change, and is what a write names
         self.changes = 0  # moves with every change but an append, so that what was derived can be kept across appends
         self.needs_repair = False  # a crash has left something that the next write must put right
@@ -62,7 +63,7 @@ class SessionState:
 
     def load_live(self, messages: Sequence[Message]) -> None:
         """Takes these as all the live messages. `archived` and `newest_archive` must be current."""
-        self.live = DeferredTimeline(messages)
+        self.live = self.live.succeeded_by(messages)
         self.head = self.last_stored
         self.had_query = self.newest_archive.had_query or any(message.kind == "user_query" for message in messages)
 

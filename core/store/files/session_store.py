@@ -178,16 +178,16 @@ class FileSessionStore(SessionFolder):
                     self.disk.remove(f"{self.folder}/{ids.FILE}")
                     self._write_log(messages)  # all that comes back has to be in the log before any archive goes
                 yield
-                live = [message for message in messages if message.seq <= seq]
+                live = without_batches(message for message in messages if message.seq <= seq)
                 if branching:
-                    live += branching.messages
+                    live += without_batches(branching.messages)
                     self._write_branching(live, branching)
                 else:
                     self._branch_files().settle()  # or a sync that a crash cut short would keep its text
                     self._write_log(live)
                 named = {stored.id for message in live for stored in message.stored}
                 self.outputs.remove([id for at, id in self.outputs.ids() if at > seq and id not in named])
-        self.reload()
+        self.reload(written=live)
 
     @contextmanager
     def revising_archives(self, version: int, *, anew: bool) -> Iterator[None]:
@@ -236,8 +236,10 @@ class FileSessionStore(SessionFolder):
         changed = files.changed_files(branching.branches, branching.shelve, branching.unshelve)
         set_aside(self.root.machine, self.folder, [b"\n".join(lines) for lines in files.unreadable.values()])
         self._write_outputs(branching.outputs)
+        log = documents(self.clock.paced(live))
         with self._replacing_log(live):
-            files.replace_with_log(changed, documents(self.clock.paced(without_batches(live))))
+            files.replace_with_log(changed, log)
+        self.log.reopen(log)
 
     def _write_outputs(self, outputs: Sequence[Output]) -> None:
         """An output is durable before the line that names it."""

@@ -13,13 +13,12 @@ Writers race, and the version check decides. An append can therefore start from 
 An operation that keeps losing takes the lease for writing, which makes the others wait their turn.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from turnkeep.core.archive.coverage import GapFields, survey
 from turnkeep.core.errors import Overloaded, Stale
 from turnkeep.core.messages.message import Message
-from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.store.gaps import missing_messages
 from turnkeep.core.store.ids import ArchivedIds
@@ -29,7 +28,7 @@ from turnkeep.core.store.postgres.database import Row
 from turnkeep.core.store.postgres.leases import LEASE_SECONDS, Lease, LeaseKeeper
 from turnkeep.core.store.postgres.loading import insert_session
 from turnkeep.core.store.postgres.reader import ArchiveRow, Archives, FetchedArchives, Outputs, read_messages
-from turnkeep.core.store.postgres.rows import SessionRows, new_nonce, record
+from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce, record
 from turnkeep.core.store.records import Contents, SessionMeta, lost_meta, new_meta
 from turnkeep.core.store.state import SessionState
 
@@ -40,6 +39,7 @@ SELECT * FROM turnkeep.catch_up(
     %(owner)s, %(session)s, %(version)s, %(edit)s, %(shape)s, %(progress)s, %(head)s, %(head_version)s
 )
 """
+_VERSION_AT = f"SELECT version FROM turnkeep.messages WHERE {HERE} AND seq = %(seq)s"
 _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.02
 
@@ -134,6 +134,16 @@ class SessionInMemory:
         self._seen = Seen()
         self._look()
 
+    def reload_after(self, kept: Sequence[Message], shape: int) -> None:
+        """As `reload`, but `kept` is not fetched: the first live messages, which the write of `shape` left alone.
+
+        To the database this looks like a process that knows the session through the last of them, and nothing else.
+        """
+        head = kept[-1].seq
+        head_version = self.rows.value(_VERSION_AT, seq=head) or -1
+        self._seen = Seen(shape=shape, progress=-1, head=head, head_version=head_version)
+        self._catch_up(kept)
+
     def find(self, id: str) -> Message | None:
         self._ids.wanted = self.state.coverage.count
         return self._lookup.find(id, self.state.live, self.state.coverage.count)
@@ -168,7 +178,7 @@ class SessionInMemory:
             self.clock.sleep(pause * (0.5 + self.clock.chance()))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def _catch_up(self) -> bool:
+    def _catch_up(self, kept: Sequence[Message] = ()) -> bool:
         """Returns False if there is no such session."""
         known = self._seen
         found = self.rows.run(_CATCH_UP, **known._asdict())
@@ -187,19 +197,24 @@ class SessionInMemory:
             state.adopt(record(stored_meta, SessionMeta) or lost_meta(state.key))
             state.idle_hinted = False
             state.changes += 1
-        if kind == "afresh":
+        is_afresh = kind == "afresh" or bool(kept)
+        if is_afresh:
             self._start_afresh(was_incarnation, archived)
-        if kind == "afresh" or seen.progress != known.progress:
-            self._survey(found, count, is_first=kind == "afresh")
-        if kind == "afresh":
+        if is_afresh or seen.progress != known.progress:
+            self._survey(found, count, is_first=is_afresh)
+        if is_afresh:
             state.newest_archive = self.archives.meta(count)
-            state.had_query = state.newest_archive.had_query
 
         messages, _ = read_messages(self.clock.paced([row[2] for row in found if row[0] == "message"]))
+        if kind == "onward":
+            messages = [*kept, *messages]
         gaps = missing_messages(messages, LIVE, state.head + 1, seen.head)
         spans = {gap[2:] for gap in state.meta.gaps}  # a copy of a damaged session has them on record
         state.unsaved_gaps += [gap for gap in gaps if gap[2:] not in spans]
-        state.extend(self.clock.paced(messages))
+        if is_afresh:
+            state.load_live(self.clock.paced(messages))
+        else:
+            state.extend(self.clock.paced(messages))
         state.head = seen.head
         self._know(seen)
         return True
@@ -217,7 +232,6 @@ class SessionInMemory:
         self._lookup = Lookup(self.archives, lambda _: ids, self.report)
         state.unsaved_gaps = []
         state.seen_gaps = {}
-        state.live = Timeline()
         state.head = state.archived = archived
         state.id_prefix = f"msg_{self.clock.nonce()[:10]}"
 

@@ -212,7 +212,8 @@ class PostgresSessionStore(SessionInMemory):
         meta = branching.meta if branching else replace(state.meta, incarnation=self.clock.nonce())
         archived = self.archives.meta(archives).last_seq
         live = [message for message in messages if message.seq <= seq]
-        with self._reshaping(version) as nonce:
+        kept = tuple(live) if archives == state.coverage.count and live and live[-1].seq > archived else ()
+        with self._reshaping(version, kept) as nonce:
             self._change_archives(changes)
             rows.run(f"DELETE FROM turnkeep.messages WHERE {HERE} AND seq > %(seq)s", seq=seq)
             if branching:
@@ -299,11 +300,17 @@ class PostgresSessionStore(SessionInMemory):
             self._know(before._replace(version=nonce, edit=nonce, shape=shape))
 
     @contextmanager
-    def _reshaping(self, version: int) -> Iterator[int]:
-        """A write after which the session is read afresh, before anybody else can have changed it."""
+    def _reshaping(self, version: int, kept: Sequence[Message] = ()) -> Iterator[int]:
+        """A write after which the session is read afresh, before anybody else can have changed it.
+
+        `kept` are the first live messages, if the write leaves them as they are.
+        """
         with self._writing(version, reshapes=True) as nonce:
             yield nonce
-            self.reload()
+            if kept:
+                self.reload_after(kept, nonce)
+            else:
+                self.reload()
 
     def _was_edited(self, nonce: int | None, before: Seen) -> bool:
         """A session that was deleted has no nonce."""

@@ -1,5 +1,8 @@
+import random
+
 from support.chat import call, reply, result, system, user
 from support.timelines import timeline
+from turnkeep.core.messages.turns import Timeline, Unit
 
 
 def groups(chat):
@@ -34,3 +37,22 @@ def test_split_reply_is_one_step_whichever_result_comes_first():
 
 def test_a_result_after_the_next_query_is_late():
     assert groups([user(), call("a"), user(), result("a")]) == [[1], [2], [3], [4]]
+
+
+def described(line):
+    units = [[getattr(unit, name) for name in Unit.__slots__] for unit in line.units]
+    return {name: getattr(line, name) for name in vars(Timeline())} | {"units": units}
+
+
+def test_a_timeline_that_succeeds_another_is_as_one_made_afresh():
+    chance = random.Random(0)
+    kinds = [user(), reply(), system(), call("a"), call("b"), call("a", "b"), result("a"), result("b")]
+    reused = 0
+    for _ in range(500):
+        shared, old, new = (chance.choices(kinds, k=chance.randrange(8)) for _ in range(3))
+        before = timeline(shared + old)
+        messages = before.messages[: len(shared)] + timeline(shared + new).messages[len(shared) :]
+        after = before.succeeded_by(messages)
+        assert described(after) == described(Timeline(messages))
+        reused += bool(set(after.units) & set(before.units))
+    assert reused > 100
