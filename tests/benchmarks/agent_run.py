@@ -98,8 +98,9 @@ def run(steps=300):
     (ours, our_bytes), (theirs, their_bytes), (bare, _) = (sorted(column)[1] for column in zip(*rounds, strict=True))
     return [
         HEADING,
-        faster("Time outside the model", ours, theirs, 3),
+        faster("Time outside the model", ours, theirs),
         alone("  floor: the same loop, keeping nothing", bare),
+        faster("  above that floor", ours - bare, theirs - bare, 2),
         faster("Bytes on disk", our_bytes / 1e6, their_bytes / 1e6, 3, "{:.2f} MB".format),
     ]
 

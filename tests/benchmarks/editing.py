@@ -3,15 +3,11 @@
 import json
 from pathlib import Path
 
-from timing import HEADING, alone, chat, duration, median, opened, prose, tool_chat
+from timing import HEADING, alone, chat, median, opened, prose, tool_chat, under
 
 from turnkeep.core.values import decode
 
 ROUNDS = 100
-
-
-def under(work, seconds, target):
-    return work, duration(seconds), "", "", f"under {duration(target)}" + ("" if seconds < target else ", missed")
 
 
 def adding_a_step(session, messages):

@@ -6,11 +6,10 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from library import awaited
 from mcp import Client
-from timing import chat, duration, median, once, scratch, together, tool_chat
+from timing import chat, command, duration, median, once, scratch, together, tool_chat
 
 from support.daemon import Daemon
 from turnkeep import AsyncRuntime, Runtime, connect, connect_async
@@ -77,12 +76,7 @@ def commands(folder, size):
         "backup": [folder / f"backup-{size}"],
         "gc": ["--older-than", "30d"],
     }
-    program = Path(sys.executable).with_name("turnkeep")
-
-    def call(name):
-        subprocess.run([program, name, *lines[name], "--data", data], check=True, capture_output=True)
-
-    return {f"turnkeep {name}": once(call, name) for name in lines}
+    return {f"turnkeep {name}": once(command, name, *lines[name], "--data", data) for name in lines}
 
 
 def two_processes(folder, name):

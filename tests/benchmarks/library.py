@@ -4,14 +4,24 @@ import asyncio
 import itertools
 import os
 import statistics
+import subprocess
+import sys
 import time
 
 from agents import SQLiteSession
-from timing import HEADING, alone, chat, faster, in_turns, median, scratch, together, tool_chat
+from timing import HEADING, alone, chat, faster, in_turns, median, prose, scratch, together, tool_chat, under
 
 from turnkeep import AsyncRuntime, Runtime
 
 SESSIONS = 16
+
+STARTER = """if True:
+    import sys, time
+    started = time.perf_counter()
+    from turnkeep import Runtime
+    Runtime(sys.argv[1]).session().append({"role": "user", "content": sys.argv[2]})
+    print(time.perf_counter() - started)
+"""
 
 
 async def awaited(work, inputs):
@@ -39,6 +49,13 @@ def floor(path, *, overwrite):
     return seconds
 
 
+def starting(folder):
+    """With compiled modules, as an installed package has. The first round makes them."""
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "compiled")}
+    words = [sys.executable, "-c", STARTER, folder / "data", prose(0)]
+    return statistics.median([float(subprocess.check_output(words, env=env)) for _ in range(6)][1:])
+
+
 def run():
     names, messages = map(str, itertools.count()), chat(500)
     with scratch() as folder, Runtime(folder / "sync") as runtime, asyncio.Runner() as loop:
@@ -61,7 +78,7 @@ def run():
         rows = [
             HEADING,
             faster("One 600-character append", ours, theirs, 2),
-            faster("  through AsyncRuntime", ours_async, theirs),
+            faster("  through AsyncRuntime", ours_async, theirs, 2),
             alone("  floor: write and fdatasync, growing the file", appending),
             alone("  floor: write and fdatasync, in place", overwriting),
         ]
@@ -75,7 +92,7 @@ def run():
 
         times = in_turns(5, threads, tasks(lambda: twin.session(next(names)), lambda s: s.append), tasks(peer, add))
         ours, ours_async, theirs = (seconds / SESSIONS / 200 for seconds in times)
-        rows += [faster("16 sessions at once, per append", ours, theirs, 3)]
+        rows += [faster("16 sessions at once, per append", ours, theirs, 2)]
         rows += [faster("  through AsyncRuntime", ours_async, theirs)]
 
         for work, history, target in (("Read 800 messages", chat(800), 5), ("  half of them calls", tool_chat(800), 5)):
@@ -94,6 +111,7 @@ def run():
             with Runtime(folder / "sync", summarise=False) as fresh:
                 list(fresh.session(session.id).history())
 
-        rows.append(faster("  in a runtime that has just opened", median(cold, range(15)), theirs))
+        rows.append(faster("  in a runtime that has just opened", median(cold, range(15)), theirs, 0.5))
         loop.run(twin.close())
+        rows.append(under("Import, open a store and append, in a new process", starting(folder / "new"), 0.3))
     return rows

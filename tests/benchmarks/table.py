@@ -19,6 +19,7 @@ TITLES = {
     "carry_over": "Carry-over recall",
     "prompt_cache": "Prompt cache",
     "editing": "Sync and edits",
+    "features": "Edits, recall, listing and copy, on both stores",
     "search": "Search",
     "adapters": "Adapters",
     "interfaces": "Every other way in",

@@ -2,6 +2,8 @@
 
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -65,6 +67,11 @@ def opened(**options):
         yield runtime
 
 
+def command(*words):
+    program = Path(sys.executable).with_name("turnkeep")
+    subprocess.run([program, *map(str, words)], check=True, capture_output=True)
+
+
 def once(work, *arguments):
     started = time.perf_counter()
     work(*arguments)
@@ -104,6 +111,10 @@ def faster(work, ours, theirs, target=None, show=duration):
 def within(work, large, small, target):
     verdict = f"within {target:g}x" + ("" if large / small <= target else ", missed")
     return work, duration(large), duration(small), f"{large / small:.2f}x", verdict
+
+
+def under(work, seconds, target):
+    return work, duration(seconds), "", "", f"under {duration(target)}" + ("" if seconds < target else ", missed")
 
 
 def alone(work, seconds):
