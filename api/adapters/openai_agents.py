@@ -94,9 +94,11 @@ class TurnkeepSession(SessionABC):
         if limit is None and self.session_settings:
             limit = self.session_settings.limit
         if limit is not None and limit >= 0:
+            if self._config is not None and limit != self._limit:  # no run begins with this
+                run = self._current()
+                return await self._access.in_thread(lambda: self._tail_as_added(limit, run))
             items = await self._access.in_thread(lambda: self._tail(limit))
-            if self._config is None or limit == self._limit:  # a run may begin with this
-                self._begin(items).is_reshaped = len(items) == limit
+            self._begin(items).is_reshaped = len(items) == limit
             return items
         if self._may_reshape or limit is not None:
             items = await self._access.in_thread(self._history)
@@ -275,6 +277,18 @@ class TurnkeepSession(SessionABC):
                 return items[-limit:]
             last *= 2
         return []
+
+    def _tail_as_added(self, limit: int, run: Run | None) -> list[Json]:
+        """Without the Step that `run` has stored early, and that the SDK is about to add.
+
+        A run that resumes notes the tail before each write. If it is cut short, the next one tells by that note whether
+        the write happened, and would store the Step twice if the note had it already.
+        """
+        early = run.writer.early if run else []
+        items = self._tail(limit + len(early))
+        if early and items[-len(early) :] == early:
+            return items[: -len(early)]
+        return items[max(0, len(items) - limit) :]
 
     def _tool(self, function: Json) -> FunctionTool:
         def answer(run: Run | None, arguments: Json) -> tuple[str, list[Json]]:

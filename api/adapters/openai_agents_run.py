@@ -79,7 +79,7 @@ class Run:
         """Stores what the SDK gives its session. This blocks."""
         is_asking = self.request is not None or self.usage is not None
         is_answer = is_asking and any(item.get("role") in (None, "assistant") for item in items)
-        is_that_step = any(item.get("call_id") in self.call_ids for item in items)
+        is_that_step = any(item.get("call_id") in self.call_ids or item in self.writer.early for item in items)
         if not is_answer or (self.writer.early and not is_that_step):  # what a cancelled run stored early stays
             self.writer.follow(None)
         self.writer.add(items, self.usage)

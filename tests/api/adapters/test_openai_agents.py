@@ -15,11 +15,14 @@ from agents import (
     RunState,
     SessionSettings,
     SQLiteSession,
+    UserError,
     function_tool,
     handoff,
     input_guardrail,
 )
 from agents.extensions.handoff_filters import remove_all_tools
+from agents.testing import ScriptedModel, function_call
+from openai.types.responses import ResponseFunctionWebSearch
 
 from support.fake_provider import FakeProvider, Reply
 from support.hosts import DONE, QUERY, Audit, agents_agent, audit_of, in_turn, inspect_shelf, said_in
@@ -273,6 +276,58 @@ def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(
         run(kept, agents_agent(provider), [])
     assert paid == ["bob"] and "paid" in provider.requests[-1].results
     assert said_in(kept.session) == [QUERY, {"who": "ada"}, {"who": "bob"}, "paid", DONE]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_step_whose_write_was_cut_short_in_a_resumed_run_is_stored_once(runtime, is_written):
+    class Failing(TurnkeepSession):
+        async def add_items(self, items):
+            is_that_step = any(item.get("output") == inspect_shelf(2) for item in items)
+            if is_written or not is_that_step:
+                await super().add_items(items)
+            if is_that_step:
+                raise OSError("cut short")
+
+    async def wanted(_, arguments, __):
+        return arguments["number"] == 1
+
+    async def main(agent):
+        arguments = Failing(runtime.session("s")).arguments(agent)
+        state = (await Runner.run(input=QUERY, **arguments)).to_state()
+        state.approve(*state.get_interruptions())
+        with pytest.raises(OSError, match="cut short"):
+            await Runner.run(input=state, **arguments)
+        arguments = TurnkeepSession(runtime.session("s")).arguments(agent)
+        await Runner.run(input=await RunState.from_json(arguments["starting_agent"], state.to_json()), **arguments)
+
+    with FakeProvider(script=in_turn(SHELF, Reply(calls=[("inspect_shelf", {"number": 2})]), Reply(DONE))) as provider:
+        asyncio.run(main(agents_agent(provider, tools=[function_tool(inspect_shelf, needs_approval=wanted)])))
+    assert said_in(runtime.session("s")) == [
+        QUERY,
+        {"number": 1},
+        inspect_shelf(1),
+        {"number": 2},
+        inspect_shelf(2),
+        DONE,
+    ]
+
+
+def test_what_the_sdk_keeps_of_a_step_that_failed_is_stored_once(kept):
+    def pay() -> str:
+        raise ValueError("refused")
+
+    search = ResponseFunctionWebSearch(
+        id="ws_1", type="web_search_call", status="completed", action={"type": "search", "query": "fees"}
+    )
+    model = ScriptedModel([[search, function_call("pay", {}, call_id="c")]])
+    with pytest.raises(UserError, match="refused"):
+        run(
+            kept,
+            Agent("a", model=model, tools=[function_tool(pay, failure_error_function=None)]),
+            QUERY,
+            RunConfig(tracing_disabled=True),
+        )
+    assert [item.get("type") for item in asyncio.run(kept.get_items(9))].count("web_search_call") == 1
 
 
 def test_a_step_that_an_input_guardrail_blocks_is_not_stored(kept):
