@@ -93,7 +93,9 @@ def test_it_is_not_upgraded_under_its_daemon_or_without_its_state(shards):
     with pytest.raises(Conflict, match="stop it first"):
         Runtime(data)
     os.close(daemon)
-    (data / "shard/state.json").write_text("{")
-    with pytest.raises(Damaged, match="may be partial"):
-        Runtime(data)
-    assert traces(data, "I am ada")
+    state = (data / "shard/state.json").read_text()
+    for damaged in ("{", state.replace('"arrived"', '"Arrived"'), state.replace('"arrived"', '""')):
+        (data / "shard/state.json").write_text(damaged)
+        with pytest.raises(Damaged, match="may be partial"):
+            Runtime(data)
+        assert traces(data, "I am ada")

@@ -17,6 +17,7 @@ copies are then equal, and `turnkeep copy` stores equal sessions once. Every ste
 import logging
 import os
 from collections.abc import Callable, Iterable
+from typing import Literal
 from zlib import crc32
 
 from turnkeep.core.errors import Conflict, Damaged, ReadOnly
@@ -38,7 +39,7 @@ _logger = logging.getLogger("turnkeep")
 
 class _Move(Persistent, frozen=True):
     id: str
-    stage: str
+    stage: Literal["leaving", "arrived", "opening", "arriving", "left"]  # no other may be taken for a leftover
     peer: str
 
 
