@@ -20,6 +20,7 @@ from turnkeep.actors.mailbox import Letter
 from turnkeep.actors.services import RETRY_SECONDS, Services
 from turnkeep.core import forks
 from turnkeep.core.keys import SessionKey
+from turnkeep.core.redaction.caches import forget_cached_texts
 from turnkeep.core.store.records import Hint
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class RecoveryActor(Actor):
         now = self._clock.monotonic()
         self._next_sweep = now if self._sweeps else math.inf
         self._next_retirement = now + _RETIRE_EVERY_SECONDS
+        self._next_forgetting = now + self._options.retire_after_seconds
         self._paused_until = now
         on_made(self)
 
@@ -91,6 +93,9 @@ class RecoveryActor(Actor):
         if now >= self._next_retirement:
             self._next_retirement = now + _RETIRE_EVERY_SECONDS
             self._services.retire_idle()
+            if now >= self._next_forgetting:  # another process may have removed what the caches hold
+                self._next_forgetting = now + self._options.retire_after_seconds
+                forget_cached_texts()
         if now >= self._paused_until:
             self._fire(now)
 

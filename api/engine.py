@@ -18,12 +18,12 @@ from turnkeep.core import requests, tracing
 from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations.dispatch import run_for_user
+from turnkeep.core.redaction.caches import forget_cached_texts
 from turnkeep.core.results import SessionInfo
 from turnkeep.core.search.embedding_models import EmbeddingModel
 from turnkeep.core.search.embeddings import Embedder
 from turnkeep.core.search.recaller import Look, Recaller, check_scope
 from turnkeep.core.search.searcher import Searcher
-from turnkeep.core.search.terms import forget_words
 from turnkeep.core.store.interface import Store
 from turnkeep.core.store.opening import store_at
 from turnkeep.core.summary.summariser import Summariser
@@ -107,7 +107,7 @@ class Engine:
 
     def erase(self, owner: UserKey) -> None:
         self.store.erase_user(owner)
-        forget_words()  # no index stays open between searches, but the words that were last seen are cached
+        forget_cached_texts()
         for key in self.supervisor.resident():
             if key.owner == owner:
                 with suppress(SessionNotFound):

@@ -61,11 +61,6 @@ def pairs(run: str) -> list[str]:
     return [first + second for first, second in pairwise(run)]
 
 
-def forget_words() -> None:
-    _cached.cache_clear()
-    _cached_word.cache_clear()
-
-
 def _token_terms(token: str) -> str:
     return " ".join(
         _cached_word(word, unspaced) if len(word) <= _CACHED_CHARS else _word_terms(word, unspaced)

@@ -12,7 +12,11 @@ from support.probes import Probe
 from support.stores import Crash, cli, fill, on_hooked_disk, traces
 from support.summaries import user
 from turnkeep import Runtime, TurnkeepError
+from turnkeep.actors import recovery
 from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.search import terms
+from turnkeep.core.store.outputs import StoredOutputs
+from turnkeep.core.summary import ledger
 
 IDLE = {"idle_timeout_seconds": 3600}
 
@@ -43,6 +47,31 @@ def test_no_byte_remains_even_outside_the_users_folder(data, name):
         runtime.erase_user(name)
         assert runtime.sessions(user=name) == runtime.search("secret", user=name) == []
     assert_erased(data)
+
+
+def cached_texts():
+    """How many are held for search, for summaries, and of stored outputs."""
+    sizes = [
+        sum(value.cache_info().currsize for value in vars(module).values() if hasattr(value, "cache_info"))
+        for module in (terms, ledger)
+    ]
+    return [*sizes, int(StoredOutputs._last_read is not None)]
+
+
+@pytest.mark.parametrize("eraser", ["this process", "another"])
+def test_no_cache_keeps_their_words(data, eraser, monkeypatch):
+    monkeypatch.setattr(recovery, "_RETIRE_EVERY_SECONDS", 0.02)
+    with Runtime(data) as runtime:
+        session = fill(runtime.session("s", user="zelda"), "secret ORD-4417", turns=1)
+        assert session.search("secret") and list(session.history())
+        assert all(cached_texts())
+        if eraser == "this process":
+            runtime.erase_user("zelda")
+            assert not any(cached_texts())
+            return
+    assert cli("erase", "zelda", "--yes", "--data", data).returncode == 0
+    with Runtime(data, summarise=False, retire_after_seconds=0.05):
+        eventually(lambda: not any(cached_texts()))
 
 
 def test_the_same_name_in_another_account_is_another_user(runtime):
