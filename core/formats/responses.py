@@ -25,6 +25,7 @@ from turnkeep.core.formats.base import (
     result_text,
     text_at,
 )
+from turnkeep.core.formats.hosted import unhosted
 from turnkeep.core.formats.parsing import (
     block_type,
     content_parts,
@@ -122,6 +123,13 @@ class Responses(Format):
         return "system" if kind in _SETTINGS else "assistant", opaque(body)
 
     def render(self, pieces: Sequence[Piece]) -> list[Json]:
+        items = self._items(pieces)
+        sources = [part.source for piece in pieces for part in piece.parts if type(part) is Opaque and part.source]
+        if _programs(items) < _programs(sources):  # one became text with the loss of its reasoning, so all must
+            return self._items([unhosted(piece, self) for piece in pieces])
+        return items
+
+    def _items(self, pieces: Sequence[Piece]) -> list[Json]:
         results = {part.id: part for piece in pieces for part in piece.parts if type(part) is Result}
         kinds: dict[str, str] = {}  # of the output that each call needs
         items: list[Json] = []
@@ -246,6 +254,11 @@ def _result(item: Json) -> Result:
         text, attachments = placeholder(words), tuple(blobs)
     id, name = optional_text(item, id_key(item)), optional_text(item, "name")
     return Result(id, text, slots, name, item.get("status") == "failed", attachments, source=item)
+
+
+def _programs(items: list[Json]) -> int:
+    """How many of the items are programs, or their outputs."""
+    return len([item for item in items if item.get("type") in ("program", "program_output")])
 
 
 def _same_item(item: Json, body: Json | None) -> bool:

@@ -1,6 +1,7 @@
 """Seeded, untidy conversations in each format: missing, late and repeated results, blank text, odd ids and media.
 
-They also have names and arguments that a model botched, fields that no request takes, and hosted and async calls.
+They also have names and arguments that a model botched, fields that no request takes, hosted and async calls,
+cache marks that pile up, images that a provider refuses, and messages without words.
 """
 
 import json
@@ -84,10 +85,12 @@ class Anthropic:
         kind, data = rng.choices([("png", PIXELS), ("jpeg", PIXELS), ("png", LONG_PAGE), ("png", "")], [5, 1, 1, 1])[0]
         image = {"type": "image", "source": {"type": "base64", "media_type": f"image/{kind}", "data": data}}
         note = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": words(rng) + "."}}
-        return some(rng, {"type": "text", "text": words(rng)}, image, note, {"type": "text", "text": words(rng)})
+        marked = {"type": "text", "text": words(rng), "cache_control": {"type": "ephemeral"}}
+        return some(rng, {"type": "text", "text": words(rng)}, image, note, marked)
 
     def query(self, rng):
-        return [{"role": "user", "content": rng.choice([words(rng), self.blocks(rng)])}]
+        effort = [{"role": "system", "content": [], "output_config": {"effort": "low"}}] if rng.random() < 0.2 else []
+        return [*effort, {"role": "user", "content": rng.choice([words(rng), self.blocks(rng)])}]
 
     def reply(self, rng, ids):
         blocks = some(rng, {"type": "thinking", "thinking": SECRET, "signature": "c2ln"})
@@ -141,7 +144,8 @@ class Responses:
         def reasoning():
             return item("rs", "reasoning", summary=[{"type": "summary_text", "text": SECRET}], encrypted_content=PIXELS)
 
-        items = some(rng, reasoning())
+        items = [{"id": f"msg_{rng.randrange(10**9)}"}] if rng.random() < 0.1 else []
+        items += some(rng, reasoning())
         if rng.random() < 0.2:
             items += [item("ws", "web_search_call", status="completed", action={"type": "search", "query": "fares"})]
             items += some(rng, item("ig", "image_generation_call", status="completed", result=PIXELS), reasoning())

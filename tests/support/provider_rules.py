@@ -171,7 +171,8 @@ def check_responses(items):
                 else:
                     require(block["type"].startswith("input_"), at, f"{block['type']} from the {role}")
         elif kind == "reasoning":
-            require(at + 1 < len(items) and by_the_model(items[at + 1]), at, "reasoning without its following item")
+            is_followed = any(by_the_model(later) or later.keys() == {"id"} for later in items[at + 1 : at + 2])
+            require(is_followed, at, "reasoning without its following item")
         elif kind in OUTPUT_OF:
             require(0 < len(item["call_id"]) <= 64, at, f"unusable call_id {item['call_id']!r}")
             require(item["call_id"] not in used, at, f"call_id {item['call_id']} is used twice")

@@ -157,6 +157,14 @@ def test_a_hosted_call_that_the_user_broke_off_becomes_text(runtime):
     assert [block["type"] for block in messages[1]["content"]] == ["text", "tool_use"]
 
 
+def test_a_program_that_has_lost_its_reasoning_is_named_by_no_call(runtime):
+    thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+    start = {"type": "program", "id": "pg_1", "call_id": "p", "code": "ls()", "fingerprint": "Zg"}
+    made = {"type": "function_call", "call_id": "a", "name": "ls", "arguments": "{}"}
+    chat = [ASK, thought, reply("Yes."), ASK, thought, start, made | {"caller": {"type": "program", "caller_id": "p"}}]
+    assert sent(holding(runtime, "responses", [*chat, LATE]))[-2:] == [made, LATE]  # no item is sent twice
+
+
 ASYNC = {"type": "function_call", "call_id": "a", "name": "ls", "arguments": "{}", "async": True}
 LATE = {"type": "function_call_output", "call_id": "a", "output": "129 EUR"}
 MEANWHILE = [reply("Started."), user("And?"), reply("Waiting.")]
