@@ -7,7 +7,7 @@ Python strings may hold lone surrogates, which UTF-8 cannot. They are stored fai
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -96,42 +96,6 @@ def copies(values: list[Json]) -> list[Json]:
     """Deep copies, far faster than `copy.deepcopy`. Strings are shared, so long text costs nothing."""
     copied: list[Json] = msgspec.to_builtins(values)
     return copied
-
-
-def copier(value: Json) -> Callable[[], Json]:
-    """A function that makes a deep copy of `value` each time, far faster than `copy.deepcopy`."""
-    if _PLAIN.issuperset(map(type, value.values())):
-        return value.copy
-    return _deep_copier(value)
-
-
-def _deep_copier(value: Any) -> Callable[[], Any]:
-    """A copier for a dict or a list, built of copiers for the containers in it.
-
-    Strings are shared, so a copy costs as much as the value has containers, however long its text.
-    """
-    items = value.items() if type(value) is dict else enumerate(value)
-    inner = [(key, _deep_copier(item)) for key, item in items if type(item) is dict or type(item) is list]
-    shallow: Callable[[], Any] = value.copy
-    if not inner:
-        return shallow
-    if len(inner) == 1:
-        [(only, copy_only)] = inner
-
-        def copy_one() -> Any:
-            copy = shallow()
-            copy[only] = copy_only()
-            return copy
-
-        return copy_one
-
-    def copy_each() -> Any:
-        copy = shallow()
-        for key, copy_item in inner:
-            copy[key] = copy_item()
-        return copy
-
-    return copy_each
 
 
 def value_at(value: Any, path: Path) -> Any:

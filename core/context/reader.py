@@ -29,7 +29,7 @@ from turnkeep.core.results import Context, Stats
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.records import Contents
 from turnkeep.core.store.state import SessionState
-from turnkeep.core.values import own
+from turnkeep.core.values import copies, own
 
 _MAX_WINDOWS = 4
 
@@ -89,11 +89,11 @@ class ContextReader:
             if format.for_provider:
                 self.receipt = receipt
         else:  # only the figures are wanted
-            shown = Shown([], [], "", 0, 0, len(self._view.messages), 0, "", "")
+            shown = Shown([], "", 0, 0, len(self._view.messages), 0, "", "")
             estimated_tokens = 0
             active_tokens = self._view.costs[-1]
 
-        bodies = shown.bodies.copy() if shared else [copy() for copy in shown.copiers]
+        bodies = shown.bodies.copy() if shared else copies(shown.bodies)
         system, messages = format.finish(bodies, request.tools or ())
         if request.cache_breakpoints:
             system, messages = format.with_cache_breakpoints(system, messages, own(request.tools or ()))

@@ -40,7 +40,6 @@ the real one will replace.
 """
 
 import hashlib
-from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
@@ -58,11 +57,11 @@ from turnkeep.core.formats.base import Format, Piece
 from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.repair import call_ids, render_unit
 from turnkeep.core.messages.message import Message, iso_time
-from turnkeep.core.messages.parts import Text
+from turnkeep.core.messages.parts import Opaque, Text
 from turnkeep.core.messages.turns import Timeline, Unit
 from turnkeep.core.messages.views import native_view
 from turnkeep.core.results import Recalled
-from turnkeep.core.values import Json, cleaned, copier, encode
+from turnkeep.core.values import Json, cleaned, encode
 
 # The user's first message, for a provider that wants one where the context has none.
 _OPENING = "(The conversation continues.)"
@@ -73,7 +72,6 @@ class Shown(Struct, frozen=True):
     """One context, as a Window hands it over. The module's docstring explains `prefix` and `epoch`."""
 
     bodies: list[Json]  # shared with the Window, so nobody may change them
-    copiers: list[Callable[[], Json]]  # each makes the host a copy of one body
     overview: str
     message_tokens: int
     overview_tokens: int
@@ -102,7 +100,6 @@ class _Rendering:
         self.name = name  # a hash of the Window's identity and the cut
         self.at_seam = False
         self.bodies: list[Json] = []
-        self.copiers: list[Callable[[], Json]] = []
         self.leading = 0  # how many system messages it opens with
         self.opened = False  # whether a user message has been added
         self.rewrites = 0  # how often a message that had been added was changed by a later one
@@ -112,7 +109,7 @@ class _Rendering:
     def copy(self) -> "_Rendering":
         """A rendering to which the last unit can be added without changing this one."""
         twin = _Rendering.__new__(_Rendering)
-        twin.__dict__.update(self.__dict__, bodies=self.bodies.copy(), copiers=self.copiers.copy())
+        twin.__dict__.update(self.__dict__, bodies=self.bodies.copy())
         twin.earlier = self.earlier.copy()
         return twin
 
@@ -163,7 +160,7 @@ class _Rendering:
             if not joined:
                 break
             body = joined
-            del self.bodies[-1], self.copiers[-1]
+            del self.bodies[-1]
             self.rewrites += 1
         if len(self.bodies) == self.leading and body.get("role") in ("system", "developer"):
             self.leading += 1
@@ -177,7 +174,14 @@ class _Rendering:
                 self.tokens += _OPENING_TOKENS
         self.at_seam = False
         self.bodies.append(body)
-        self.copiers.append(copier(body))
+
+
+class _Tentative(Struct, frozen=True):
+    """A copy of the kept rendering, with the last unit added when that had so many messages."""
+
+    rendering: _Rendering
+    messages: int
+    blocks: tuple[Block, ...]
 
 
 class Window:
@@ -227,6 +231,8 @@ class Window:
         self._layout: tuple[Cut, object, int | None] | None = None
         self._media = MediaCap()  # of the messages that are shown,
         self._media_size = 0  # when the timeline had this many
+        self._next_unit = 0  # the first that `_rendering` does not have
+        self._tentative: _Tentative | None = None
         self._shown: Shown | None = None  # the last result,
         self._shown_size = 0  # and how many messages the timeline had then
 
@@ -243,6 +249,7 @@ class Window:
         overflows = not fits(placed.cut, timeline, last, self._budget)
         if self._layout != (placed.cut, placed.mark, size if overflows else None) or self._more_media_give_way():
             self._lay_out(placed, overflows)
+        self._keep_tentative(last)
         rendering = self._rendering
         while self._next_unit < last:
             self._add_for_good(self._next_unit, timeline.units[self._next_unit])
@@ -250,12 +257,12 @@ class Window:
         if self._next_unit == last:
             rendering = rendering.copy()
             self._add(rendering, last, timeline.units[last])
+            self._tentative = _Tentative(rendering, len(timeline.units[last].messages), self._shown_blocks)
         stand_in_at = 0
         if last >= 0 and (timeline.units[last].waiting or timeline.units[last].hosted) and self.format.for_provider:
             stand_in_at = size  # whatever comes next starts a new epoch
         shown = Shown(
             rendering.bodies,
-            rendering.copiers,
             self._fit.overview.text,
             rendering.tokens,
             self._fit.overview.tokens,
@@ -268,6 +275,19 @@ class Window:
         )
         self._shown, self._shown_size = shown, size
         return shown
+
+    def _keep_tentative(self, last: int) -> None:
+        """If the unit that was last has closed as it was, its rendering stands, which spares making it twice."""
+        tentative, self._tentative = self._tentative, None
+        if tentative is None or self._next_unit >= last or tentative.blocks != self._shown_blocks:
+            return
+        unit = self._timeline.units[self._next_unit]
+        # What a provider runs itself may be shown as still running, but only in the last unit.
+        may_be_hosted = any(type(part) is Opaque for message in unit.messages for part in message.parts)
+        if len(unit.messages) == tentative.messages and not may_be_hosted:
+            self._rendering = tentative.rendering
+            self._rendering.earlier.ids.update(call_ids(unit))
+            self._next_unit += 1
 
     def selection(self) -> tuple[list[Message], Fit, tuple[Block, ...]]:
         """The stored messages that `read` shows, as it shows them, and what it shows beside them."""
@@ -305,6 +325,7 @@ class Window:
         """Starts a new rendering for a cut, with its head and the overview. `read` adds the tail."""
         timeline = self._timeline
         self._layout = None  # so that an error on the way leaves nothing half made
+        self._tentative = None
         cut = placed.cut
         fitted: Fit = fit(timeline, cut, self._records, self._budget - placed.reserved, overflows, self._reserved)
         only_at_size = None

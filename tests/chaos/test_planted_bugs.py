@@ -171,7 +171,7 @@ def shortening_everything_away(patch):
     read = context.Window.read
 
     def emptied(self):
-        return replace(read(self), bodies=[], copiers=[], shortened=1) if self._budget < 10**5 else read(self)
+        return replace(read(self), bodies=[], shortened=1) if self._budget < 10**5 else read(self)
 
     patch.setattr(context.Window, "read", emptied)
 
