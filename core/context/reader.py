@@ -102,6 +102,7 @@ class ContextReader:
             messages=messages,
             system=system,
             latest_archive_overview=shown.overview,
+            pre_archive_abstracts=[],  # pydantic would deep-copy the default
             estimated_tokens=estimated_tokens,
             stats=self._stats(shown, active_tokens),
             epoch=shown.epoch,

@@ -48,7 +48,7 @@ def with_newest_marks(system: list[Any], messages: list[Json], tools: Sequence[A
         for index, message in enumerate(messages)
         if type(message["content"]) is list
         for position, block in enumerate(message["content"])
-        if _marks_in(block)
+        if ("cache_control" in block or type(block.get("content")) is list) and _marks_in(block)  # few get to the call
     ]
     if not marked:
         return messages
