@@ -7,11 +7,9 @@ LITELLM_PROXY names a `litellm` with the proxy's extras, and OPENVIKING_SERVER a
 `openviking-gateway` beside it. `make bench` installs both. A peer that is not named is left out.
 """
 
-import asyncio
 import http.client
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -21,11 +19,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import instant_provider
+from instant_provider import MODEL, REPLY
 from servers import Client, free_port, openviking_command, turnkeep_command
 from timing import chat, duration, prose, scratch
 
-MODEL = "house-model"
-REPLY = "Done."
 QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 
 # The work, then conversations at once, in all, the messages that each starts with, and its timed requests.
@@ -34,29 +32,6 @@ CASES = (
     ("1,000 messages", 1, 1, 970, 30),
     ("32 streams at once, 100 messages", 32, 32, 90, 8),
 )
-
-
-async def provide(reader, writer):
-    """The provider. It parses nothing, so that it adds little to any figure."""
-    chunk = {"id": "x", "object": "chat.completion.chunk", "created": 1, "model": MODEL}
-    choices = [{"delta": {"role": "assistant", "content": REPLY}}, {"delta": {}, "finish_reason": "stop"}]
-    events = [json.dumps(chunk | {"choices": [{"index": 0, **choice}]}) for choice in choices]
-    stream = "".join(f"data: {event}\n\n" for event in (*events, "[DONE]")).encode()
-    vectors = json.dumps({"data": [{"index": 0, "embedding": [0.125] * 64}], "usage": {"total_tokens": 1}}).encode()
-    with suppress(asyncio.IncompleteReadError, ConnectionError):
-        while True:
-            head = await reader.readuntil(b"\r\n\r\n")
-            length = re.search(rb"(?i)content-length: *(\d+)", head)
-            await reader.readexactly(int(length[1]) if length else 0)
-            kind, body = (b"text/event-stream", stream) if b"/chat/" in head else (b"application/json", vectors)
-            writer.write(
-                b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n%b" % (kind, len(body), body)
-            )
-
-
-async def serve_provider(port):
-    server = await asyncio.start_server(provide, "127.0.0.1", port, limit=2**22)
-    await server.serve_forever()
 
 
 @contextmanager
@@ -156,7 +131,8 @@ def run():
     added = {}
     with ExitStack() as stack:
         port = free_port()
-        stack.enter_context(started([sys.executable, __file__, str(port)], stack.enter_context(scratch()), port))
+        provider = [sys.executable, instant_provider.__file__, str(port)]
+        stack.enter_context(started(provider, stack.enter_context(scratch()), port))
         direct = [first_byte((port, "/v1", "none"), *case) for _, *case in CASES]
         for name, start in gateways.items():
             with scratch() as folder, start(folder, f"http://127.0.0.1:{port}/v1") as target:
@@ -175,7 +151,3 @@ def run():
         rows.append((work, *map(duration, (ours, *theirs)), ratio, "; ".join(targets)))
     rows.append(("1,000 messages, fitted to 32,000 tokens", duration(fitted), *[""] * (len(added) + 1)))
     return rows
-
-
-if __name__ == "__main__":
-    asyncio.run(serve_provider(int(sys.argv[1])))
