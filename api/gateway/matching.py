@@ -7,7 +7,8 @@ With a name
 -----------
 `X-Turnkeep-Session` is a session's id, and so is a client's own id, behind a prefix. But clients send side requests,
 such as for a title, under the same name. So a request takes the named session only if `_takes` says so. One that does
-not is left unstored if it is a chore, and otherwise is treated as if it had no name.
+not is treated as if it had no name, unless it is a *chore*: a single question, without the conversation's tools. That
+is left unstored.
 
 Without one
 -----------
@@ -100,6 +101,12 @@ class Match(NamedTuple):
         """Whether the request agrees with the session as far as a reply that was made there."""
         return any(id.startswith(REPLY_ID) for id in self.compared.message_ids)
 
+    @property
+    def has_later_reply(self) -> bool:
+        """Whether the request has a reply that the session lacks."""
+        newest = self.prompt.newest_reply
+        return newest is not None and newest >= self.compared.matched
+
 
 class _Rank(IntEnum):
     """How well a request continues a session that it does not name."""
@@ -123,7 +130,7 @@ class Matcher:
         match = self._look(owner, name.session_id, prompt)
         if _takes(match, name):
             return match, False
-        return None, bool(match.label.tools) and not prompt.tool_names
+        return None, bool(match.label.tools) and not prompt.tool_names and not match.has_later_reply
 
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
@@ -252,8 +259,9 @@ def _takes(match: Match, name: Name) -> bool:
     system, tools = agent_of(prompt)
     is_same_agent = (system, tools) == (label.system, label.tools)
     has_reply = prompt.first_reply is not None
-    if label.tools and not tools and system != label.system:  # a chore, even if it brings the history along
-        return False
+    if label.tools and not tools and system != label.system:
+        # A chore may bring the history along. But if its reply comes back too, the conversation was handed over.
+        return match.has_later_reply and not match.compared.leaving
     if not match.compared.leaving or (name.is_chosen and not label.system):
         return True
     if match.compared.matched and (has_reply or is_same_agent):
@@ -271,13 +279,11 @@ def _rank(match: Match) -> _Rank:
     if compared.last_message_id is None:
         return _Rank.NOT
     newest = prompt.newest_reply
-    has_newest = newest is not None and newest < compared.matched
-    if newest is not None and has_newest and compared.message_ids[newest].startswith(REPLY_ID):
+    if newest is not None and not match.has_later_reply and compared.message_ids[newest].startswith(REPLY_ID):
         return _Rank.DEPARTS if compared.leaving else _Rank.FOLLOWS
     if compared.matched and not compared.leaving:
         # An unanswered session that equals the request is another conversation's, unless its call has failed.
-        has_later_reply = newest is not None and not has_newest
-        if has_later_reply or match.shares_a_reply or match.label.first_reply == UNANSWERED:
+        if match.has_later_reply or match.shares_a_reply or match.label.first_reply == UNANSWERED:
             return _Rank.EXTENDS
     elif newest is not None and _has_newest_exchange(match):
         return _Rank.REWRITES

@@ -124,6 +124,21 @@ def test_side_requests_and_sub_agents_displace_nothing(daemon, provider, name, t
     assert agent.get("/branches") == []
 
 
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_an_agent_without_tools_is_stored_once_it_goes_on(daemon, provider, name):
+    numbered(provider)
+    agent = Agent(daemon, headers=name)
+    agent.say("Fix the orders.")
+    aside, heir = (Agent(daemon, headers=agent.headers, system="You only talk.", tools=False) for _ in range(2))
+    heir.messages += agent.messages
+    for other in (aside, heir):
+        other.say("Explain.")
+        assert agent.history() == agent.messages
+        other.say("In more detail.")
+        assert other.history() == other.messages
+    assert aside.session_ids[-1] != heir.session_ids[-1] == agent.session_ids[-1]
+
+
 def test_a_title_that_comes_first_gives_way(daemon, provider):
     agent = Agent(daemon, headers={"x-session-id": "s1"})
     Agent(daemon, headers=agent.headers, system="Write a title.", tools=False).ask([user("A title, please.")])
