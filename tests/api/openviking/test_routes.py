@@ -86,6 +86,8 @@ def test_recorded_requests_get_the_same_statuses_and_keys(daemon):
         assert lacks(one["response"][part], answer.json()[part]) == [], one["case"]
         if part == "error":
             assert answer.json()["error"]["details"].items() >= one["response"]["error"]["details"].items()
+        if (one["request"] or {}).get("dedup_turns"):  # that makes its session, which the other tests do not expect
+            daemon.http.delete(f"/api/v1/sessions/{one['request']['session_id']}")
 
 
 def test_the_sdk_finds_lists_and_reads_a_memory(sdk):
