@@ -10,6 +10,8 @@ from turnkeep.core.values import Json, clean, cleaned, decode, encode, own
 MAX_TITLE_CHARS = 1000
 MAX_METADATA_BYTES = 16 * 1024
 
+_MADE_TITLE_CHARS = 80
+
 
 def _checked_title(title: str) -> str:
     if len(title) > MAX_TITLE_CHARS:
@@ -37,6 +39,16 @@ def _parsed(value: Any) -> Any:
 Title = Annotated[str, AfterValidator(_checked_title)]
 Metadata = Annotated[Json, AfterValidator(_checked_metadata)]
 MetadataFilter = Annotated[Metadata, BeforeValidator(_parsed)]
+
+
+def title_from(text: str) -> str | None:
+    """Its first words. They are whole, since a redaction would not find part of a secret."""
+    title = ""
+    for word in text.lstrip()[: 4 * _MADE_TITLE_CHARS].split():
+        if len(title) + len(word) > _MADE_TITLE_CHARS:
+            break
+        title += f"{word} "
+    return title.strip() or None
 
 
 def matches(metadata: Json, wanted: Json) -> bool:

@@ -35,6 +35,7 @@ from turnkeep.core.counting.usage import is_usage
 from turnkeep.core.errors import BudgetTooSmall, Conflict, InvalidArgument, Overloaded, TooLarge, TurnkeepError
 from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.keys import UserKey
+from turnkeep.core.labels import title_from
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Synced
 from turnkeep.core.values import Json
@@ -56,7 +57,6 @@ _MOST_CHURN = 12
 _NOTE_STEP_TOKENS = 256  # room for a passing note comes in these steps, so that the cut stays put
 _BUDGET_STEPS = 16
 _MOST_INLINE_CHARS = 400_000
-_TITLE_CHARS = 80
 
 
 class StoreDown(TurnkeepError):
@@ -336,10 +336,4 @@ def _stored_from(match: Match, synced: Synced, position: int) -> Iterator[Json]:
 
 def _title(prompt: Prompt) -> str | None:
     queries = [message for message in prompt.messages[: prompt.first_reply] if message.get("role") == "user"]
-    words = words_of(queries[-1])[: 4 * _TITLE_CHARS].split() if queries else []
-    title = ""
-    for word in words:  # whole words only, since a redaction would not find part of a secret
-        if len(title) + len(word) > _TITLE_CHARS:
-            break
-        title += f"{word} "
-    return title.strip() or None
+    return title_from(words_of(queries[-1])) if queries else None

@@ -11,6 +11,7 @@ from pydantic import Field
 from turnkeep.client.backend import HttpBackend
 from turnkeep.core.errors import InvalidArgument, NotFound, Unavailable
 from turnkeep.core.keys import UserKey
+from turnkeep.core.labels import title_from
 from turnkeep.core.policies import Count, Positive, Request
 from turnkeep.core.values import Json, decode
 from turnkeep.engine import Engine
@@ -25,7 +26,6 @@ from turnkeep.session import new_session_id
 
 _ENDPOINTS = {one.name: one for one in (*search_routes.routes, *tree_routes.routes, *system_routes.routes)}
 _MAX_READ_CHARS = 60_000  # of one call
-_TITLE_CHARS = 80
 
 
 class TextTool(Request):
@@ -172,7 +172,7 @@ class Remember(TextTool):
 
     def answer(self, store: Sessions) -> str:
         """Each call makes a session, so that it can be deleted alone. The commit has a model extract its memories."""
-        title = " ".join(self.messages[0].content.split())[:_TITLE_CHARS]
+        title = title_from(self.messages[0].content)
         id = f"remembered-{new_session_id()}"
         session = store.session(id, format="native", title=title, metadata={"source": "remember"})
         session.append([message.model_dump() for message in self.messages])

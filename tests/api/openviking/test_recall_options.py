@@ -109,6 +109,13 @@ def test_the_memory_tools_work_on_a_database(postgres_url):
         assert TOOLS["health"].call(runtime, {}) == "turnkeep is healthy."
 
 
+def test_the_title_of_what_is_remembered_keeps_no_part_of_a_redacted_text(runtime):
+    secret = "hunter2-" * 5
+    TOOLS["remember"].call(runtime, {"messages": [user(f"{'My key. ' * 8}{secret}")]})
+    runtime.redact(secret)
+    assert [entry.title for entry in runtime.sessions()] == [("My key. " * 8).strip()]
+
+
 def test_whole_texts_and_levels(pair):
     sdk, store = pair
     text = "Some filler here. " * 60 + "The puffin is last."
