@@ -323,3 +323,22 @@ def test_rollbacks_give_the_same_line_and_branches_whenever_the_log_is_imported(
     assert said(session.history()) == ["Rules", *turns]
     provider_rules.check("responses", session.context().messages, None)
     assert set(map(tuple, on_branches(session))) == set(map(tuple, abandoned))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_tree_of_rewinds_is_all_there_and_importing_it_again_changes_nothing(runtime, seed):
+    rng, log, paths = random.Random(seed), [], {None: []}
+    session = runtime.session("s", format="anthropic")
+    for number in range(10):
+        parent = rng.choice(list(paths)[1:] or [None])
+        log += [user(f"q{number}", parent), reply(f"A{number}", f"q{number}")]
+        paths[f"A{number}"] = [*paths[parent], f"q{number}", f"A{number}"]
+        if rng.random() < 0.4:
+            import_transcript(session, read(log))
+    import_transcript(session, read(log))
+    before = session.branches()
+    again = import_transcript(session, read(log))
+    assert (again.added, again.branch_ids, session.branches()) == (0, [], before)
+    assert said(session.history()) == paths["A9"]
+    kept = [paths["A9"], *on_branches(session)]
+    assert all(any(held[: len(path)] == path for held in kept) for path in paths.values())
