@@ -53,6 +53,7 @@ _REQUEST_TERMS = 3
 _MISSES = 30  # groups in a row that do not fit, before the room counts as full
 _SHORT_MESSAGE_TOKENS = 35
 _PLAIN_SENTENCE_TOKENS = 14
+_MOST_BREVITY = 1.75
 _CUE_FACTOR = 1.2
 _CHOICE_FACTOR = 1.4  # for picking one of the options that the assistant offered
 
@@ -212,7 +213,8 @@ class _Said:
         sentence, place = self.sentences[number], self.quote_of[number]
         rarity = sum(map(self.rarity.__getitem__, sentence.terms)) / (len(sentence.terms) + 0.5)
         worth = rarity * sentence.form / (1 + len(self.spans[place]) / 4)
-        worth *= math.pow(min(1, _PLAIN_SENTENCE_TOKENS / sentence.tokens), 0.15)  # a long one takes the room of two
+        brevity = min(_MOST_BREVITY, _PLAIN_SENTENCE_TOKENS / sentence.tokens)
+        worth *= math.pow(brevity, 0.2)  # a long one takes the room of two short ones
         if self.quotes[place].asked.startswith("("):
             worth *= _CHOICE_FACTOR
         return worth

@@ -207,6 +207,15 @@ def test_each_id_stands_with_what_tells_it_from_its_rivals(overview_of, padding)
     assert "frozen" in rows["card_277"] and "frozen" not in rows["card_177"]
 
 
+def test_a_long_table_keeps_its_rows_by_keeping_only_what_tells_them_apart(overview_of):
+    def room(n):
+        return {"room_id": f"R{n}0{n}", "wing": f"W{n % 2}", "free": f"2031-0{n % 2 + 1}-01 14:00:00", "rate": 300 + n}
+
+    outputs = [step("rooms", {"page": page}, [room(n) for n in range(page, page + 8)]) for page in range(10, 58, 8)]
+    lines = ledger(overview_of(*outputs)).splitlines()
+    assert all(f"  R{n}0{n} | W{n % 2} | {300 + n}" in lines for n in range(10, 58))
+
+
 def test_an_older_row_of_another_table_loses_what_a_newer_one_contradicts(overview_of):
     orders = [{"order_id": f"ORD-{n}", "item": item, "status": "pending"} for n, item in ((71, "lamp"), (72, "mug"))]
     cancelled = step("cancel", {"order_id": "ORD-71"}, {"order_id": "ORD-71", "status": "cancelled"})
