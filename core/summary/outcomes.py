@@ -1,4 +1,8 @@
-"""A tool call and its result, each in a few words."""
+"""A tool call and its result, each in a few words.
+
+A log may be full of errors, and a claim may have been rejected, though the call that fetched them worked. So such
+words are always kept, but the call is said to have failed only if they are all that it gave, or are a verdict on it.
+"""
 
 import re
 from collections.abc import Iterator
@@ -16,17 +20,24 @@ _FEW_FIELDS = 6
 
 _FAILS_AT_ONCE = re.compile(
     r"\W{0,3}(?:tool_use_)?(?:error|fatal|failed|failure|exception|denied|invalid|cannot|could not|unable to)\b"
-    r"|[^\n]{0,60}(?:\b(?:rejected|declined|denied|cancell?ed|interrupted) by\b|\buser (?:rejected|declined|denied)"
-    r"|\bdoesn't want to|\b(?:was|is) (?:rejected|denied|not approved))"
     r"|\W{0,3}(?:错误|异常|无法)|[^\n]{0,40}(?:失败|超时|syntax error)",
     re.IGNORECASE,
+)
+_REFUSAL = re.compile(
+    r"[^\n]{0,60}(?:\b(?:rejected|declined|denied|cancell?ed|interrupted) by\b|\buser (?:rejected|declined|denied)"
+    r"|\bdoesn't want to|\b(?:was|is) (?:rejected|denied|not approved))",
+    re.IGNORECASE,
+)
+_VERDICT = re.compile(
+    r"\A\W{0,3}(?:(?:Error|error|fatal|错误)[:：]|tool_use_error>|Traceback \().*"
+    r"|^[ \t=#]{0,80}(?:Tests?:? +)?[1-9]\d* (?:failed|failing)\b.*"
+    r"|^(?:\w{1,20} ){0,2}[Ee]xit(?:ed with)? (?:code|status):? [1-9].*",
+    re.MULTILINE,
 )
 _FAILURE_LINE = re.compile(
     r"^(?:E +)?[\w.]{0,80}(?:Error|Exception): .*|^(?:FAILED|FAIL|ERROR:?|fatal:|panic:|npm ERR!|error(?:\[\w+\])?:) .*"
     r"|^\S{1,200}(?: -)? error(?: \w+)?: .*"
-    r"|^.{0,80}: (?:command not found|No such file or directory|Permission denied)$"
-    r"|^[ \t=#]{0,80}(?:Tests?:? +)?[1-9]\d* (?:failed|failing)\b.*"
-    r"|^(?:\w{1,20} ){0,2}[Ee]xit(?:ed with)? (?:code|status):? [1-9].*",
+    r"|^.{0,80}: (?:command not found|No such file or directory|Permission denied)$",
     re.MULTILINE,
 )
 _DECORATION = re.compile(r"\*\*|^#+ |\x1b\[[0-9;]*[A-Za-z]|[=_*#─━-]{4,}", re.MULTILINE)
@@ -82,10 +93,16 @@ def _returned(output: str, id: str, is_error: bool) -> Returned:
         failed = is_error or _reports_error(data)
         return Returned(id, failed, gist if data else "(empty)", _telling(data), is_listing and not failed)
     text = undecorated(sample(output, _QUOTED_CHARS)).strip()
-    failure = _FAILURE_LINE.search(text)
-    if failure or is_error or _FAILS_AT_ONCE.match(text):
-        return Returned(id, True, shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)")
     is_content = text.count("\n") >= _SHORT_LINES or len(text) > _SHORT_CHARS
+    verdict = _VERDICT.search(text)
+    failure = _FAILURE_LINE.search(text) or verdict
+    sounds_bad = bool(failure or _FAILS_AT_ONCE.match(text))
+    if sounds_bad or is_error or _REFUSAL.match(text):
+        words = shorten_end(one_line(failure[0] if failure else text), 45) or "(no output)"
+        failed = is_error or bool(verdict) or (sounds_bad and not is_content)
+        if failure and not failed:
+            words = f"… {words}"
+        return Returned(id, failed, words)
     gist = shorten_line(one_line(text), 26 if is_content else 40)
     return Returned(id, False, gist or "(no output)", is_content=is_content)
 
@@ -94,7 +111,7 @@ def _reports_error(data: Any) -> bool:
     return isinstance(data, dict) and bool(
         any(data.get(key) for key in ("error", "errors", "is_error", "isError", "exit_code", "returncode"))
         or any(data.get(key) is False for key in ("ok", "success"))
-        or data.get("status") in ("error", "failed", "rejected", "denied")
+        or data.get("status") == "error"
     )
 
 

@@ -74,6 +74,20 @@ def test_failures_are_told_from_successes(output, failed):
     assert ("run() failed: " in overview, "run() → " in overview) == (failed, not failed)
 
 
+@pytest.mark.parametrize(
+    ("output", "kept"),
+    [
+        ("INFO started\n" * 9 + "ERROR: the disk is full\nINFO cleaned up", "ERROR: the disk is full"),
+        ("Error handling, a guide\n" + "Some advice.\n" * 9, "Error handling"),
+        ("Order 55 was cancelled by the customer.", "cancelled by the customer"),
+        ({"claim": "C-1", "status": "rejected"}, "status rejected"),
+    ],
+)
+def test_a_call_that_fetches_bad_news_has_not_failed(output, kept):
+    calls = section(summarise(job(step("fetch", {}, output))).overview, "Calls")
+    assert "fetch() → " in calls and kept in calls
+
+
 def test_an_outcome_does_not_echo_its_call():
     overview = summarise(job(step("cancel", {"id": "ord_77"}, {"id": "ord_77", "status": "cancelled"}))).overview
     assert "- cancel(ord_77) → status cancelled\n" in section(overview, "Calls")
