@@ -105,7 +105,8 @@ def remembered_by_text(extract: Callable[Concatenate[str, P], R]) -> Callable[Co
             return extract(text, *rest, **named)
         return cast(R, remembering(text, *rest, **named))
 
-    vars(either)["cache_clear"] = remembering.cache_clear  # a redaction looks for it
+    # A redaction finds and empties a cache by these.
+    vars(either).update(cache_clear=remembering.cache_clear, cache_info=remembering.cache_info)
     return either
 
 
