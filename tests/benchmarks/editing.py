@@ -46,7 +46,7 @@ def run(count=10_000):
         size = size_of(runtime, edited)
 
         def edit(number):
-            messages[2] = {"role": "user", "content": prose(-1 - number)}
+            messages[2] = {"role": "user", "content": prose(count + number)}
             edited.sync(messages)
 
         rows.append(alone("  edit the third, and resend the rest", median(edit, range(ROUNDS))))
