@@ -24,7 +24,8 @@ of cut.py, which knows nothing of them:
 - When it does not, all blocks go but the newest query's, and the cut is made afresh from the plain one, with that
   block taken off the budget.
 - A block is never the reason that messages begin to be left out. While the plain cut shows them all, the block has
-  only the room that is free, and at most half of the records' room.
+  only the room that is free, and at most half of the records' room. But if the next Steps will make the cut jump
+  anyway, it jumps now: making room first would break the prompt cache twice.
 - A block gives way if the essentials would have to be shortened for it, or once the plain cut has passed its query.
 
 Like the plain cut, this is a pure function of what is stored. With nothing recalled, it is the plain cut.
@@ -255,7 +256,7 @@ class Blocks:
         anchor = newest(timeline.anchors, last)
         if anchor is None or anchor < plain.start:
             return Placed(plain, mark=(last, ""))
-        if plain.start == 0:
+        if plain.start == 0 and not self._is_about_to_jump(plain, last):
             return self._beside_every_message(plain, anchor, last)
         for room in (self.room, self.room // 3):
             block = self._block(anchor, plain, (), room)
@@ -267,6 +268,12 @@ class Blocks:
                 shown = self._block(anchor, cut, (), block.tokens) or block  # the new cut may leave out better ones
                 return Placed(cut, (shown,), shown.tokens, block.tokens, mark=(last, shown.text))
         return Placed(plain, mark=(last, ""))
+
+    def _is_about_to_jump(self, plain: Cut, last: int) -> bool:
+        """Whether the model is calling tools, and two more Steps like the last would not fit."""
+        unit = self._timeline.units[last]
+        has_room = fits(plain, self._timeline, last, self._budget - 2 * unit.cost)
+        return bool(unit.waiting or unit.answered) and not has_room
 
     def _beside_every_message(self, plain: Cut, anchor: int, last: int) -> Placed:
         """The newest query's block, where `plain` leaves nothing out and so has to stay as it is."""
