@@ -10,17 +10,29 @@ import anthropic
 import openai
 import pytest
 
+from support.daemon import eventually
 from support.gateway import PROVIDER_KEY, TOOLS, Agent, answers_to, file_text, repeated_share, user, working
 
 WINDOW = 8000
 TURNS, STEPS_IN_A_TURN = 10, 30
+MOST_STEPS_FOR_A_SUMMARY = 4
 VERCEL = Path(__file__).with_name("vercel")
 
 
 @pytest.fixture
 def agent(daemon, provider, format):
-    provider.window, provider.script = WINDOW, working(STEPS_IN_A_TURN)
-    return Agent(daemon, format, {"x-turnkeep-token-budget": str(WINDOW)})
+    agent = Agent(daemon, format, {"x-turnkeep-token-budget": str(WINDOW)})
+    work = working(STEPS_IN_A_TURN)
+
+    def script(request):
+        """A model takes far longer than the summariser. Without that, the machine's load would decide the contexts."""
+        if len(provider.requests) % MOST_STEPS_FOR_A_SUMMARY == 0:
+            agent.session_ids = agent.session_ids or agent.sessions()
+            eventually(lambda: not agent.get()["uncovered_archives"])
+        return work(request)
+
+    provider.window, provider.script = WINDOW, script
+    return agent
 
 
 def assert_all_went_well(agent, provider):
