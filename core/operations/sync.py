@@ -16,7 +16,7 @@ from turnkeep.core.operations.history import last_message_id, message_at, messag
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.results import Compared, Synced
 from turnkeep.core.store.records import LOST, Branch
-from turnkeep.core.sync.align import Match, extend, reuse
+from turnkeep.core.sync.align import Match, extend, reuse, staying_pins
 from turnkeep.core.sync.aligner import StoredLine
 from turnkeep.core.sync.branches import serials_of
 from turnkeep.core.sync.normal_form import Form, stored_form
@@ -190,17 +190,22 @@ def _refill(
     forms = _forms(session, left)
     blocks = list(reuse(sent, len(ids), forms, keep_steps=request.keep_steps))
     reused = {position for block in blocks for position in block.stored}
-    pins = deque(position for position, form in enumerate(forms) if form.is_apart and position not in reused)
+    pins = deque(staying_pins(forms, reused))
+    reused_pins = deque(position for position in sorted(reused) if forms[position].is_apart)  # still to come
     starts = {block.sent.start: block for block in blocks}
 
     added = 0
     while len(ids) < len(sent):
         at = len(ids)
         while pins and not (sent[at].uses_tools and sent[at].role != "assistant"):  # never before a call's result
+            if reused_pins and reused_pins[0] < pins[0]:  # the last version of a name holds it, so order matters
+                break
             change.keep(left[pins.popleft()])
         if at in starts:
             for position in starts[at].stored:
                 change.keep(left[position])
+                if forms[position].is_apart:
+                    reused_pins.remove(position)
             ids.extend(left[position].id for position in starts[at].holders())
         else:
             ids.append(change.add(drafts[at - first], _receipt(request)))

@@ -13,7 +13,7 @@ the list, so that they need not be stored twice.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -100,6 +100,21 @@ def reuse(sent: Sequence[Form], start: int, left: Sequence[Form], *, keep_steps:
         used.update(block.stored)
         at = block.sent.stop
         following = block.stored.stop
+
+
+def staying_pins(left: Sequence[Form], reused: Collection[int]) -> Iterator[int]:
+    """The positions of the named pins that stay although the list lacks them.
+
+    A pin that follows a call or a result was written by that Step, as an agent's todo list is. If the conversation is
+    cut off before that Step, the pin leaves too, since it tells of work that the conversation no longer has.
+    """
+    last_reused = max(reused, default=-1)
+    follows_lost_step = False
+    for position, form in enumerate(left):
+        if not form.is_apart:
+            follows_lost_step = form.uses_tools and position > last_reused
+        elif position not in reused and not follows_lost_step:
+            yield position
 
 
 def _same_marks(sent: Sequence[Form], at: int, stored: Sequence[Form], position: int) -> Block | None:

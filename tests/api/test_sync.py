@@ -266,6 +266,45 @@ def test_a_named_pin_need_not_be_resent_and_outlasts_an_edit(session, mode):
     assert session.unpin("todo").message_ids
 
 
+def todo(text):
+    return {"role": "system", "content": f"Todo: {text}"}
+
+
+def keep_a_todo_list(session):
+    """Two Turns, in each of which a tool writes the list. Returns the id of the second query."""
+    for number, text in enumerate(["pack", "pay"], 1):
+        [query] = session.append(q(f"q{number}")).message_ids
+        session.append(step(f"c{number}"))
+        session.append(todo(text), pinned="todo")
+        session.append(a(f"a{number}"))
+    return query
+
+
+def test_a_pin_that_a_tool_wrote_leaves_with_its_step_and_comes_back_with_it(session):
+    query = keep_a_todo_list(session)
+    branch = session.sync([], after=query).branch_id
+    assert session.context().messages == [todo("pack"), q("q1"), *step("c1"), a("a1"), q("q2")]
+    session.sync([q("edited")])
+    assert session.context().messages == [q("edited")]
+    session.switch(branch)
+    assert session.context().messages[0] == todo("pay")
+
+
+@pytest.mark.parametrize("keep_steps", [True, False])
+@pytest.mark.parametrize("rest", [chat(2)[1:], chat(2)[2:]])
+def test_a_pin_that_a_tool_wrote_stays_while_the_conversation_goes_on_past_it(session, rest, keep_steps):
+    keep_a_todo_list(session)
+    session.sync([q("edited"), *rest], keep_steps=keep_steps)
+    assert session.context().messages[0] == todo("pay")
+
+
+def test_an_edit_does_not_put_an_older_version_of_a_pin_back_in_force(session):
+    keep_a_todo_list(session)
+    session.append(todo("rest"), pinned="todo")
+    session.sync([q("edited"), *chat(2)[1:]])
+    assert session.context().messages[0] == todo("rest")
+
+
 def test_a_backup_and_the_doctor_cover_branches(tmp_path, store, session):
     before = [q("Go"), *step("c1", LONG), a("Done."), *chat(2)]
     session.append(before)
