@@ -62,8 +62,8 @@ def shorten_overview(
     earlier = parse(overview)
     room = max_tokens - 2  # the line ends between the parts
     quotes = _quotes(earlier, left_out, shown)
-    for_words = min(int(budget * WORDS_SHARE), size_of(quotes) + _HEADING_TOKENS)
-    for_words = min(for_words, max(room - _LEAST_LEDGER_TOKENS, room // 4, min(room, _LEAST_WORDS_TOKENS)))
+    words_want = min(int(budget * WORDS_SHARE), size_of(quotes) + _HEADING_TOKENS)
+    for_words = min(words_want, max(room - _LEAST_LEDGER_TOKENS, room // 4, min(room, _LEAST_WORDS_TOKENS)))
     rest = room - for_words
 
     values = Ledger()
@@ -80,7 +80,9 @@ def shorten_overview(
     sections = Notes(left_out.recent).after(earlier.sections) if left_out.recent else earlier.sections
     told = {item.removeprefix("Assistant: ") for item in items_in(checkpoint)}
     sections = {key: [item for item in items if item not in told] for key, items in sections.items()}
-    notes = render(sections, min(rest - for_ledger, NOTES_TOKENS))
+    # What the ledger did not need of its least is the words' before it is the notes'.
+    for_notes = max(0, room - for_ledger - words_want)
+    notes = render(sections, min(for_notes, NOTES_TOKENS))
     room -= tokens.count(notes)
     words = write_quotes(quotes, room - for_ledger, earlier.incomplete or left_out.unread)
     room -= tokens.count(words)

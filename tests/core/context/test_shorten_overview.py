@@ -78,3 +78,16 @@ def test_a_short_checkpoint_keeps_its_first_item_and_its_last():
     assert shorten_checkpoint(checkpoint, 5000) == checkpoint
     assert all(tokens.count(shorten_checkpoint(checkpoint, budget)) <= budget for budget in range(100))
     assert all(kept in shorten_checkpoint(checkpoint, 60) for kept in ("number 0 ", "…", "number 79 "))
+
+
+def test_room_that_a_short_ledger_leaves_goes_to_the_words_before_the_notes():
+    rules = [f"Never recommend {food}." for food in ("oysters", "peanuts", "celery", "mustard", "sesame", "lupin")]
+    rules += [f"Always book {thing}." for thing in ("aisle seats", "quiet rooms", "morning trains", "small cars")]
+    messages = []
+    for number, rule in enumerate(rules):
+        messages += [
+            user(rule),
+            reply(f"Museum {number} opens late, and the market beside it is worth a long visit."),
+        ]
+    text = shortened(BuiltinSummariser().summarise(job(*messages)).overview, 280, 1200)
+    assert [rule for rule in rules if rule not in text] == []
