@@ -7,6 +7,7 @@ from pydantic_ai import messages as p
 
 from turnkeep.adapters import chat
 from turnkeep.adapters.transcript import Dialect
+from turnkeep.core.formats.openai import BRIDGE
 from turnkeep.core.formats.tool_media import MOVED
 from turnkeep.core.values import Json
 
@@ -52,7 +53,7 @@ def _with_files_in_results(bodies: list[Json]) -> list[Json]:
         if body["role"] == "tool":
             if blocks[-1:] == [{"type": "text", "text": MOVED}]:
                 emptied.append(len(restored))
-        elif emptied:
+        elif emptied and not _is_bridge(body):
             places = [chat.notes_of(restored[at], _HOST).get("files_at", []) for at in emptied]
             if sum(map(len, places)) == sum(block["type"] in _FILES for block in blocks):  # none gave way to a notice
                 for at, positions in zip(emptied, places, strict=True):
@@ -63,9 +64,16 @@ def _with_files_in_results(bodies: list[Json]) -> list[Json]:
                 body = body | {"content": blocks}
             emptied = []
             if not blocks and body["role"] == "user":
+                if _is_bridge(restored[-1]):
+                    restored.pop()
                 continue
         restored.append(body)
     return restored
+
+
+def _is_bridge(body: Json) -> bool:
+    """Whether it is the reply that a context puts between results and their files."""
+    return body["role"] == "assistant" and body.get("content") == BRIDGE and not body.get("tool_calls")
 
 
 def _dumped(message: p.ModelMessage) -> Json:
