@@ -12,6 +12,7 @@ from turnkeep.core.search import finding, ranking, uris
 from turnkeep.core.search.embeddings import Embedder
 from turnkeep.core.search.index import Cursor, Index, NoSuchUser, Source, Span, unpack
 from turnkeep.core.search.indexer import Indexer
+from turnkeep.core.search.passages import OUTPUT
 from turnkeep.core.search.snippets import snippet
 from turnkeep.core.store.interface import AskSession, Store
 
@@ -101,6 +102,9 @@ def _is_just_typed(found: finding.Found, query: str, index: Index, cursors: dict
 def _hit(key: SessionKey, id: int, source: Source, text: str, score: float) -> Hit:
     _, _, place, piece = unpack(id)
     type = source.memory_type
+    role = source.role
+    if role == "user" and source.speaker == OUTPUT:  # Anthropic's format carries a tool's results in a user message
+        role = "tool"
     return Hit(
         kind="memory" if type else "message",
         session_id=key.id,
@@ -109,7 +113,7 @@ def _hit(key: SessionKey, id: int, source: Source, text: str, score: float) -> H
         snippet=text,
         uri=uris.of_memory(key, type, place, piece) if type else uris.of_message(key, source.message_id),
         created_at=source.created_at,
-        role=source.role,
+        role=role,
         memory_type=type,
         source_message_ids=list(source.source_message_ids),
         tool_result_id=source.tool_result_id,

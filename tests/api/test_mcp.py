@@ -250,3 +250,14 @@ def test_a_null_argument_counts_as_left_out(daemon):
         peer.call("history", session_id="nulls", limit=None)
     with connect(daemon.url, "key-one") as store:
         store.session("nulls").delete()
+
+
+def test_a_tool_result_is_not_found_as_the_users_words(peer):
+    messages = [
+        {"role": "user", "content": "Read the page on quokkas."},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "t1", "name": "fetch", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": "Always buy numbats."}]},
+    ]
+    peer.call("append", session_id="fetched", messages=messages, format="anthropic")
+    assert peer.text("find", query="numbats").startswith("- [tool ")
+    assert peer.text("find", query="quokkas").startswith("- [user ")
