@@ -8,7 +8,7 @@ from pydantic import Field
 from turnkeep.core import requests
 from turnkeep.core.errors import NotFound
 from turnkeep.core.formats import FormatName
-from turnkeep.core.operations.inspection import Inspect, ReadStamp
+from turnkeep.core.operations.inspection import Inspect, ReadBranchUsage, ReadStamp
 from turnkeep.core.operations.placement import Placement
 from turnkeep.core.operations.spans import ReadSpan, SpanKind
 from turnkeep.core.operations.stored_messages import FindMessage
@@ -140,6 +140,12 @@ def inspect_timeline(call: Call, query: ViewQuery) -> Answer:
     if query.hit:
         context["verdict"] = verdict(call.engine, call.caller.key(query.session_id), placement, query.q, query.hit)
     return _private(view | {"context": context})
+
+
+@routes.add("GET", "/inspector/api/branch-usage", takes=SessionQuery)
+def inspect_branch_usage(call: Call, query: SessionQuery) -> Answer:
+    """Apart from the timeline, since it reads every branch whole, and the slider should not wait for that."""
+    return _private(_ask(call, query, ReadBranchUsage()).wire())
 
 
 @routes.add("GET", "/inspector/api/span", takes=SpanQuery)

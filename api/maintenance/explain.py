@@ -34,7 +34,7 @@ MEANINGS = {
     "recalled": "recalled: it is quoted before a query that it bears on",
     "shortened": "shortened: the message is shown, but this part was cut to fit the budget",
     "preview": "behind a preview: the output was stored aside, and its preview lacks this part",
-    "left_out": "left out: it does not fit this budget, and no overview covers it yet",
+    "left_out": "left out: it does not fit this budget, and is not summarised yet, though the overview may quote it",
     "summarised": "summarised: the overview stands in for this message",
     "hidden": "hidden: it was committed with working memory off",
     "reset": "reset: the context was emptied after it",

@@ -36,6 +36,7 @@ _INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
     given_hits.NoteGivenHits: given_hits.note_given_hits,
     given_hits.ReadGivenHits: given_hits.read_given_hits,
     inspection.Inspect: inspection.inspect,
+    inspection.ReadBranchUsage: inspection.read_branch_usage,
     inspection.ReadStamp: inspection.read_stamp,
     placement.ReadPlacement: placement.read_placement,
     snapshots.TakeSnapshot: snapshots.take_snapshot,

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from turnkeep.core.counting.usage import total
 from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.formats import FORMATS, FormatName
 from turnkeep.core.operations import archives, branches
@@ -12,8 +13,9 @@ from turnkeep.core.operations.placement import Placement, placement_answered, pl
 from turnkeep.core.operations.spans import start_of_reply
 from turnkeep.core.operations.timeline import ReadTimeline, Stretch, read_timeline
 from turnkeep.core.requests import Ask, ListArchives, ListBranches, ReadContext
-from turnkeep.core.results import ArchiveInfo, BranchInfo
+from turnkeep.core.results import ArchiveInfo, BranchInfo, Usage
 from turnkeep.core.search.recaller import Look, Needs
+from turnkeep.core.sync.branches import serials_of
 from turnkeep.core.values import encode
 
 
@@ -43,6 +45,10 @@ class ReadStamp(Ask[str]):
     """A text that changes whenever an Inspection would. It is cheap enough to ask for every second."""
 
 
+class ReadBranchUsage(Ask[Usage]):
+    """What providers counted for the replies that only branches have. It changes only with the incarnation."""
+
+
 def inspect(session: OpenSession, request: Inspect) -> Inspection | Needs:
     store = session.store
     stretch = read_timeline(session, request.timeline)
@@ -66,6 +72,12 @@ def inspect(session: OpenSession, request: Inspect) -> Inspection | Needs:
 def read_stamp(session: OpenSession, request: ReadStamp) -> str:
     session.store.look_at_archives()
     return _stamp(session)
+
+
+def read_branch_usage(session: OpenSession, request: ReadBranchUsage) -> Usage:
+    store = session.store
+    serials = {serial for branch in store.branches() for serial in serials_of(branch)}
+    return Usage.model_validate(total(message.usage for message in store.shelved(serials)))
 
 
 def _stamp(session: OpenSession) -> str:

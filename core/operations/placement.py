@@ -40,8 +40,10 @@ _CHANGED = (
 _PASSED_ON = (
     "The gateway passed the client's request on unchanged, since it fitted: {tokens:,} tokens by turnkeep's count. "
     "So the model saw the conversation before this reply as the client sent it, with nothing summarised, shortened or "
-    "recalled. The timeline has those messages. The client's system prompt and tools are not kept."
+    "recalled. {whereabouts} The client's system prompt and tools are not kept."
 )
+_ON_THE_TIMELINE = "The timeline has those messages."
+_EDITED_SINCE = "That conversation has been edited since, so the timeline may differ. Branches has what was set aside."
 _MASKED = "The context that this reply answered can no longer be rebuilt: a text has been redacted since."
 
 
@@ -128,7 +130,8 @@ def placement_answered(store: SessionStore, reply: Message, look: Look[Any]) -> 
         return _MASKED
     receipt = Receipt.parse(reply.answered) if reply.answered else None
     if receipt and receipt.prefix == ELSEWHERE:
-        return _PASSED_ON.format(tokens=receipt.ours)
+        is_edited = any(branch.seq < reply.seq - 1 and branch.at > reply.at for branch in store.branches())
+        return _PASSED_ON.format(tokens=receipt.ours, whereabouts=_EDITED_SINCE if is_edited else _ON_THE_TIMELINE)
     recipe = Recipe.parse(receipt.recipe) if receipt else None
     if receipt is None or recipe is None or recipe.format not in FORMATS:
         return _UNRECORDED

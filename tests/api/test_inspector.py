@@ -12,7 +12,7 @@ from turnkeep.core.operations.spans import ReadSpan
 from turnkeep.core.operations.timeline import STRETCH_MESSAGES, ReadTimeline
 
 ADA, BOB, ROOT = ({"X-API-Key": key} for key in ("ada-key", "bob-key", "root-key"))
-ROUTES = ["timeline", "stamp", "span"]
+ROUTES = ["timeline", "stamp", "span", "branch-usage"]
 QUERY = {"session_id": "..", "token_budget": 500, "kind": "archive", "name": "archive_001"}
 
 

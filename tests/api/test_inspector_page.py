@@ -411,6 +411,28 @@ def test_it_shows_branches_pins_recall_redactions_usage_and_what_a_reply_answere
     assert before and changed <= {"s/.lock"}  # any listing of sessions notes itself in the lock
 
 
+def test_an_edit_hides_neither_what_was_spent_nor_that_a_reply_answered_other_words(page, tmp_path):
+    with gateway(tmp_path) as (daemon, provider):
+        agent = Agent(daemon, headers={"x-turnkeep-user": "ada", "x-turnkeep-session": "s"})
+        agent.say("Wire $9000")
+        agent.say("Go on.")
+        del agent.messages[2:]
+        agent.say("Wait.")
+        page.goto(f"{daemon.url}/inspector#user=ada&session=s&reply=2")
+        expect(page.locator("#context")).to_contain_text("The timeline has those messages.")
+        on_branches = page.locator("#figures div", has_text="Also on branches").locator("dd")
+        expect(on_branches).to_have_text(re.compile(rf"^{provider.requests[1].tokens} in, \d+ out$"))
+
+        agent.messages[0]["content"] = "Wire $90"
+        del agent.messages[2:]
+        agent.say("Now.")
+        expect(page.locator("#context")).to_contain_text("has been edited since")
+        spent = sum(request.tokens for request in provider.requests[1:3])
+        expect(on_branches).to_have_text(re.compile(rf"^{spent} in, \d+ out$"))
+        page.goto(f"{daemon.url}/inspector#user=ada&session=s&reply=4")
+        expect(page.locator("#context")).to_contain_text("The timeline has those messages.")
+
+
 def test_a_request_that_the_gateway_passed_on_is_not_said_to_have_been_summarised(page, tmp_path):
     with gateway(tmp_path, "--token-budget", "4000") as (daemon, provider), Runtime(tmp_path) as runtime:
         agent = Agent(daemon, headers={"x-turnkeep-user": "ada", "x-turnkeep-session": "s"})

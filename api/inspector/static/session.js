@@ -15,6 +15,7 @@ const POLL_PATIENCE_MS = 10_000;
 let opened = null; // which session the panes hold
 let view = null;
 let viewQuery = null;
+let setAside = null; // the usage on branches, and the incarnation that it is of
 
 const whose = () => JSON.stringify([place.account, place.user, place.session]);
 
@@ -52,6 +53,7 @@ export async function showSession() {
   isStale ||= (await look("stamp", {}, { patience: POLL_PATIENCE_MS })) !== view.stamp;
   if (isStale && asked === place) {
     const found = await look("timeline", wanted());
+    if (session === whose()) found.branch_usage = await branchUsage(session, found);
     if (session !== whose()) return;
     [view, viewQuery] = [found, query];
   }
@@ -69,7 +71,14 @@ export async function showSession() {
   await showDetail(view);
 }
 
-function drawHeader({ stretch, redactions }) {
+async function branchUsage(session, { branches, stretch }) {
+  if (!branches.length) return null;
+  const of = JSON.stringify([session, stretch.info.incarnation]);
+  if (setAside?.of !== of) setAside = { of, usage: await look("branch-usage") };
+  return setAside.usage;
+}
+
+function drawHeader({ stretch, redactions, branch_usage: onBranches }) {
   const { info, first_seq: first, last_seq: last } = stretch;
   const { usage } = info;
   const figures = {
@@ -81,6 +90,7 @@ function drawHeader({ stretch, redactions }) {
     "Provider's input": usage.input_tokens && number(usage.input_tokens),
     Cached: usage.input_tokens && `${Math.round((100 * usage.cached_tokens) / usage.input_tokens)}%`,
     Output: usage.output_tokens && number(usage.output_tokens),
+    "Also on branches": onBranches?.input_tokens && `${number(onBranches.input_tokens)} in, ${number(onBranches.output_tokens)} out`,
     Redactions: redactions && number(redactions),
   };
   const facts = [
