@@ -149,7 +149,7 @@ class Index(Protocol):
         """Returns how many passages went. No byte of them or of their vectors stays, and it costs what it removes."""
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
-        """How many passages have the term."""
+        """How many passages have the term. Where that is many hundreds, an estimate will do."""
 
     def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
         """The same for each of several."""

@@ -5,6 +5,14 @@ those arrays, so one user's terms lie together, and a search never reads what ot
 words may share a number, which at worst offers a passage that ranking then finds nothing in.
 
 Passages have serials in the order in which they came, and are embedded in that order.
+
+GIN gives every match or none, and a common word matches much of a history. Three things keep a query from reading that:
+
+- Each array also has two *labels*, which are made like terms: one for the passage's kind, and one for its session. A
+  query names the label of its span, so GIN passes over the rest of what the user has said.
+- Small indexes hold *samples* of the passages, taken by serial. A term is counted in the smallest sample that has it
+  often enough to go by, so only a rare term is counted in full.
+- Where matches are dense, the newest are found by walking back through the passages, and not by their words.
 """
 
 import math
@@ -31,9 +39,11 @@ from turnkeep.core.search.index import (
 )
 from turnkeep.core.store.postgres.database import Database, Row
 from turnkeep.core.store.postgres.rows import session_hash
+from turnkeep.core.store.postgres.schema import SAMPLED_ONE_IN
 
 _PASSAGES_PER_INSERT = 2000
 _LEAST_RARITY = 1e-6  # of a term that most passages have
+_ENOUGH_SAMPLED = 16  # an estimate is then good to about a quarter, and ranking takes only its logarithm
 
 _MINE = "owner = %(owner)s"
 _IN_SPAN = "id BETWEEN %(first)s AND %(last)s"
@@ -59,15 +69,21 @@ UPDATE turnkeep.indexes
 SET passages = passages - (SELECT count(*) FROM gone), words = words - (SELECT coalesce(sum(length), 0) FROM gone)
 WHERE {_MINE} RETURNING (SELECT count(*) FROM gone)
 """
+_HAVING_WORD = f"FROM turnkeep.passages WHERE words @> ARRAY[word, %(label)s::bigint] AND {_MATCHING}"
+_ESTIMATES = ", ".join(
+    f"(SELECT {one_in} * count(*) {_HAVING_WORD} AND mod(serial, {one_in}) = 0 HAVING count(*) >= {_ENOUGH_SAMPLED})"
+    for one_in in SAMPLED_ONE_IN
+)
 _COUNTS = f"""
-SELECT (SELECT count(*) FROM turnkeep.passages WHERE words @> ARRAY[word] AND {_MATCHING})
+SELECT coalesce({_ESTIMATES}, (SELECT count(*) {_HAVING_WORD}))
 FROM unnest(%(words)s::bigint[]) WITH ORDINALITY AS wanted (word, n) ORDER BY n
 """
+_BY_WORDS = f"{{groups}} AND words @> ARRAY[%(label)s::bigint] AND {_MATCHING} ORDER BY id + 0 DESC"
+_BY_WALKING = f"({{groups}}) IS TRUE AND {_MINE} AND {_IN_SPAN} ORDER BY id DESC"  # GIN cannot serve IS TRUE
 # BM25, with k1 = 1.2 and b = 0.75.
 _BEST = f"""
 WITH matches AS MATERIALIZED (
-    SELECT id, words FROM turnkeep.passages WHERE {{groups}} AND {_MATCHING} AND {_NOT_LEFT_OUT}
-    ORDER BY id + 0 DESC LIMIT %(among)s
+    SELECT id, words FROM turnkeep.passages WHERE {_NOT_LEFT_OUT} AND {{newest_first}} LIMIT %(among)s
 ), scored AS (
     SELECT id, (
         SELECT sum(rarity * 2.2 * times / (times + 0.3 + 0.9 * cardinality(words) / %(usual_length)s))
@@ -160,9 +176,10 @@ class PostgresIndex:
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
         self._counts.clear()
+        labels = [_label(Span.of(memory)), _label(Span.of(memory, number))]
         for start in range(0, len(passages), _PASSAGES_PER_INSERT):
             some = passages[start : start + _PASSAGES_PER_INSERT]
-            words = [self._words(passage.terms.split()) for passage in some]
+            words = [self._words(passage.terms.split() + labels) for passage in some]
             self._run(
                 _ADD,
                 count=len(some),
@@ -183,9 +200,9 @@ class PostgresIndex:
 
     def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
         """They are remembered, since `best` needs them again."""
-        new = list({term for term in terms if (term, span) not in self._counts})
+        new = list({term for term in (*terms, _label(span)) if (term, span) not in self._counts})
         if new:
-            found = self._run(_COUNTS, words=self._words(new), **span._asdict())
+            found = self._run(_COUNTS, words=self._words(new), label=self._word(_label(span)), **span._asdict())
             self._counts.update(((term, span), count) for term, (count,) in zip(new, found, strict=True))
         counts = [self._counts[term, span] for term in terms]
         return counts if at_most < 0 else [min(count, at_most) for count in counts]
@@ -197,10 +214,13 @@ class PostgresIndex:
         terms = [term for group in wanted.values() for term in group]
         [(passages, words)] = self._run(f"SELECT passages, words FROM turnkeep.indexes WHERE {_MINE}")
         odds = [(passages - count + 0.5) / (count + 0.5) for count in self.counts(terms, span)]
+        newest_first = _BY_WALKING if self._are_dense(wanted.values(), span, among) else _BY_WORDS
+        conditions = " AND ".join(f"words && %({name})s::bigint[]" for name in wanted)
         found = self._run(
-            _BEST.format(groups=" AND ".join(f"words && %({name})s::bigint[]" for name in wanted)),
+            _BEST.format(newest_first=newest_first.format(groups=conditions)),
             **{name: self._words(group) for name, group in wanted.items()},
             **span._asdict(),
+            label=self._word(_label(span)),
             words=self._words(terms),
             rarities=[max(math.log(max(one, 1)), _LEAST_RARITY) for one in odds],
             usual_length=max(words, 1) / max(passages, 1),
@@ -271,6 +291,12 @@ class PostgresIndex:
         values = {"model": model, "sketch": _bits(sketch), "left_out": _ranges(left_out), "limit": limit}
         return dict(self._run(_NEAREST, **values, **span._asdict()))
 
+    def _are_dense(self, groups: Iterable[list[str]], span: Span, among: int) -> bool:
+        """Whether a walk would meet `among` matches within fewer rows than there are matches in all."""
+        passages = max(1, self.count(_label(span), span))
+        share = math.prod(min(1, sum(self.counts(group, span)) / passages) for group in groups)
+        return among < share * share * passages
+
     def _of_ids(self, columns: str, ids: Iterable[int]) -> list[Row]:
         wanted = list(ids)
         if not wanted:
@@ -278,11 +304,23 @@ class PostgresIndex:
         statement = f"SELECT id, {columns} FROM turnkeep.passages WHERE {_MINE} AND id = ANY(%(ids)b::bigint[])"
         return self._run(statement, ids=wanted)
 
+    def _word(self, term: str) -> int:
+        return self._prefix | crc32(term.encode())
+
     def _words(self, terms: Iterable[str]) -> list[int]:
-        return [self._prefix | crc32(term.encode()) for term in terms]
+        return list(map(self._word, terms))
 
     def _run(self, statement: str, **values: Any) -> list[Row]:
         return self._database.run(statement, values | {"owner": self._owner})
+
+
+def _label(span: Span) -> str:
+    """The narrowest that all its passages have. No term has a space, so none is a label."""
+    is_memory, number, _, _ = unpack(span.first)
+    kind = "memories" if is_memory else "messages"
+    if unpack(span.last)[1] == number:
+        return f"{kind} of {number}"
+    return f"all {kind}"
 
 
 def _ranges(spans: Iterable[Span]) -> str:

@@ -21,6 +21,9 @@ from turnkeep.core.store.postgres.database import Database
 
 VERSION = 2  # the format version, which is the same for every kind of store
 
+# The samples of the search index, smallest first. They go by a prime, since the roles in a conversation take turns.
+SAMPLED_ONE_IN = (43 * 43, 43)
+
 _OLDEST_SERVER = 15
 
 _TABLES = """
@@ -175,6 +178,8 @@ CREATE TABLE turnkeep.vectors (
 );
 """
 
+_SAMPLE = "CREATE INDEX ON turnkeep.passages USING gin (words) WITH (fastupdate = off) WHERE mod(serial, {}) = 0;"
+
 # ANALYZE keeps samples of each column in pg_statistic, where they would outlast a redaction or an erasure.
 _UNSAMPLED = {
     "users": ("account", "name"),
@@ -313,6 +318,7 @@ def check_version(database: Database) -> None:
 
 def _make_tables(database: Database) -> None:
     statements = [_TABLES, IS_CURRENT, _APPEND, _CATCH_UP, f"INSERT INTO turnkeep.format VALUES ({VERSION});"]
+    statements += map(_SAMPLE.format, SAMPLED_ONE_IN)
     for table, columns in _UNSAMPLED.items():
         statements += [f"ALTER TABLE turnkeep.{table} ALTER {column} SET STATISTICS 0;" for column in columns]
     statements.append("ALTER INDEX turnkeep.sessions_by_id ALTER 2 SET STATISTICS 0;")
