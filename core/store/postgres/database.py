@@ -34,12 +34,15 @@ _POLL_SECONDS = 0.1
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
 # A process that is stopped in mid-transaction keeps its row locks only this long. The planner has no
-# statistics on most columns (see `schema`), and every statement in a transaction has an index that is meant for it.
+# statistics on most columns (see `schema`), and every statement in a transaction has an index that is meant for it,
+# and for its order. Misled about how many rows match, it would rather read them all, and sort them.
 _BEGIN = """
 BEGIN ISOLATION LEVEL {};
 SET LOCAL idle_in_transaction_session_timeout = '15s';
 SET LOCAL jit = off;
 SET LOCAL enable_seqscan = off;
+SET LOCAL enable_sort = off;
+SET LOCAL max_parallel_workers_per_gather = 0;
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
 """
 

@@ -39,9 +39,21 @@ class PostgresSearchIndex:
 
     @contextmanager
     def open(self) -> Iterator[PostgresIndex]:
-        """One transaction at a time has a user's index, as it holds the lock on its row."""
-        with self._database.transaction():
-            yield PostgresIndex(self._database, self._owner, self._lock())
+        """One transaction at a time has a user's index, as it holds the lock on its row.
+
+        That row is made beforehand. If the transaction made it, a redaction would find no index to wait for and remove,
+        and the text could arrive in it afterwards.
+        """
+        while True:
+            with self._database.transaction():
+                found = self._database.run(_LOCK, self._values)
+                if found and found[0][1] == FORMAT:
+                    yield PostgresIndex(self._database, self._owner, found[0][0])
+                    return
+                if found:  # another release made it, with other terms
+                    self.remove()
+            if not self._database.run(_MAKE, self._values | {"identity": new_nonce(self._clock), "format": FORMAT}):
+                raise NoSuchUser("this user has no sessions")
 
     def peek(self, wanted: Mapping[str, Collection[int]]) -> Peek:
         return PostgresIndex(self._database, self._owner, 0).peek(wanted)
@@ -71,14 +83,3 @@ class PostgresSearchIndex:
             statement += " AND session = %(session)s"
             values = values | {"session": session_hash(only)}
         return {id.decode(): stamp_of(*nonces) for id, *nonces in self._database.run(statement, values)}
-
-    def _lock(self) -> int:
-        """Returns its identity. One that another release made, with other terms, is made again."""
-        while True:
-            found = self._database.run(_LOCK, self._values)
-            if found and found[0][1] == FORMAT:
-                return int(found[0][0])
-            if found:
-                self.remove()
-            if not self._database.run(_MAKE, self._values | {"identity": new_nonce(self._clock), "format": FORMAT}):
-                raise NoSuchUser("this user has no sessions")

@@ -1,7 +1,8 @@
 """The tables, and the functions that let an append or a look at a session take one round trip.
 
-Every key begins with `owner`, a hash of the account and user, and no transaction spans two owners. Names can be longer
-than an index allows, so `session` is a hash too. All that a host wrote is `bytea`, which takes any bytes.
+Every key begins with `owner`, a hash of the account and user, and no transaction spans two owners, except those that
+only share out hints. Names can be longer than an index allows, so `session` is a hash too. All that a host wrote is
+`bytea`, which takes any bytes.
 
 Each message is one row, live or archived: an archive is only a range of seqs. Every write to a session first locks its
 row in `sessions`, and ends by giving it a new `version`. That and the other three nonces there are random numbers, not

@@ -24,7 +24,6 @@ from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.persistent import to_json
-from turnkeep.core.store.outputs import StoredOutputs
 from turnkeep.core.store.postgres.archive_store import Changes, Frames, change_archive
 from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost
 from turnkeep.core.store.postgres.index import PostgresSearchIndex, stamp_of
@@ -166,7 +165,7 @@ class PostgresSessionStore(SessionInMemory):
             self.search_index().remove()
 
     def drop_leftovers(self) -> None:
-        StoredOutputs.forget_last_read()
+        """A write that is cut short leaves nothing."""
 
     def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
         rows = SessionRows(self.rows.database, self.clock, key)
