@@ -31,6 +31,7 @@ ANSWER_SECONDS = 30.0  # after which a server counts as hung
 
 _LONG_ANSWER_SECONDS = 600.0  # inside a transaction, where one statement may erase a large user
 _POLL_SECONDS = 0.1
+_POOL_NAME = "turnkeep-database"
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
 # A process that is stopped in mid-transaction keeps its row locks only this long. The planner has no
@@ -72,6 +73,15 @@ class Connection(psycopg.Connection[Row]):
             if self.pgconn.transaction_status == TransactionStatus.ACTIVE:
                 self.pgconn.finish()
             raise
+
+
+def _is_about_another_pool(record: logging.LogRecord) -> bool:
+    """A pool warns of each try to connect, which Python would print. `Database.connect` logs the cause instead."""
+    is_ours = any(isinstance(value, Connection) or value == _POOL_NAME for value in record.args or ())
+    return not is_ours
+
+
+logging.getLogger("psycopg.pool").addFilter(_is_about_another_pool)
 
 
 class _OfThread(threading.local):
@@ -142,9 +152,11 @@ class Database:
             return Connection.connect(**self._arguments())
         except psycopg.Error as error:
             cause = " ".join(str(error).partition("\n")[0].split()).removeprefix("connection failed: ")
+        message = f"cannot connect to the database at {self.address}: {cause}"
         if "authentication failed" in cause or "no password supplied" in cause:
-            raise StorageError(f"the database at {self.address} refused the user or the password: {cause}")
-        raise StorageError(f"cannot connect to the database at {self.address}: {cause}")
+            message = f"the database at {self.address} refused the user or the password: {cause}"
+        _logger.warning("%s", message)
+        raise StorageError(message)
 
     def close(self) -> None:
         """A summary may still come in afterwards. Each use then has a connection of its own."""
@@ -165,7 +177,7 @@ class Database:
                     kwargs=self._arguments(),
                     min_size=0,
                     max_size=self.address.pool_size,
-                    name="turnkeep-database",
+                    name=_POOL_NAME,
                     num_workers=1,
                     reconnect_timeout=_RECONNECT_SECONDS,
                     open=True,
