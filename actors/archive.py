@@ -285,7 +285,7 @@ class ArchiveActor(Actor):
     def _report(self, answer: Answer) -> None:
         services, attempt = self._services, answer.call.attempt
         ids = tuple(archive_id(archive.number) for archive in attempt.archives)
-        services.tally.add(answer.result, degraded=attempt.degraded)
+        services.tally.add(self.key, answer.result, degraded=attempt.degraded)
         if isinstance(answer.result, SummaryFailed):
             logger.warning("session %r: %s was not summarised: %s", self.key.id, ids[0], answer.result.cause)
             services.tell_session(self.key, m.Reconcile(), wake=False)

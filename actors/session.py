@@ -146,6 +146,9 @@ class SessionActor(Actor):
         services = self._services
         if reconcile.reconcile_archives(session, message.tidied):
             services.tell_archiver(self.key, m.Work())
+        coverage = session.state.coverage
+        if not coverage.unsettled and coverage.base and not coverage.base.done.degraded:
+            services.tally.note_summarised(self.key)
         if services.options.summarise:
             seconds = reconcile.commit_if_idle(session)
             if seconds is not None:

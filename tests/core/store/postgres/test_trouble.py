@@ -1,0 +1,39 @@
+"""What an operator is told when the database or the model fails."""
+
+import logging
+
+import pytest
+
+from support.chat import reply, user
+from support.daemon import eventually
+from support.fake_model import FakeModel
+from support.postgres import PASSWORD, Cluster
+from turnkeep import Runtime
+from turnkeep.core.errors import StorageError
+from turnkeep.core.store.postgres import database
+
+
+def test_a_replica_stops_reporting_a_failure_once_another_has_made_the_summary(opened, postgres_url):
+    with FakeModel() as model:
+        model.fail(503)
+        first = opened(postgres_url, model=model.name, model_url=model.url, model_key="key")
+        first.session("s").append([user("Hello."), reply("Hello.")])
+        first.session("s").commit()
+        assert "503" in eventually(first.engine.last_error)
+        opened(postgres_url).session("s").wait()
+        eventually(lambda: first.engine.last_error() is None)
+
+
+def test_an_outage_is_logged_with_its_cause_and_by_turnkeep_alone(monkeypatch, caplog):
+    """Where a host has set up no logging, Python prints the warnings of any other logger."""
+    monkeypatch.setattr(database, "WAIT_SECONDS", 0.3)
+    with Cluster() as cluster, Runtime(cluster.url()) as runtime:
+        runtime.session("s").append(user("One."))
+        cluster.crash()
+        with pytest.raises(StorageError):
+            runtime.session("s").context()
+    assert {record.name for record in caplog.records} == {"turnkeep"}
+    assert "cannot connect to the database" in caplog.text and PASSWORD not in caplog.text
+
+    logging.getLogger("psycopg.pool").warning("error connecting in %r", "the host's own pool")
+    assert "the host's own pool" in caplog.text
