@@ -26,6 +26,7 @@ class Options(Request):
 
     summarise: bool = True  # False: do no background work, and leave it all to another runtime
     adopt: bool = True  # False: work only on the sessions that this runtime is asked about
+    upgrade: bool = True  # False: a store of an older format stays as it is, and is read-only
     extraction_token_budget: int | None = None
     sweep_seconds: PositiveFloat | None = 30
     watch: bool = True

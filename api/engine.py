@@ -52,7 +52,9 @@ class Engine:
         elsewhere: Elsewhere | None = None,
     ) -> None:
         """Without `reads_ahead`, no thread works on a search index in the background."""
-        self.store = store_at(data, PacingClock()) if isinstance(data, str | os.PathLike) else data
+        if isinstance(data, str | os.PathLike):
+            data = store_at(data, PacingClock(), upgrade=options.upgrade)
+        self.store = data
         self.store.open()
         if self.store.is_read_only:
             options = options.model_copy(update={"summarise": False})

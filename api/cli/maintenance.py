@@ -24,7 +24,7 @@ def backup(
     """Copy the store while it is in use. The copy opens as a store."""
     from turnkeep import maintenance
 
-    with common.open_runtime(data) as runtime:
+    with common.open_runtime(data, upgrade=False) as runtime:
         copy = maintenance.backup(runtime, destination)
     if as_json:
         return common.print_json(copy)
@@ -96,7 +96,7 @@ def doctor(
     settings = common.model_settings(locals())
     with ExitStack() as stack:
         try:
-            runtime = common.open_runtime(data, **settings)
+            runtime = common.open_runtime(data, upgrade=fix, **settings)
         except common.NoStore:
             if not live or data:
                 raise
@@ -165,7 +165,7 @@ def gc(
     """List idle sessions, and with --yes remove them."""
     from turnkeep import maintenance
 
-    with common.open_runtime(data) as runtime:
+    with common.open_runtime(data, upgrade=yes) as runtime:
         found = maintenance.gc(runtime, older_than, confirm=yes, user=user, account=account)
     if as_json:
         return common.print_json(found)

@@ -24,14 +24,17 @@ def is_folder(location: str | os.PathLike[str]) -> bool:
     return text.startswith(("/", "./")) or not (_URL.match(text) or _CONNECTION_STRING.search(text))
 
 
-def store_at(location: str | os.PathLike[str], clock: Clock | None = None) -> Store:
+def store_at(location: str | os.PathLike[str], clock: Clock | None = None, *, upgrade: bool = True) -> Store:
     """The store that a host's `data` names. Nothing is changed until it is opened."""
     clock = clock or Clock()
     if not is_folder(location):
         return _database_at(os.fspath(location).strip(), clock)
     if is_read_only(os.path.expanduser(location)):
         return FileStore(location, Machine(ReadOnlyDisk(), clock, read_only=True))
-    return FileStore(location, Machine(clock=clock))
+    store = FileStore(location, Machine(clock=clock))
+    if not upgrade and store.exists():
+        return sources.without_upgrade(store)
+    return store
 
 
 def backup_of(source: Store, destination: str | os.PathLike[str]) -> AbstractContextManager[Store]:

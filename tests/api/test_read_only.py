@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.stores import cli
 from turnkeep import Runtime
 
 READ = """
@@ -97,8 +98,27 @@ def test_a_store_that_was_copied_in_mid_write_can_be_read(data, tmp_path):
     assert "Still there?" in str(context) and outputs[0].startswith("reeds") and hits[0] == "question"
 
 
-def test_a_store_of_format_1_can_be_read(data, tmp_path):
+@pytest.fixture
+def older(data):
+    """A store of format 1."""
     with tarfile.open(Path(__file__).parents[1] / "fixtures/format-1/store.tar.gz") as archive:
         archive.extractall(data, filter="tar")
     [marker] = data.rglob("format.json")
-    check_reads_the_same_when_mounted(marker.parent, tmp_path)
+    return marker.parent
+
+
+def test_a_store_of_format_1_can_be_read(older, tmp_path):
+    check_reads_the_same_when_mounted(older, tmp_path)
+
+
+def test_checking_and_backing_up_leave_a_store_to_the_release_that_wrote_it(older, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in older.rglob("*") if path.is_file()}
+
+    before = contents()
+    for command in (["doctor"], ["backup", tmp_path / "backup"], ["gc", "--older-than", "1s"]):
+        done = cli(*command, "--data", older, "--json")
+        assert json.loads(done.stdout)["sessions"], done.stderr
+        assert contents() == before, command
+    cli("doctor", "--fix", "--data", older)
+    assert json.loads((older / "format.json").read_text()) == {"version": 2}

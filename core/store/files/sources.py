@@ -1,4 +1,4 @@
-"""A folder store as the source of a copy."""
+"""A folder store that is only read: the source of a copy or a backup, or one that is being checked."""
 
 from contextlib import suppress
 
@@ -13,17 +13,23 @@ from turnkeep.core.store.files.store import FileStore
 
 @reports_disk_errors
 def opened(store: FileStore) -> FileStore:
-    """One of an older format is read as it is, so that the release which wrote it can still use it."""
     try:
-        version = store.root.format_version()
+        store.root.format_version()
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(f"source: there is no store in {store.location}, since it has no {FORMAT}") from None
-    if version < FORMAT_VERSION:
+    store = without_upgrade(store)
+    store.open()
+    return store
+
+
+@reports_disk_errors
+def without_upgrade(store: FileStore) -> FileStore:
+    """One of an older format is read as it is, so that the release which wrote it can still use it."""
+    if store.root.format_version() < FORMAT_VERSION:
         as_it_is = FileStore(store.location, Machine(ReadOnlyDisk(), store.clock, read_only=True))
         with suppress(ReadOnly):  # a shard with an unfinished move, whose users only an upgrade puts in place
             as_it_is.open()
             return as_it_is
-    store.open()
     return store
 
 
