@@ -9,6 +9,7 @@ from typing import NamedTuple, get_args
 
 import pytest
 
+from support.corpus import PUBLIC_DATA
 from support.daemon import Daemon
 from support.fake_model import ERROR_TEXT, FakeModel
 from turnkeep import Runtime, __version__
@@ -19,7 +20,7 @@ from turnkeep.core.requests import Commit
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = EXAMPLES / "transcript.json"
 MESSAGES = json.loads(SAMPLE.read_text())
-OPENVIKING = EXAMPLES.parents[1] / "shared" / "openviking" / "data"
+OPENVIKING = PUBLIC_DATA / "openviking" / "data"
 TURNKEEP = [sys.executable, "-m", "turnkeep"]
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \r\u202e \ud83d"
 

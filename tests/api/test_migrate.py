@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.corpus import PUBLIC_DATA
 from support.openviking_data import SourceSession, jsonl, said, step, turn
 from turnkeep import Runtime
 from turnkeep.core.errors import DiskFull, InvalidArgument
@@ -14,7 +15,7 @@ from turnkeep.core.store.files.disk import LocalFile
 from turnkeep.maintenance import doctor
 from turnkeep.migrate import import_openviking
 
-REAL = Path(__file__).parents[3] / "shared/openviking/data"
+REAL = PUBLIC_DATA / "openviking/data"
 LONG_OUTPUT = "".join(f"line {number} of the build, 日本語\n" for number in range(1500))
 
 
@@ -59,7 +60,7 @@ def contents(folder):
     return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="needs a real OpenViking directory in ../shared")
+@pytest.mark.skipif(not REAL.exists(), reason="needs a real OpenViking directory among the public data")
 def test_a_real_directory_comes_over_whole(runtime):
     report = import_openviking(runtime, REAL)
 

@@ -1,48 +1,33 @@
 """Carry-over recall: how many of the identifiers and paths in the agent's next call its context still holds.
 
-Real transcripts are replayed message by message. `../shared/tools/carry_over.py` does the scoring.
+`PYTHONPATH=tests python tests/benchmarks/carry_over.py tuning` reports the half of the data that is not held out.
+Real transcripts are replayed message by message. `scoring.py` says what counts.
 """
 
-import importlib.util
 import json
 import sys
 import tempfile
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 from langchain_core.messages import convert_to_messages, trim_messages
+from scoring import count, needed_values, size, text_of, values_held
 
+from support.corpus import CORPUS
 from turnkeep import Runtime
-from turnkeep.core.messages import tokens
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
 BUDGETS = {"support": 1000, "coding": 4000}
 HALVES = {"tuning": 0, "held-out": 1}  # every other transcript, from the first or from the second
 HEADER = ("Carry-over recall", *(f"{name}, {budget:,} tokens" for name, budget in BUDGETS.items()))
 
-count = cache(tokens.count)
-
-
-@cache
-def measure():
-    spec = importlib.util.spec_from_file_location("carry_over_measure", SHARED / "tools" / "carry_over.py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def size(messages):
-    return sum(measure().tokens_of(message, count) for message in messages)
-
 
 def transcripts(folder, budget, half):
     """Those with a step to score, each with the values that its steps need."""
-    paths = sorted((SHARED / "corpus" / folder).glob("*.json"))
+    paths = sorted((CORPUS / folder).glob("*.json"))
     if folder != "coding":  # there one session has nearly all of the values, so there is no half to hold out
         paths = paths[half::2]
     for path in paths:
         chat = [message for message in json.loads(path.read_bytes()) if message["role"] != "system"]
-        if needs := measure().needs(chat, budget, count):
+        if needs := needed_values(chat, budget):
             yield path.stem, chat, needs
 
 
@@ -104,7 +89,7 @@ def turnkeep(caught_up, cases, budget):
 
 
 def ledger_tokens(context):
-    texts = (measure().text_of(message) for message in context if message["role"] == "user")
+    texts = (text_of(message) for message in context if message["role"] == "user")
     records = (text.partition("</generated-record>")[0] for text in texts if text.startswith("<generated-record>"))
     return sum(count("".join(record.partition("## Ledger")[1:]).rstrip()) for record in records)
 
@@ -121,7 +106,7 @@ SYSTEMS = {
 
 def run(half=HALVES["held-out"]):
     """A heading and a row for each way of trimming. Nothing without the public transcripts."""
-    if not SHARED.is_dir():
+    if not CORPUS.is_dir():
         return []
     columns = [_column(list(transcripts(folder, budget, half)), budget) for folder, budget in BUDGETS.items()]
     titles = [
@@ -134,15 +119,18 @@ def run(half=HALVES["held-out"]):
 
 
 def _column(cases, budget):
+    needed = sum(len(values) for _, _, needs in cases for values in needs.values())
     cells, ledgers = [], []
     for contexts in SYSTEMS.values():
-        score = measure().Score()
+        held = over_budget = 0
         for values, context in contexts(cases, budget):
-            score.add(values, context, budget, count)
+            held += values_held(values, context, budget)
+            if size(context) > budget:
+                over_budget += 1
             ledgers.append((ledger_tokens(context), size(context) or 1))
-        cells.append(f"{score.recall:.1%}" + (f" ({score.over_budget} over budget)" if score.over_budget else ""))
+        cells.append(f"{held / needed:.1%}" + (f" ({over_budget} over budget)" if over_budget else ""))
     shares = max(ledger / budget for ledger, _ in ledgers), max(ledger / whole for ledger, whole in ledgers)
-    return [*cells, *(f"{share:.1%}" for share in shares), f"{score.needed:,}"]
+    return [*cells, *(f"{share:.1%}" for share in shares), f"{needed:,}"]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate, takewhile
 
-from carry_over import SHARED, users_first
+from carry_over import users_first
 from search import locomo
 from truth import assistant, dialogues, user
 
@@ -78,7 +78,7 @@ def measure(contexts_of, transcripts):
 
 def support_chat():
     """The held-out support chats, end to end."""
-    chats = [corpus.load(path) for path in sorted((SHARED / "corpus" / "support").glob("*.json"))[1::2]]
+    chats = [corpus.load(path) for path in sorted((corpus.CORPUS / "support").glob("*.json"))[1::2]]
     return [message for chat in chats for message in chat if message["role"] != "system"][:700]
 
 
@@ -91,9 +91,9 @@ def quiz():
 
 def run() -> list[tuple[str, ...]]:
     """A heading and a row for each way of trimming. Nothing without the public transcripts."""
-    if not SHARED.is_dir():
+    if not corpus.CORPUS.is_dir():
         return []
-    agents = [corpus.load(path) for path in sorted((SHARED / "corpus" / "coding").glob("*.json"))]
+    agents = [corpus.load(path) for path in sorted((corpus.CORPUS / "coding").glob("*.json"))]
     kinds = {"Agents": agents, "Chat": dialogues()[3:], "Support": [support_chat()], "Questions": [quiz()]}
     ways = {
         "turnkeep": turnkeep_contexts,

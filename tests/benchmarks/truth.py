@@ -1,6 +1,6 @@
 """Survival, Stale and Binding: whether a context still has the user's words, and knows what each id is.
 
-`python tests/benchmarks/truth.py` reports the held-out half of the data, and with `tuning` the other half.
+`PYTHONPATH=tests python tests/benchmarks/truth.py` reports the held-out half, and with `tuning` the other half.
 docs/benchmarks.md has the method.
 """
 
@@ -12,8 +12,10 @@ from collections import defaultdict
 from itertools import chain
 
 import planted
-from carry_over import HALVES, SHARED, measure, sliding_window, transcripts, users_first
+import scoring
+from carry_over import HALVES, sliding_window, transcripts, users_first
 
+from support.corpus import CORPUS
 from turnkeep import Runtime
 
 BUDGETS = (4000, 16_000, 100_000)
@@ -33,7 +35,7 @@ def assistant(text):
 def dialogues():
     """LoCoMo's conversations, with the first speaker as the user."""
     chats = []
-    for sample in json.loads((SHARED / "corpus" / "dialogues" / "locomo-first-five.json").read_bytes()):
+    for sample in json.loads((CORPUS / "dialogues" / "locomo-first-five.json").read_bytes()):
         talk = sample["conversation"]
         lines = [line for value in talk.values() if isinstance(value, list) for line in value]
         chats.append([(user if line["speaker"] == talk["speaker_a"] else assistant)(line["text"]) for line in lines])
@@ -42,11 +44,10 @@ def dialogues():
 
 def backgrounds(half):
     """A coding agent, support chats end to end, and a chat between friends. The halves share no message."""
-    corpus = SHARED / "corpus"
-    long, *others = [json.loads(path.read_bytes()) for path in sorted((corpus / "coding").glob("*.json"))]
+    long, *others = [json.loads(path.read_bytes()) for path in sorted((CORPUS / "coding").glob("*.json"))]
     middle = next(index for index in range(len(long) // 2, len(long)) if long[index]["role"] == "user")
     coding = [(long[:middle], long[middle:])[half], *others[half::2]]
-    support = [json.loads(path.read_bytes()) for path in sorted((corpus / "support").glob("*.json"))[half::2]]
+    support = [json.loads(path.read_bytes()) for path in sorted((CORPUS / "support").glob("*.json"))[half::2]]
     for chats in (coding, support, dialogues()[half::2]):
         messages = [message for message in chain(*chats) if message["role"] != "system"]
         yield (messages * 3)[: PLANTED_AMONG + LATER]  # the coding half is too short, so it comes round again
@@ -54,7 +55,7 @@ def backgrounds(half):
 
 def plants(half, rng):
     """Each is a kind, the messages to plant, and the words that must survive."""
-    lines = (SHARED / "corpus" / "preferences" / "prefeval-first-ten.jsonl").read_text().splitlines()
+    lines = (CORPUS / "preferences" / "prefeval-first-ten.jsonl").read_text().splitlines()
     records = [json.loads(line) for line in lines]
     topics = sorted({record["topic"] for record in records})[half::2]
     picked = [rng.choice([record for record in records if record["topic"] == topic]) for topic in topics]
@@ -111,7 +112,7 @@ SYSTEMS = {
 
 
 def text_of(context):
-    return "\n".join(map(measure().text_of, context))
+    return "\n".join(map(scoring.text_of, context))
 
 
 def survival(contexts_of, all_cases, budget):
@@ -191,7 +192,7 @@ def percent(values):
 
 def run(half=HALVES["held-out"], seeds=4):
     """A heading and a row for each measure. Nothing without the public transcripts."""
-    if not SHARED.is_dir():
+    if not CORPUS.is_dir():
         return []
     all_cases = list(cases(half, seeds))
     columns = []

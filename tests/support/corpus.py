@@ -1,11 +1,14 @@
-"""Public transcripts. They lie beside the repository, and tests that need them skip without them."""
+"""Public transcripts. docs/public-data.md has their sources and layout. Tests that need them skip without them."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
+# Not a TURNKEEP_ variable, since conftest.py clears those.
+PUBLIC_DATA = Path(os.environ.get("PUBLIC_DATA") or Path(__file__).resolve().parents[3] / "shared").resolve()
+CORPUS = PUBLIC_DATA / "corpus"
 
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the public transcripts are not on this machine")
 

@@ -7,11 +7,12 @@ from urllib.parse import quote
 
 import pytest
 
+from support.corpus import PUBLIC_DATA
 from support.daemon import Daemon, result, session_path, settled
 from support.fake_model import FakeModel
 
 ROOT = Path(__file__).parents[3]
-RECORDING = ROOT.parent / "shared/openviking/exchanges.jsonl"
+RECORDING = PUBLIC_DATA / "openviking/exchanges.jsonl"
 
 OK, INVALID, MISSING = (200, None), (400, "INVALID_ARGUMENT"), (404, "NOT_FOUND")
 
