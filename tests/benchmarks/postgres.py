@@ -1,7 +1,8 @@
 """The PostgreSQL store against its peers on the same server, a cluster on loopback that syncs every commit.
 
-The peers need `sqlalchemy[asyncio]`, `asyncpg` and `langgraph-checkpoint-postgres`. Run as a script, it also compares
-what search finds with what it finds in a folder, and takes a size: `python tests/benchmarks/postgres.py 0.1`.
+The peers need `sqlalchemy[asyncio]`, `asyncpg` and `langgraph-checkpoint-postgres`. Run as a script, it takes a size,
+as in `python tests/benchmarks/postgres.py 0.1`. With `search` in place of that, it compares what search finds with what
+it finds in a folder, which takes much longer.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 import agent_run
 import search
 from library import SESSIONS, awaited, gathered
-from timing import HEADING, chat, faster, in_turns, median, together, within
+from timing import HEADING, chat, each, faster, in_turns, median, together, within
 
 from support.postgres import Cluster, sql
 from support.wire import Wire
@@ -131,8 +132,16 @@ def stored_bytes(cluster, steps):
 
 
 def flatness(cluster, rounds, large):
+    """Means, since only every other message is a query, and calls for a search."""
+
     def turn(session):
-        return lambda: median(lambda message: (session.append(message), session.context()), chat(20 * rounds, 10**6))
+        starts = itertools.count(10**6, 40)
+
+        def step(message):
+            session.append(message)
+            session.context()
+
+        return lambda: statistics.mean(each(step, chat(40, next(starts))))
 
     def filled(runtime, count):
         session = runtime.session("s", token_budget=BUDGET)
@@ -176,9 +185,12 @@ def run(size=1.0):
         ]
 
 
-if __name__ == "__main__":
-    for row in run(*map(float, sys.argv[1:])):
-        print(*row, sep=" | ")
+def compare_search():
     with Cluster() as cluster:
-        for row in itertools.chain(found_by_search(cluster), found_by_search(cluster, "local")):
-            print(*row, sep=" | ")
+        yield from found_by_search(cluster)
+        yield from found_by_search(cluster, "local")
+
+
+if __name__ == "__main__":
+    for row in compare_search() if sys.argv[1:] == ["search"] else run(*map(float, sys.argv[1:])):
+        print(*row, sep=" | ")
