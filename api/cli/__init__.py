@@ -9,9 +9,10 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from turnkeep import __version__
 from turnkeep.cli.common import one_line, warn
@@ -34,6 +35,20 @@ def _root(
     """The conversation store for LLM agents that never loses a message."""
 
 
+class _Command(TyperCommand):
+    """It refuses extra arguments itself, since typer would quote a URL with its password."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        extra = super().parse_args(ctx, args)
+        if any("://" in argument for argument in extra):
+            ctx.fail("Got a URL as an extra argument. Name a store with --data, or a daemon with --url.")
+        if extra:
+            ctx.fail(f"Got unexpected extra argument(s) ({one_line(' '.join(extra))})")
+        return extra
+
+
 def application() -> typer.Typer:
     """A function `import_` becomes the command `import`, and `two_words` becomes `two-words`."""
     app = typer.Typer(
@@ -46,7 +61,7 @@ def application() -> typer.Typer:
     )
     modules = (import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     for command in sorted((c for module in modules for c in getattr(module, "commands", ())), key=lambda c: c.__name__):
-        app.command(command.__name__.strip("_").replace("_", "-"))(command)
+        app.command(command.__name__.strip("_").replace("_", "-"), cls=_Command)(command)
     return app
 
 

@@ -17,7 +17,7 @@ The functions are PL/pgSQL because the server keeps their plans, as it cannot ke
 pooler.
 """
 
-from turnkeep.core.errors import InvalidArgument, UnsupportedFormat
+from turnkeep.core.errors import InvalidArgument, PermissionDenied, UnsupportedFormat
 from turnkeep.core.store.postgres.database import Database
 
 VERSION = 2  # the format version, which is the same for every kind of store
@@ -303,7 +303,7 @@ def ensure_schema(database: Database) -> None:
             database.run("SELECT pg_advisory_xact_lock(hashtext('turnkeep'), hashtext(%(schema)s))", values)
             [(_, has_schema, is_made)] = database.run(_SURVEY, values)
             if not has_schema:  # IF NOT EXISTS would need the right to make one, even where it has been made for us
-                database.run(f'CREATE SCHEMA "{database.address.schema}"')
+                _make_schema(database)
             if not is_made:
                 _make_tables(database)
     check_version(database)
@@ -315,6 +315,15 @@ def check_version(database: Database) -> None:
         raise UnsupportedFormat(
             f"the store at {database.address} has format {version}, and this turnkeep reads {VERSION}; upgrade turnkeep"
         )
+
+
+def _make_schema(database: Database) -> None:
+    statement = f'CREATE SCHEMA "{database.address.schema}"'
+    try:
+        database.run(statement)
+    except PermissionDenied as error:
+        advice = f"To make the store's schema, have the database's owner run: {statement} AUTHORIZATION <this user>"
+        raise PermissionDenied(f"{error.message}. {advice}") from None
 
 
 def _make_tables(database: Database) -> None:

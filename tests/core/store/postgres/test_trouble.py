@@ -7,9 +7,10 @@ import pytest
 from support.chat import reply, user
 from support.daemon import eventually
 from support.fake_model import FakeModel
-from support.postgres import PASSWORD, Cluster
+from support.postgres import DATABASE, PASSWORD, USER, Cluster, sql
+from support.stores import cli
 from turnkeep import Runtime
-from turnkeep.core.errors import StorageError
+from turnkeep.core.errors import PermissionDenied, StorageError
 from turnkeep.core.store.postgres import database
 
 
@@ -37,3 +38,17 @@ def test_an_outage_is_logged_with_its_cause_and_by_turnkeep_alone(monkeypatch, c
 
     logging.getLogger("psycopg.pool").warning("error connecting in %r", "the host's own pool")
     assert "the host's own pool" in caplog.text
+
+
+def test_a_user_who_may_make_no_schema_is_told_what_to_ask_for():
+    with Cluster() as cluster:
+        sql(cluster.url(), f"REVOKE CREATE ON DATABASE {DATABASE} FROM {USER}")
+        with pytest.raises(PermissionDenied, match='CREATE SCHEMA "mine" AUTHORIZATION'):
+            Runtime(cluster.url().partition("?")[0] + "?schema=mine")
+
+
+@pytest.mark.parametrize(("extra", "said"), [(f"postgresql://app:{PASSWORD}@127.0.0.1/db", "--data"), ("oops", "oops")])
+def test_a_url_without_its_option_is_refused_and_not_shown(extra, said, data):
+    done = cli("doctor", "--data", data, extra)
+    assert done.returncode == 2
+    assert said in done.stderr and PASSWORD not in done.stderr
