@@ -1,8 +1,8 @@
 """The rows of a user's search index. It needs no extension, and none of PostgreSQL's own parsing of text.
 
-A passage has its terms as an array of numbers, each the term's checksum under 31 bits of the owner's hash. GIN indexes
-those arrays, so one user's terms lie together, and a search never reads what others have said with the same word. Two
-words may share a number, which at worst offers a passage that ranking then finds nothing in.
+A passage has its terms as a sorted array of numbers, each the term's checksum under 31 bits of the owner's hash. GIN
+indexes those arrays, so one user's terms lie together, and a search never reads what others have said with the same
+word. Two words may share a number, which at worst offers a passage that ranking then finds nothing in.
 
 Passages have serials in the order in which they came, and are embedded in that order.
 
@@ -80,7 +80,7 @@ FROM unnest(%(words)s::bigint[]) WITH ORDINALITY AS wanted (word, n) ORDER BY n
 """
 _BY_WORDS = f"{{groups}} AND words @> ARRAY[%(label)s::bigint] AND {_MATCHING} ORDER BY id + 0 DESC"
 _BY_WALKING = f"({{groups}}) IS TRUE AND {_MINE} AND {_IN_SPAN} ORDER BY id DESC"  # GIN cannot serve IS TRUE
-# BM25, with k1 = 1.2 and b = 0.75.
+# BM25, with k1 = 1.2 and b = 0.75. `width_bucket` is a binary search: it gives how many of `words` are not greater.
 _BEST = f"""
 WITH matches AS MATERIALIZED (
     SELECT id, words FROM turnkeep.passages WHERE {_NOT_LEFT_OUT} AND {{newest_first}} LIMIT %(among)s
@@ -88,8 +88,8 @@ WITH matches AS MATERIALIZED (
     SELECT id, (
         SELECT sum(rarity * 2.2 * times / (times + 0.3 + 0.9 * cardinality(words) / %(usual_length)s))
         FROM unnest(%(words)s::bigint[], %(rarities)s::float8[]) AS wanted (word, rarity),
-            LATERAL (SELECT cardinality(array_positions(words, word))::float8 AS times OFFSET 0) AS counted
-        WHERE word = ANY(words)
+            LATERAL (SELECT (width_bucket(word, words) - width_bucket(word - 1, words))::float8 AS times) AS counted
+        WHERE words[width_bucket(word, words)] = word
     ) AS score FROM matches
 )
 SELECT id FROM (
@@ -179,7 +179,7 @@ class PostgresIndex:
         labels = [_label(Span.of(memory)), _label(Span.of(memory, number))]
         for start in range(0, len(passages), _PASSAGES_PER_INSERT):
             some = passages[start : start + _PASSAGES_PER_INSERT]
-            words = [self._words(passage.terms.split() + labels) for passage in some]
+            words = [sorted(self._words(passage.terms.split() + labels)) for passage in some]
             self._run(
                 _ADD,
                 count=len(some),
