@@ -11,13 +11,28 @@ import pytest
 import turnkeep
 from support.fake_provider import FakeProvider
 from turnkeep.core.archive.states import TRANSITIONS
+from turnkeep.core.messages import tokens
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
+
+
+def undated(text):
+    return re.sub(r"\d{4}-\d\d-\d\d", "DATE", text)
+
+
+def abridges(block, messages):
+    """Whether the block shows these messages, with a line of `…` wherever it leaves some lines out."""
+    pattern = r"(?:.*\n)+".join(map(re.escape, block.split("…\n")))
+    return re.fullmatch(pattern, "".join(f"[{message['role']}] {message['content']}\n" for message in messages))
 
 
 def named(page):
@@ -34,6 +49,32 @@ def test_the_examples_run(page, tmp_path):
         )
     assert ran.returncode == 0, ran.stderr
     assert not provider.rejected
+    for output in blocks(page, "text output"):
+        assert undated(output) in undated(ran.stdout)
+
+
+def test_the_readme_shows_a_real_conversation_before_and_after(runtime):
+    turns = [("Book me a flight to Oslo. I never fly overnight.", "Booked. Your reservation is ZFA04Y.")]
+    turns += [(f"Pay invoice {number}.", "It is paid.") for number in range(1, 201)]
+    session = runtime.session("trip", token_budget=300)
+    for query, reply in turns:
+        session.append({"role": "user", "content": query})
+        session.append({"role": "assistant", "content": reply})
+    session.wait()
+    session.append({"role": "user", "content": "What is my reservation for Oslo?"})
+
+    history, context = list(session.history()), session.context()
+    before, after = blocks(ROOT / "README.md", "text")
+    assert abridges(before, history)
+    assert abridges(after, context.messages), context.messages
+    assert context.estimated_tokens <= 300
+    size = sum(tokens.count(message["content"]) + 4 for message in history)
+    assert f"{len(history)} messages, {size:,} tokens" in (ROOT / "README.md").read_text()
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [named(page) for page in PAGES[1:] if f"]({named(page)})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=named)
