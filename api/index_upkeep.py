@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from turnkeep.actors.messages import SessionEvent
 from turnkeep.actors.supervisor import Supervisor
@@ -48,7 +49,7 @@ class IndexUpkeep:
         self._works = reads_ahead and supervisor.options.summarise
         self._deleter: UserKey | None = None  # the user whose sessions were last deleted
         self._deletions = 0  # of theirs, with no search between
-        self._unvisited: list[UserKey] = []  # the rest of this round of all users
+        self._unvisited: Iterator[UserKey] = iter(())  # the rest of this round of all users
         self._start()
         forks.in_child(self, IndexUpkeep._start)
         supervisor.on_removed.append(self._removed)
@@ -127,9 +128,10 @@ class IndexUpkeep:
         for owner, used_at in list(self._used_at.items()):
             if used_at < horizon:
                 del self._used_at[owner]
-        self._unvisited = self._unvisited or self._store.users()
-        visited = self._unvisited[-_USERS_PER_SWEEP:]
-        del self._unvisited[-_USERS_PER_SWEEP:]
+        visited = list(islice(self._unvisited, _USERS_PER_SWEEP))
+        if not visited:
+            self._unvisited = self._store.users()
+            visited = list(islice(self._unvisited, _USERS_PER_SWEEP))
         self.take_up([*self._used_at, *(owner for owner in visited if self._store.search_index(owner).exists())])
 
     def take_up(self, owners: list[UserKey], *, may_make_index: bool = False) -> None:

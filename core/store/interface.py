@@ -281,7 +281,8 @@ class Store(Protocol):
 
     def search_index(self, owner: UserKey) -> SearchIndex: ...
 
-    def users(self) -> list[UserKey]: ...
+    def users(self) -> Iterator[UserKey]:
+        """They may be very many, and are read as they are asked for."""
 
     def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
         """Their ids in order, each with the time of its last change."""

@@ -173,7 +173,7 @@ def test_a_fork_can_be_deleted_from_a_full_disk(client):
 
 def test_a_user_whose_name_is_too_long_to_spell_is_listed(runtime):
     runtime.session("s", user="名" * 99).append(HELLO)
-    assert runtime.engine.store.users() == [("default", "名" * 99)]
+    assert list(runtime.engine.store.users()) == [("default", "名" * 99)]
 
 
 def test_a_busy_holder_of_the_lock_makes_way_for_a_waiter(tmp_path):

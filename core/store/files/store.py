@@ -81,13 +81,13 @@ class FileStore:
         return self.root.search_index(owner)
 
     @reports_disk_errors
-    def users(self) -> list[UserKey]:
+    def users(self) -> Iterator[UserKey]:
         folder = f"{self.location}/{USERS}"
-        owners = []
         for account in names_in(self._disk, folder):
             for user in names_in(self._disk, f"{folder}/{account}"):
-                owners.append(self._owner(account, user))
-        return [owner for owner in owners if owner]
+                owner = self._owner(account, user)
+                if owner:
+                    yield owner
 
     @reports_disk_errors
     def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:

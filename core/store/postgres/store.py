@@ -141,9 +141,15 @@ class PostgresStore:
     def search_index(self, owner: UserKey) -> PostgresSearchIndex:
         return PostgresSearchIndex(self.database, self.clock, owner)
 
-    def users(self) -> list[UserKey]:
-        found = self.database.run("SELECT account, name FROM turnkeep.users", {})
-        return [UserKey(account.decode(), name.decode()) for account, name in found]
+    def users(self) -> Iterator[UserKey]:
+        statement = "SELECT owner, account, name FROM turnkeep.users WHERE owner > %(after)s ORDER BY 1 LIMIT %(limit)s"
+        after = _NOBODY
+        while True:
+            page = self.database.run(statement, {"after": after, "limit": _KEYS_PER_READ})
+            yield from (UserKey(account.decode(), name.decode()) for _, account, name in page)
+            if len(page) < _KEYS_PER_READ:
+                return
+            after = page[-1][0]
 
     def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
         values = {"owner": owner_hash(owner), "after": after.encode(errors="surrogatepass"), "limit": limit}

@@ -48,7 +48,7 @@ def test_a_user_with_no_sessions_has_no_index(store):
     with pytest.raises(NoSuchUser), search.open():
         pass
     search.remove()
-    assert (search.exists(), store.users()) == (False, [])
+    assert (search.exists(), list(store.users())) == (False, [])
 
 
 def test_an_index_is_made_when_opened_and_is_another_once_removed(search, other):

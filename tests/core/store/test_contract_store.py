@@ -56,7 +56,7 @@ def copy_in(request, store):
 def test_a_new_store_is_empty_and_opening_it_again_keeps_what_it_has(store, other):
     assert store.is_usable()
     assert (store.location, store.is_local) == (other.location, other.is_local)
-    assert (store.users(), list(store.keys()), store.sessions(KEY.owner), store.hints()) == ([], [], [], [])
+    assert (list(store.users()), list(store.keys()), store.sessions(KEY.owner), store.hints()) == ([], [], [], [])
     make_archived(store)
     before = everything(store)
     other.open()
@@ -149,13 +149,13 @@ def test_an_operation_under_way_does_not_bring_back_an_erased_user(store, other,
     make(store)
     with ThreadPoolExecutor(1) as pool, begun(session):
         erasing = pool.submit(other.erase_user, KEY.owner)  # it may not return until the session has ended
-        eventually(lambda: store.users() == [])
+        eventually(lambda: list(store.users()) == [])
         with pytest.raises(SessionNotFound):
             session.report(("archive_001", "missing", 1, 2))
         with pytest.raises(SessionNotFound):
             session.fork(COPY, snapshot())
     erasing.result()
-    assert (other.users(), list(other.keys()), other.hints()) == ([], [], [])
+    assert (list(other.users()), list(other.keys()), other.hints()) == ([], [], [])
 
 
 def test_a_hint_stays_as_it_was_left_until_it_is_cleared(store, other, session):

@@ -65,3 +65,13 @@ def test_a_removal_waits_for_the_first_write_to_an_index_and_takes_it_too(store,
         removal = pool.submit(search.remove)
         eventually(lambda: removal.done() or sql(postgres_url, "SELECT true FROM pg_locks WHERE NOT granted"))
     assert sql(postgres_url, "SELECT count(*) FROM passages") == [(0,)]
+
+
+def test_the_users_whom_upkeep_visits_are_read_a_page_at_a_time(store, postgres_url):
+    sql(postgres_url, "INSERT INTO users SELECT gen_random_uuid(), 'a', n::text::bytea FROM generate_series(1, 2500) n")
+    users = list(store.users())
+    assert len(set(users)) == len(users) == 2501
+    under_way = store.users()
+    assert next(under_way) == users[0]
+    sql(postgres_url, "DELETE FROM users WHERE name = %s", [users[-1].user.encode()])
+    assert list(under_way) == users[1:-1]
