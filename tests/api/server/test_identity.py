@@ -131,6 +131,7 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         "remove": {"message_id": "m"},
         "redact": {"text": "heron"},
         "unpin": {"name": "todo"},
+        "move_session": {"user": "bob"},
         "rewind": {"up_to_message_id": None},
         "open_session": {"create": "never"},
         "run_tool": {"call": search, "format": "anthropic"},
@@ -144,9 +145,9 @@ def test_no_route_reaches_another_users_data(keyed, path, session_id, stranger):
         if ids.keys() & set(route.parameters) and not name.startswith("append") and name != "tools":
             query = {"q": "heron"} if route.method == "GET" else None
             target = route.path.format(**ids)
-            assert refusal(
-                http.request(route.method, target, params=query, json=bodies.get(name), headers=stranger)
-            ) == (MISSING)
+            expected = DENIED if name == "move_session" and stranger is not BOSS else MISSING
+            answer = http.request(route.method, target, params=query, json=bodies.get(name), headers=stranger)
+            assert refusal(answer) == expected, name
             if route.method == "GET":
                 result(http.get(target, params=query, headers=ADA))
     assert result(http.get("/api/v1/sessions", headers=stranger)) == []
