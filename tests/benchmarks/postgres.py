@@ -147,8 +147,8 @@ def flatness(cluster, rounds, large):
         session = runtime.session("s", token_budget=BUDGET)
         for start in range(0, count, 1000):
             session.append(chat(1000, start))
+        session.search("warm")  # the server builds the index while this process summarises
         session.wait(3600)
-        session.search("warm")
         return session
 
     crowded_url = cluster.new_url()
