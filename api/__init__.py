@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from turnkeep.runtime import Runtime
     from turnkeep.session import Commit, Session
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/container/Dockerfile -t turnkeep:0.1.0 .
+# From the repository's root: docker build -f deploy/container/Dockerfile -t turnkeep:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml README.md deploy/constraints.txt ./

@@ -4,7 +4,7 @@ services:
     build:
       context: ../..
       dockerfile: deploy/container/Dockerfile
-    image: turnkeep:0.1.0
+    image: turnkeep:0.2.0
     environment:
       TURNKEEP_API_KEY: ${TURNKEEP_API_KEY:?set it to a long random key}
       TURNKEEP_MODEL:

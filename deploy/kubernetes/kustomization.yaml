@@ -5,4 +5,4 @@ resources: [namespace.yaml, deployment.yaml]
 images:
   - name: turnkeep
     newName: registry.example.com/turnkeep
-    newTag: 0.1.0
+    newTag: 0.2.0
