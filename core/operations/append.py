@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from turnkeep.core import requests
 from turnkeep.core.commit.tool_outputs import Aside, recounted, set_aside
 from turnkeep.core.counting.receipt import Receipt
@@ -23,6 +25,7 @@ from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.reconcile import leave_idle_hint
 from turnkeep.core.redaction.fingerprints import REDACTED
 from turnkeep.core.results import Appended
+from turnkeep.core.store.records import Redaction
 from turnkeep.core.store.snapshot import Output
 
 _logger = logging.getLogger("turnkeep")
@@ -44,6 +47,8 @@ def append_together(session: OpenSession, appends: Sequence[requests.Append]) ->
     outcomes = [batch.take(request) for request in appends]
     if batch.messages:
         before_writing(session)
+        if batch.redactions != state.meta.redactions:  # first, so that no crash leaves a mask that a resend would undo
+            store.save_meta(state.version, replace(state.meta, redactions=batch.redactions))
         store.append(state.version, batch.messages, batch.outputs)
     else:
         store.confirm()
@@ -136,6 +141,11 @@ class Batch:
         self.outputs: list[Output] = []
         self.digests: dict[str, str | None] = {}  # of the ids that this write adds
 
+    @property
+    def redactions(self) -> tuple[Redaction, ...]:
+        """The session's, with what these messages have added to them. They must be saved with the messages."""
+        return tuple(self.recogniser.redactions) if self.recogniser else ()
+
     def take(self, request: requests.Append) -> _Taken | Conflict:
         """Takes all of one request or, if an id in it belongs to other content, none."""
         drafts, expect_last, receipt = request.drafts, request.expect_last, request.receipt
@@ -182,6 +192,8 @@ class Batch:
     def add(self, draft: Draft) -> str:
         """Returns the new message's id."""
         if self.recogniser:
+            if draft.role == "assistant" or self._answers_a_masked_call(draft):
+                self.recogniser = self.recogniser.after_sifting(draft)
             draft = self.recogniser.draft(draft)
         state, parts, fields = self.state, draft.parts, draft.fields
         seq = self.head + len(self.messages) + 1
@@ -195,6 +207,8 @@ class Batch:
 
         if self.receipt and draft.role == "assistant":
             fields = fields | fields_of_reply(state, self.messages, self.receipt)
+            if draft.digest == REDACTED and "answered" in fields:
+                fields = fields | {"answered": REDACTED}  # its checksum would confirm a guess at the text
 
         large = []  # which of its results
         results = 0
@@ -215,6 +229,15 @@ class Batch:
             message = recounted(self.with_previews(message, large))
         self.messages.append(message)
         return id
+
+    def _answers_a_masked_call(self, draft: Draft) -> bool:
+        """Whether it is the result of a tool that may have been given a redacted text."""
+        ids = {part.id for part in draft.parts if type(part) is Result}
+        if ids:
+            for message in chain(reversed(self.messages), reversed(self.earlier)):
+                if any(call.id in ids for call in message.calls):
+                    return message.digest == REDACTED
+        return False
 
     def _prefix(self, format: str) -> str | None:
         """That of the context in which a reply that is added now was made, as far as it is known."""

@@ -141,6 +141,7 @@ class Replacement:
         departure = Departure(old=meta.incarnation, new=incarnation, seq=seq)
         # What was unpinned stays so, even if the conversation is now shorter than it was then.
         meta = replace(meta, unpins=tuple((id, min(at, seq)) for id, at in meta.unpins))
+        meta = replace(meta, redactions=self._batch.redactions)
         branching = Branching(
             meta=replace(meta, incarnation=incarnation, last_serial=self._last_serial, departure=departure),
             messages=new,

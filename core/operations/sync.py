@@ -70,8 +70,10 @@ def sync(session: OpenSession, request: requests.Sync) -> Synced:
     elif drafts:
         head = session.state.head
         _check_ids(session, head, (), drafts, matched)
+        redactions = session.state.meta.redactions
         appended = append(session, requests.Append(drafts, receipt=_receipt(request), learns=False))
-        _learn_appended(session, request, opening, head, appended.message_ids)
+        if session.state.meta.redactions == redactions:  # else a reply was masked after the aligner took it
+            _learn_appended(session, request, opening, head, appended.message_ids)
         ids += appended.message_ids
         added = appended.added
         last_id = ids[-1]

@@ -6,15 +6,22 @@ the stored one was, or it would look like an edit, and bring the text back. So e
 - *Places*: for each string that held the text, its length, where the text lay, and the shape of the rest. A string that
   fits a place gives one candidate to test. Nearly none does, so most messages cost a look-up for each of their strings.
 - *Hashes* of the text, one for each way in which it was escaped. They are salted, and made by scrypt.
+- *Sieves*, for a reply. One that was under way during the redaction may repeat the text anywhere, and an scrypt at each
+  of its characters would take far too long. A sieve has the text's length, which of four kinds of character it has, and
+  one byte of a quick hash. Only a stretch that has all three is tested. Where the text is found, that becomes a place,
+  so a list that is resent is never sifted.
 
-Whoever has the record can test a guess, as with any means of knowing the text again, and each guess costs an scrypt.
+Every new reply is sifted, since nothing tells for sure what it answered: a host that keeps its own list, or a gateway's
+client, goes on showing the model the old text.
+
+Whoever has the record can test guesses, as with any means of knowing the text again. One in 256 costs an scrypt.
 The shape leaves out which letters and digits there were, so it gives no quicker test of another text redacted later.
 """
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
 
@@ -32,6 +39,9 @@ REDACTED = "redacted"
 
 _WORD_CHARACTER = re.compile(r"\w")
 _MAX_VERDICTS = 10_000
+_KINDS = (r"\d", r"[^\W\d_]", r"\s", r"[^\w\s]|_")  # every character is of just one
+_KIND_PATTERNS = [re.compile(kind) for kind in _KINDS]
+_ENCODED = re.compile(r"(data:[\w/+.-]*;base64,)?[A-Za-z0-9_+/=-]{20000,}")  # longer than any text that is redacted
 
 
 class Fingerprinter:
@@ -55,8 +65,10 @@ class Fingerprinter:
         """One, or none if nothing held the text."""
         if not self._forms:
             return ()
-        hashes = sorted(_hash(form, self._salt) for form in self._forms)
-        return (Redaction(self._salt, tuple(hashes), tuple(sorted(self._places))),)
+        forms = self._forms | {self._masker.plain}
+        hashes = sorted(_hash(form, self._salt) for form in forms)
+        sieves = sorted({(len(form), _kinds_in(form), _byte(form, self._salt)) for form in forms})
+        return (Redaction(self._salt, tuple(hashes), tuple(sorted(self._places)), tuple(sieves)),)
 
 
 class Recogniser:
@@ -76,12 +88,25 @@ class Recogniser:
             body, parts = bare.body, bare.parts
         return replace(draft, body=body, parts=parts, digest=REDACTED)
 
+    def after_sifting(self, draft: Draft) -> "Recogniser":
+        """One that also knows each place in this new message where a text lies. It is this one if there is no more."""
+        body = draft.body
+        redactions = []
+        for test in self._tests:
+            redaction, texts = test.sifted(body)
+            redactions.append(redaction)
+            for text in _in_order(texts):
+                body = Masker(text).body(body)
+        if redactions == list(self.redactions):
+            return self
+        return Recogniser(tuple(redactions))
+
     def data(self, value: Any) -> Any:
         return self._masked(value, Masker.data)
 
     def _masked(self, value: Any, mask: Callable[[Masker, Any], Any]) -> Any:
         for test in self._tests:  # in order, since each was recorded on what the earlier ones had left
-            for text in sorted(test.texts_in(value), key=lambda text: (len(text), text)):
+            for text in _in_order(test.texts_in(value)):
                 value = mask(Masker(text), value)
         return value
 
@@ -105,6 +130,28 @@ class _Test:
                         texts.add(variant[start:stop])
         return texts
 
+    def sifted(self, value: Any) -> tuple[Redaction, set[str]]:
+        """The record with the places that `value` adds, and the forms of the text that it holds."""
+        places = set(self._redaction.places)
+        texts = set()
+        for string in strings_in(value):
+            for text in set(self._through_the_sieves(string)):
+                if self._is_the_text(text):
+                    texts.add(text)
+                    places.update(_places_of(text, string))
+        return replace(self._redaction, places=tuple(sorted(places))), texts
+
+    def _through_the_sieves(self, string: str) -> Iterator[str]:
+        if _ENCODED.fullmatch(string):
+            return
+        for length, kinds, byte in self._redaction.sieves:
+            allowed = "|".join(kind for bit, kind in enumerate(_KINDS) if kinds & (1 << bit))
+            for run in re.findall(f"(?:{allowed})++", string):
+                for start in range(len(run) - length + 1):
+                    stretch = run[start : start + length]
+                    if _byte(stretch, self._redaction.salt) == byte and _kinds_in(stretch) == kinds:
+                        yield stretch
+
     def _is_the_text(self, candidate: str) -> bool:
         key = hashlib.blake2b(candidate.encode(errors="surrogatepass"), digest_size=16).digest()
         if key not in self._verdicts:
@@ -117,6 +164,27 @@ class _Test:
 def signed_texts(parts: Sequence[Part]) -> list[str]:
     """The reasoning that a provider takes back only unchanged: that which is signed, or is an item of its own."""
     return [part.text for part in parts if type(part) is Reasoning and (part.signed or not part.path)]
+
+
+def _in_order(texts: set[str]) -> list[str]:
+    return sorted(texts, key=lambda text: (len(text), text))
+
+
+def _places_of(text: str, string: str) -> Iterator[tuple[int, int, int, int]]:
+    for variant in {string, string.strip()}:
+        start = variant.find(text)
+        if start >= 0:
+            stop = start + len(text)
+            yield len(variant), start, stop, _shape(variant, start, stop)
+
+
+def _kinds_in(text: str) -> int:
+    """A bit for each of `_KINDS`."""
+    return sum(1 << bit for bit, pattern in enumerate(_KIND_PATTERNS) if pattern.search(text))
+
+
+def _byte(text: str, salt: str) -> int:
+    return hashlib.blake2b((salt + text).encode(errors="surrogatepass"), digest_size=1).digest()[0]
 
 
 def _shape(string: str, start: int, stop: int) -> int:

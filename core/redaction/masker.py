@@ -37,6 +37,7 @@ class Masker:
     """For one text, as it is written and as JSON escapes it. What does not hold it comes back equal."""
 
     def __init__(self, text: str) -> None:
+        self.plain = text
         self.pattern = re.compile("".join(_pattern_of(*pair) for pair in _BACKSLASHES_AND_ONE_MORE.findall(text)))
         self._mask = _USUAL_MASK
         if text in _USUAL_MASK or text.startswith("]") or text.endswith("[") or "ed]" in text or "[re" in text:

@@ -40,6 +40,9 @@ class Redaction(Persistent, frozen=True):
     salt: str
     hashes: tuple[str, ...]
     places: tuple[tuple[int, int, int, int], ...]  # a string's length, the text's start and end, and a shape
+    sieves: tuple[
+        tuple[int, int, int], ...
+    ] = ()  # for each form of the text: its length, kinds of character, and a byte
 
 
 class Excerpt(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -69,7 +72,7 @@ class Recall(Persistent, frozen=True):
 
 
 class SessionMeta(Persistent, frozen=True):
-    """What is stored about a session as a whole. An append never changes it."""
+    """What is stored about a session as a whole. Few appends change it."""
 
     session_id: str
     incarnation: str  # changes whenever something that was stored is taken back
