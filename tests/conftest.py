@@ -21,6 +21,7 @@ for name in [name for name in os.environ if name.startswith("TURNKEEP_")]:
 # Quick files that every run also tries on PostgreSQL.
 ON_A_DATABASE_TOO = (
     "api/test_late_replies.py",
+    "api/test_remove_alternation.py",
     "api/test_configure.py",
     "api/test_quotas.py",
     "formats/test_signed.py",

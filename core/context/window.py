@@ -91,7 +91,7 @@ class _Rendering:
     """The messages rendered so far, and all that rendering the next unit depends on.
 
     Some chat templates refuse two messages in a row from one side. The host's own are its affair. But at a *seam*,
-    where turnkeep has added words or left messages out, two from one side become one, and the user's
+    where turnkeep has added words, or left out or removed messages, two from one side become one, and the user's
     words do not follow a tool's result without a reply between them.
     """
 
@@ -99,6 +99,7 @@ class _Rendering:
         self.format, self.uri, self.earlier = format, uri, earlier
         self.name = name  # a hash of the Window's identity and the cut
         self.at_seam = False
+        self.last_id = ""  # of the last stored message that was added
         self.bodies: list[Json] = []
         self.leading = 0  # how many system messages it opens with
         self.opened = False  # whether a user message has been added
@@ -124,6 +125,9 @@ class _Rendering:
             return
         if unit.messages[0].seq != self.earlier.last_seq + 1:
             self.at_seam = True
+        if self.last_id in unit.messages[0].meets:
+            self.at_seam = self.earlier.has_gap = True
+        self.last_id = unit.messages[-1].id
         bodies = render_unit(unit, self.format, self.earlier, is_last)
         has_additions = unit.has_strays
         if self.format.bridges and (unit.waiting or unit.has_attachments):  # stand-in results, or media that were moved

@@ -87,6 +87,7 @@ class Message(Persistent, frozen=True, dict=True):
     recalled: tuple[tuple[Any, ...], ...] = ()  # of a query's first reply: the fields of each Excerpt chosen for it
     pin_name: str | None = None  # see `pins`: no overview, memory or recall may be made of a message that has one
     pin_continues: bool = False  # it shares its name with the message before it, and does not replace that
+    meets: tuple[str, ...] = ()  # ids of those that a removal has put straight before it; "" is the session's start
     batch: tuple[int, int] | None = None  # its index in the batch that it was appended in, and that batch's size
     serial: int = 0  # what branches know it by, once one has needed that
     usage: dict[str, int] | None = None  # of the reply that it ends: see `core.operations.counting`

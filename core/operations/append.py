@@ -200,6 +200,9 @@ class Batch:
         id = draft.id or f"{self.id_prefix}{seq:x}"
         if fields and type(fields.get("pinned")) is str:
             fields = fields | {"pinned": True, "pin_name": fields["pinned"]}
+        removal = state.meta.last_removal
+        if removal and removal[0] == seq - 1:
+            fields = fields | {"meets": (removal[1],)}
         if not self.had_query:
             if draft.role == "system":
                 fields = {"pinned": True} | fields

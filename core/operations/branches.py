@@ -123,8 +123,8 @@ class Replacement:
     def messages(self) -> Sequence[Message]:
         return self._batch.messages
 
-    def store(self, instead_of: Branch | None = None) -> str | None:
-        """Returns the id of the branch that has what was there, or None if nothing was."""
+    def store(self, instead_of: Branch | None = None, removal: tuple[int, str] | None = None) -> str | None:
+        """Returns the id of the branch that has what was there, or None if nothing was. See `last_removal` in the meta."""
         session, seq, old, new = self._session, self._seq, self.old, self._batch.messages
         meta = session.state.meta
         branches = [branch for branch in self._branches if branch != instead_of]
@@ -141,7 +141,7 @@ class Replacement:
         departure = Departure(old=meta.incarnation, new=incarnation, seq=seq)
         # What was unpinned stays so, even if the conversation is now shorter than it was then.
         meta = replace(meta, unpins=tuple((id, min(at, seq)) for id, at in meta.unpins))
-        meta = replace(meta, redactions=self._batch.redactions)
+        meta = replace(meta, redactions=self._batch.redactions, last_removal=removal or meta.last_removal)
         branching = Branching(
             meta=replace(meta, incarnation=incarnation, last_serial=self._last_serial, departure=departure),
             messages=new,

@@ -11,7 +11,7 @@ from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.operations.append import after_writing
 from turnkeep.core.operations.branches import Replacement
 from turnkeep.core.operations.commit import commit
-from turnkeep.core.operations.history import message_named
+from turnkeep.core.operations.history import message_at, message_named
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.results import Removal
 
@@ -26,11 +26,15 @@ def remove(session: OpenSession, request: requests.Remove) -> Removal:
     leaving = _with_its_results(change.old)
     staying = [message for message in change.old if message.id not in leaving]
     first = change.old[0]
+    before = message_at(store, seq - 1) if seq > 1 else None
+    before_id = before.id if before else ""
+    if staying:
+        staying[0] = replace(staying[0], meets=(*staying[0].meets, before_id))
+        if not first.pin_continues:
+            staying[0] = replace(staying[0], pin_continues=False)  # it is now the first under its name
     for message in staying:
-        if message.pin_continues and message is staying[0] and not first.pin_continues:
-            message = replace(message, pin_continues=False)  # it is now the first under its name
         change.keep(message)
-    branch_id = change.store()
+    branch_id = change.store(removal=(seq - 1, before_id))
     _hide_again(session, undone, staying)
     after_writing(session)
     return Removal(message_ids=leaving, branch_id=branch_id)

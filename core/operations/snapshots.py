@@ -39,6 +39,7 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
         config=state.meta.config,
         scales=state.meta.scales,
         redactions=state.meta.redactions,
+        last_removal=state.meta.last_removal,
         unpins=tuple((id, at) for id, at in state.meta.unpins if at <= seq),
         archives=kept,
         archived=store.archives.meta(kept).last_seq,
