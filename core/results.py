@@ -220,6 +220,8 @@ class SessionInfo(Reply):
     token_budget: int | None
     model: str | None = None
     effective_token_budget: int | None = None  # the host's, or else the model's
+    provider_token_limit: int = 0  # the budget in the provider's tokens,
+    token_limit: int = 0  # and in turnkeep's, by what usage and refusals have taught
     usage: Usage = Field(default_factory=Usage)
     auto_commit_policy: AutoCommitPolicy | None
     auto_commit_off: bool = False  # turned off, as against never set

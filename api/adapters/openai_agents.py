@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from turnkeep.adapters import needs_extra
-from turnkeep.adapters.openai_agents_input import fits, holding, marks_of
+from turnkeep.adapters.openai_agents_input import fits, fitted, holding, marks_of, receipt_for
 from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, recall
 from turnkeep.adapters.writer import Writer
 from turnkeep.aio import AsyncSession
@@ -201,13 +201,15 @@ class TurnkeepSession(SessionABC):
         if not run.writer.early:
             run.writer.follow(run.writer.last or "".join(self.session.page(1).message_ids))
         beside = [*run.schemas, instructions and {"role": "system", "content": instructions}, *more]
-        run.writer.receipt = None
-        is_its_own = run.is_reshaped or run.is_rearranged
-        if is_its_own and not run.has_tightened and fits(self.session, [*beside, *items], self._model):
-            return items
+        beside = [item for item in beside if item]
+        if run.is_reshaped or run.is_rearranged:
+            info = self.session.info()
+            if not run.has_tightened and fits(info, [*beside, *items]):
+                run.writer.receipt = receipt_for(info, items, beside)
+                return items
         if run.is_reshaped:
-            with holding(self.session, items) as scratch:
-                shown = scratch.context(tools=[item for item in beside if item]).messages
+            shown = fitted(self.session, info, items, beside)
+            run.writer.receipt = receipt_for(info, shown, beside)
         else:
             context = access.context("responses", [*beside, *run.inserted, *run.unsaved])
             run.writer.receipt = context.receipt

@@ -11,10 +11,14 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from turnkeep.chaos.memory import engine_in_memory
-from turnkeep.core.counting.models import family_margin
+from turnkeep.core.counting.receipt import Receipt
+from turnkeep.core.counting.tools import schemas_of, tools_tokens
+from turnkeep.core.errors import BudgetTooSmall
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.drafts import drafts_of
-from turnkeep.core.policies import DEFAULT_TOKEN_BUDGET, SessionConfig
+from turnkeep.core.messages.parts import message_tokens
+from turnkeep.core.policies import SessionConfig
+from turnkeep.core.results import SessionInfo
 from turnkeep.core.sync.normal_form import form_of
 from turnkeep.core.values import own, to_text
 from turnkeep.session import Session
@@ -32,17 +36,32 @@ def has_lost(expected: Sequence[Any], items: Sequence[Any]) -> bool:
     return any(marks and marks not in given for marks in map(marks_of, expected))
 
 
-def fits(session: Session, request: Sequence[Any], model: str | None) -> bool:
-    """Whether all of `request` surely does. Its JSON has more tokens than the provider will count."""
-    budget = session.info().effective_token_budget or DEFAULT_TOKEN_BUDGET
-    return not tokens.exceeds(to_text(own(request)), int(budget / family_margin(model)))
+def fits(info: SessionInfo, request: Sequence[Any]) -> bool:
+    """Whether all of `request` surely does. Its JSON has more tokens than a context of it would."""
+    return not tokens.exceeds(to_text(own(request)), info.token_limit)
+
+
+def fitted(session: Session, info: SessionInfo, items: Sequence[Any], beside: list[Any]) -> list[Any]:
+    """What fits of `items`. As in any context, a limit that was only estimated gives the shortest one, not an error."""
+    with holding(session, items) as scratch:
+        try:
+            return scratch.context(tools=beside).messages
+        except BudgetTooSmall as error:
+            return scratch.context(min(error.minimum, info.provider_token_limit), tools=beside).messages
+
+
+def receipt_for(info: SessionInfo, items: Sequence[Any], beside: list[Any]) -> str:
+    """For a request that is no context of the session's, so that its usage or its refusal teaches the right scale."""
+    ours = sum(message_tokens(draft.parts) for draft in drafts_of(list(items), "responses"))
+    if beside:
+        ours += tools_tokens(schemas_of(beside, ()))
+    return str(Receipt(info.total_message_count, ours, info.provider_token_limit, info.model or ""))
 
 
 @contextmanager
 def holding(session: Session, items: Sequence[Any]) -> Iterator[Session]:
-    """A session of the same user and budget that holds only `items`. Their ids are the same each time."""
-    info = session.info()
-    settings = {"token_budget": info.effective_token_budget, "model": info.model, "auto_commit_policy": None}
+    """A session of the same user and limit that holds only `items`. Their ids are the same each time."""
+    settings = {"token_budget": session.info().token_limit, "auto_commit_policy": None}
     with closing(engine_in_memory()) as engine:
         scratch = Session(engine, session.key, "responses", SessionConfig.of(settings), True)
         scratch.append(list(items), ids=[f"item_{number}" for number in range(len(items))])

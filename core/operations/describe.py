@@ -47,6 +47,8 @@ def info(state: SessionState) -> SessionInfo:
         token_budget=config.token_budget,
         model=config.model,
         effective_token_budget=None if budget.is_default else budget.scale.room(budget.given),
+        provider_token_limit=budget.tokens,
+        token_limit=budget.limit,
         usage=Usage.model_validate(state.usage),
         auto_commit_policy=state.trigger.policy if state.trigger else None,
         auto_commit_off=not state.trigger and "auto_commit_policy" in config.model_fields_set,

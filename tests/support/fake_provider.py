@@ -33,6 +33,7 @@ class Reply:
     status: int = 200
     headers: dict = field(default_factory=dict)
     midway: Callable | None = None  # is given the socket after a stream's first event; True breaks the stream off
+    problem: str = "try again"  # what it says with any other status than 200
 
 
 @dataclass
@@ -117,7 +118,7 @@ class FakeProvider:
             number = len(self.requests)
         reply = request.reply = self.script(request)
         if reply.status != 200:
-            return reply.status, _error("try again")
+            return reply.status, _error(reply.problem)
         calls = [(f"call_{number}_{at}", *call) for at, call in enumerate(reply.calls)]
         build = {"openai": _chat, "responses": _response, "anthropic": _message}[request.format]
         answer = {"model": request.body.get("model"), **build(request, number, reply.text, calls)}

@@ -384,3 +384,33 @@ def test_the_hosts_own_retry_policy_and_hooks_still_act(kept):
 def test_the_settings_of_a_run_can_be_copied_as_the_sdk_does(kept):
     settings = kept.arguments(Agent("a"))["run_config"].model_settings
     assert copy.deepcopy(settings) == settings
+
+
+@pytest.mark.parametrize("budget", [4000, 50_000])
+def test_a_filtered_run_is_tighter_after_a_refusal_without_figures_and_stays_so(runtime, budget):
+    kept = TurnkeepSession(runtime.session("s", token_budget=budget))
+    said = [{"role": role, "content": f"{n}: " + "word " * 100} for n in range(30) for role in ("user", "assistant")]
+    kept.session.append(said, format="responses")
+    config = RunConfig(session_input_callback=lambda history, new: history[2:] + new)
+    sizes = []
+
+    def script(request):
+        sizes.append(request.tokens)
+        if len(sizes) == 1:
+            return Reply(status=400, problem="Your input exceeds the context window of this model.")
+        return Reply(DONE)
+
+    with FakeProvider(script=script) as provider:
+        for _ in range(2):
+            assert run(kept, agents_agent(provider), QUERY, config).final_output == DONE
+    assert len(sizes) == 3 and max(sizes[1:]) < 0.7 * sizes[0]
+
+
+def test_a_reply_that_a_redaction_overtook_is_stored_masked(kept):
+    def script(request):
+        kept.session.redact("hush-4411")
+        return Reply("You said hush-4411.")
+
+    with FakeProvider(script=script) as provider:
+        run(kept, agents_agent(provider), "The word is hush-4411")
+    assert said_in(kept.session) == ["The word is [redacted]", "You said [redacted]."]
