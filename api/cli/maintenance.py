@@ -94,23 +94,25 @@ def doctor(
     from turnkeep import maintenance
 
     settings = common.model_settings(locals())
+    has_store = True
     with ExitStack() as stack:
         try:
             runtime = common.open_runtime(data, upgrade=fix, **settings)
-        except common.NoStore:
-            if not live or data:
+        except common.NoStore as missing:
+            if not live:
                 raise
-            common.warn("There is no store yet, so only the model is checked.")
+            has_store = False
+            common.warn(f"Only the model is checked: {missing.message}.")
             runtime = common.open_runtime(stack.enter_context(TemporaryDirectory()), create=True, **settings)
         report = maintenance.doctor(stack.enter_context(runtime), fix=fix, live=live)
     if as_json:
         common.print_json(report)
     else:
-        _print_report(report, fix)
+        _print_report(report, fix, has_store)
     raise typer.Exit(0 if report.healthy else 1)
 
 
-def _print_report(report: "Report", fix: bool) -> None:
+def _print_report(report: "Report", fix: bool, has_store: bool) -> None:
     for finding in report.findings:
         say(f"{finding.severity}: {common.one_line(finding.where)}", fg=_COLOURS.get(finding.severity), bold=True)
         lead = "Done: " if finding.severity == "mended" else "With --fix: " if finding.mendable else ""
@@ -120,11 +122,12 @@ def _print_report(report: "Report", fix: bool) -> None:
         counted(report.messages, "message"),
         counted(report.archives, "archive"),
     )
-    say("Checked {}, {} and {}.".format(*sizes))
+    if has_store:
+        say("Checked {}, {} and {}.".format(*sizes))
     problems = [finding for finding in report.findings if finding.severity == "problem"]
     mendable = sum(problem.mendable for problem in problems)
     if not problems:
-        say("The store is healthy.", fg="green")
+        say("The store is healthy." if has_store else "No problem was found.", fg="green")
     else:
         offer = f" `turnkeep doctor --fix` can mend {mendable:,}." if mendable and not fix else ""
         say(f"{counted(len(problems), 'problem')}.{offer}", fg="red")

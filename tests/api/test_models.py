@@ -96,6 +96,18 @@ def test_the_live_doctor_has_a_problem_without_a_model(data):
         assert not maintenance.doctor(runtime, live=True).healthy
 
 
+def test_the_live_doctor_needs_no_store_where_one_is_named(data, model, capsys):
+    options = json.dumps({"api_base": model.url, "api_key": "one"})
+    with pytest.raises(SystemExit) as ended:
+        main(["doctor", "--live", "--data", str(data), "--model", model.name, "--model-options", options])
+    printed = capsys.readouterr()
+    assert ended.value.code == 0 and "The summary call worked" in printed.out and "there is no store in" in printed.err
+    assert "The store is healthy" not in printed.out
+    with pytest.raises(SystemExit) as ended:
+        main(["doctor", "--data", str(data)])
+    assert ended.value.code != 0
+
+
 def test_the_live_doctor_takes_the_models_options_and_needs_no_store(tmp_path, model, monkeypatch, capsys):
     monkeypatch.setenv("TURNKEEP_DATA", str(tmp_path / "none"))
     options = json.dumps({"api_base": model.url, "api_key": "one", "seed": 7})
