@@ -26,6 +26,8 @@ from msgspec.structs import replace
 
 from turnkeep.core import requests
 from turnkeep.core.commit.auto_commit import trigger_of
+from turnkeep.core.context.notices import missing_tools
+from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.counting.budget import Budget, budget_for
 from turnkeep.core.counting.models import input_room
 from turnkeep.core.counting.overflow import overflow_of
@@ -217,7 +219,10 @@ class ModelCall:
                 f"take {prompt.standing_tokens:,}; give it at least {error.minimum:,}",
                 **error.details,
             ) from None
-        self._sent = Receipt.parse(context.receipt)
+        receipt = Receipt.parse(context.receipt)
+        recipe = Recipe.parse(receipt.recipe)
+        assert recipe
+        self._sent = receipt._replace(recipe=str(recipe._replace(missing_tools=missing_tools(prompt.tool_names))))
         return prompt.body_with(context.messages)
 
     def _configured(self, match: Match, budget: Budget, *, is_new_request: bool) -> Match:

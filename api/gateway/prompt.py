@@ -16,12 +16,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from turnkeep.core.context.notices import missing_tools, without_tools
 from turnkeep.core.counting.tools import schemas_of, tools_tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import text_at
 from turnkeep.core.formats.cache_marks import with_cache_breakpoints
 from turnkeep.core.values import Json, encode
-from turnkeep.gateway.notices import without_missing_tools
 from turnkeep.gateway.protocols import Protocol
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -144,7 +144,7 @@ class Prompt:
 
     def body_with(self, context: list[Json]) -> bytes:
         """The request, with `context` in place of the conversation."""
-        messages = without_missing_tools(context, self.tool_names)
+        messages = without_tools(context, missing_tools(self.tool_names))
         messages = [*self.rules, *self._with_rule_blocks(messages), *self.note]
         if self.protocol.format == "anthropic" and _has_marks(self.body["messages"]):
             system = self.body.get("system")

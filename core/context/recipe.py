@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     settled: int  # and how many of them Phase 2 had finished with
     first_recall: int  # the seq of the oldest query whose recall was in force, or 0 if none was shown
     checksum: int
+    missing_tools: int = 0  # those that the gateway then took out of the notices: see notices.py
 
     def __str__(self) -> str:
         return ".".join(map(str, self))
@@ -28,8 +29,8 @@ class Recipe(NamedTuple):
     def parse(cls, text: str) -> "Recipe | None":
         """None if it is not one. A host can pass any text in a receipt."""
         try:
-            format, budget, limit, tools, origin, archives, settled, first_recall, checksum = text.split(".")
-            numbers = (int(archives), int(settled), int(first_recall), int(checksum))
+            format, budget, limit, tools, origin, archives, settled, first_recall, checksum, missing = text.split(".")
+            numbers = (int(archives), int(settled), int(first_recall), int(checksum), int(missing))
             return cls(format, int(budget), int(limit), int(tools), origin, *numbers)
         except ValueError:
             return None

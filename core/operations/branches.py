@@ -124,7 +124,7 @@ class Replacement:
         return self._batch.messages
 
     def store(self, instead_of: Branch | None = None, removal: tuple[int, str] | None = None) -> str | None:
-        """Returns the id of the branch that has what was there, or None if nothing was. See `last_removal` in the meta."""
+        """Returns the id of the branch that has what was there, or None if nothing was."""
         session, seq, old, new = self._session, self._seq, self.old, self._batch.messages
         meta = session.state.meta
         branches = [branch for branch in self._branches if branch != instead_of]

@@ -10,6 +10,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from turnkeep.core.context.notices import without_tools
 from turnkeep.core.context.reader import ContextReader
 from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.context.window import Window
@@ -95,6 +96,12 @@ class Placement:
             return "retired"
         return state
 
+    def leave_out_tools(self, missing: int) -> None:
+        """Makes its notices what the gateway sent."""
+        self.messages = without_tools(self.messages, missing)
+        self.overview = without_tools(self.overview, missing)
+        self.checkpoint = without_tools(self.checkpoint, missing)
+
     def _extend(self, first: int, last: int, state: State) -> None:
         if first <= last:
             if self.runs and self.runs[-1].state == state:
@@ -148,6 +155,7 @@ def placement_answered(store: SessionStore, reply: Message, look: Look[Any]) -> 
             if window.read().checksum == recipe.checksum:
                 placement = Placement(store, state, reader, window)
                 placement.tokens = receipt.ours
+                placement.leave_out_tools(recipe.missing_tools)
                 return placement
         except BudgetTooSmall:
             continue

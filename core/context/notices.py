@@ -2,8 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
-from turnkeep.core.values import Json, decode, encode
+from turnkeep.core.values import decode, encode
+
+T = TypeVar("T")
+
+# A bit stands for each of these in a stored recipe, so their order must stay.
+_TOOLS = ("search_history", "read_history", "read_tool_result", "search_tool_result")
 
 # For each tool, the words with which notices point to it, and what is left of them.
 _POINTERS = (
@@ -15,13 +21,20 @@ _POINTERS = (
 )
 
 
-def without_missing_tools(messages: list[Json], tool_names: Sequence[str]) -> list[Json]:
-    """A tool counts as offered under a prefix too, as clients name those of an MCP server."""
-    text = original = encode(messages).decode()
+def missing_tools(tool_names: Sequence[str]) -> int:
+    """A bit for each that is not offered. One counts under a prefix too, as clients name those of an MCP server."""
+    return sum(1 << bit for bit, tool in enumerate(_TOOLS) if not any(name.endswith(tool) for name in tool_names))
+
+
+def without_tools(shown: T, missing: int) -> T:
+    """`shown` is a context's messages, or a text in them. `missing` is from `missing_tools`."""
+    if not missing:
+        return shown
+    text = original = encode(shown).decode()
     for tool, pointer, remainder in _POINTERS:
-        if tool in text and not any(name.endswith(tool) for name in tool_names):
+        if missing & (1 << _TOOLS.index(tool)) and tool in text:
             text = pointer.sub(remainder, text)
     if text == original:
-        return messages
-    changed: list[Json] = decode(text.encode())
+        return shown
+    changed: T = decode(text.encode())
     return changed
