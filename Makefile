@@ -67,4 +67,4 @@ $(VENV)/base-$(SOURCES): pyproject.toml | $(BIN)/python
 
 $(VENV)/server-$(SOURCES) $(VENV)/dev-$(SOURCES): $(VENV)/%-$(SOURCES): pyproject.toml | $(BIN)/python
 	$(INSTALL) '.[$*]'
-	@touch $@ $(VENV)/base-$(SOURCES)
+	@touch $@ $(VENV)/server-$(SOURCES) $(VENV)/base-$(SOURCES)
