@@ -56,12 +56,21 @@ def _stored(block: str | Json) -> Json:
     if isinstance(block, str):
         return {"type": "text", "text": block}
     plain: Json = to_jsonable_python(block, bytes_mode="base64", fallback=str)
-    if plain.get("type") == "image_url" or (plain.get("type") == "text" and isinstance(plain.get("text"), str)):
+    if _is_openai_block(plain):
         return plain
     if is_data_content_block(plain):
         with suppress(ValueError):
             return convert_to_openai_data_block(plain)
     return {"type": _HOST, "block": plain}
+
+
+def _is_openai_block(block: Json) -> bool:
+    kind = block.get("type")
+    if kind == "text":
+        return isinstance(block.get("text"), str)
+    if kind == "file":  # LangChain's own has the same type, and its data at the top
+        return isinstance(block.get("file"), dict)
+    return kind == "image_url"
 
 
 def _reply(message: AIMessage) -> Json:
