@@ -118,6 +118,13 @@ def test_what_is_removed_redacted_or_unpinned_leaves_the_context(store):
     assert session.context().messages == [user("My card is [redacted] [redacted].")]
 
 
+def test_a_session_moves_whole_to_another_user(store):
+    store.session("s", user="ada").append(turns(1))
+    store.session("s", user="ada").move("bob")
+    assert list(store.session("s", user="bob").history()) == turns(1)
+    assert store.sessions(user="ada") == []
+
+
 def test_a_refusal_for_length_makes_the_next_context_shorter(store):
     session = store.session("s", token_budget=4000)
     session.append(turns(30))

@@ -89,7 +89,7 @@ def test_words_answer_while_the_model_is_down_and_it_catches_up_later(runtime, m
     assert "searching by words" in caplog.text
     assert "secret-key" not in caplog.text and ERROR_TEXT not in caplog.text
     model.recover()
-    monkeypatch.setattr(runtime.engine._embedder, "_rests_until", 0)
+    monkeypatch.setattr(runtime.engine.embedder, "_rests_until", 0)
     session.wait()
     assert found(session, SNACK) == ["allergy"]
 
