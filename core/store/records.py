@@ -95,10 +95,8 @@ class SessionMeta(Persistent, frozen=True):
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
     redactions: tuple[Redaction, ...] = ()  # oldest first
     unpins: tuple[tuple[str, int], ...] = ()  # the id of each message that was unpinned, and the head at the time
-    last_removal: tuple[int, str] | None = (
-        None  # the seq and id of the message before it, for what is added there later
-    )
-    given_hits: tuple[tuple[str, int], ...] = ()  # likewise, a name for each search hit that a prompt was given lately
+    last_removal: tuple[int, str] | None = None  # the seq and id of the message before it, for what comes there later
+    given_hits: tuple[tuple[str, int], ...] = ()  # a name for each search hit that a prompt was given lately
 
 
 def new_meta(key: SessionKey, config: SessionConfig, clock: Clock) -> SessionMeta:
