@@ -71,19 +71,20 @@ def test_one_fault_of_each_kind_breaks_no_promise_and_touches_no_other_database(
 
 
 @pytest.mark.parametrize(
-    ("bug", "promise", "words"),
+    ("bug", "promises", "words"),
     [
-        pytest.param(NO_VERSION_CHECK, "Lossless", "", id="no version check"),
-        pytest.param(A_LEASE_IS_TAKEN_FROM_ITS_HOLDER, "Single", "", id="a lease is taken from its holder"),
-        pytest.param(A_LOST_LEASE_STILL_PUBLISHES, "Single", "stale summary", id="a lost lease still publishes"),
+        # A writer may miss its lost message before the audit does, and that counts against Self-healing or Faithful.
+        pytest.param(NO_VERSION_CHECK, {"Lossless", "Self-healing", "Faithful"}, "", id="no version check"),
+        pytest.param(A_LEASE_IS_TAKEN_FROM_ITS_HOLDER, {"Single"}, "", id="a lease is taken from its holder"),
+        pytest.param(A_LOST_LEASE_STILL_PUBLISHES, {"Single"}, "stale summary", id="a lost lease still publishes"),
     ],
 )
-def test_a_planted_bug_is_caught(scratch, bug, promise, words):
+def test_a_planted_bug_is_caught(scratch, bug, promises, words):
     (scratch / "sitecustomize.py").write_text(bug)
     path = os.pathsep.join([str(scratch), *filter(None, [os.environ.get("PYTHONPATH")])])
     arguments = ["--postgres", "--daemons", "0", "--fault", "sigstop_embedded", "--seconds", "90"]
     [failure] = chaos(scratch, *arguments, PYTHONPATH=path)["failures"]
-    assert failure["promise"] == promise and words in failure["detail"], failure
+    assert failure["promise"] in promises and words in failure["detail"], failure
 
 
 @pytest.mark.parametrize(("cut", "rows"), [("lost_answer", 1), ("late_commit", 1), ("lost_commit", 0)])
