@@ -91,7 +91,7 @@ class Engine:
             self._quotas.check(key, request)
         if isinstance(request, requests.ReadContext):
             return cast(R, self._recaller.read_context(key, request))
-        if self._recaller and isinstance(request, Look):
+        if isinstance(request, Look):
             return cast(R, self._recaller.look_at(key, request))
         if isinstance(request, requests.Open):
             check_scope(key, request.config)
