@@ -64,7 +64,8 @@ def test_a_body_that_says_it_is_too_large_is_refused_before_it_is_sent(daemon, p
 def test_hostile_bodies_are_refused_under_a_cap_on_memory(data, path):
     with Daemon(data) as daemon:
         http, pid = daemon.http, daemon.process.pid
-        result(http.post(f"{path}/messages", json=HELLO))
+        for _ in range(2):  # the second count loads the whole vocabulary, which must not come out of the allowance
+            result(http.post(f"{path}/messages", json=HELLO))
         used = int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
         resource.prlimit(pid, resource.RLIMIT_DATA, (used + 100 * MIB,) * 2)
         for target, start, piece, mebibytes, expected in (
@@ -76,7 +77,7 @@ def test_hostile_bodies_are_refused_under_a_cap_on_memory(data, path):
         ):
             body = chain([start], repeat(piece * (MIB // len(piece)), mebibytes))
             assert refusal(http.post(target, content=body)) == expected
-        assert result(http.post(f"{path}/messages", json=HELLO))["message_count"] == 2
+        assert result(http.post(f"{path}/messages", json=HELLO))["message_count"] == 3
 
 
 def test_what_the_engine_takes_is_within_the_limits(http, path):
