@@ -1,7 +1,7 @@
 """Operations on all the sessions of one user. They run on the caller's thread, and ask the sessions that they need."""
 
-import heapq
 import math
+from bisect import insort
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol, TypeVar
@@ -45,7 +45,7 @@ def list_tasks(sessions: Sessions, owner: UserKey, request: requests.ListTasks) 
     if request.task_type not in (None, "session_commit"):
         return []
     found: list[Task] = []
-    for id, committed_at in _last_commits(sessions.store, owner, request):
+    for committed_at, id in _last_commits(sessions.store, owner, request):
         if len(found) == request.limit and committed_at <= found[-1].created_at:
             break
         with suppress(SessionNotFound):
@@ -54,27 +54,27 @@ def list_tasks(sessions: Sessions, owner: UserKey, request: requests.ListTasks) 
     return found
 
 
-def _last_commits(store: Store, owner: UserKey, request: requests.ListTasks) -> Iterator[tuple[str, float]]:
-    """The sessions that may have such tasks, each with the time of its last commit, newest first."""
+def _last_commits(store: Store, owner: UserKey, request: requests.ListTasks) -> Iterator[tuple[float, str]]:
+    """The time of the last commit, and the id, of each session that may have such tasks. The newest comes first."""
     if request.resource_id:
-        yield request.resource_id, math.inf
+        yield math.inf, request.resource_id
         return
     if request.status in (None, "completed"):
-        changes = sorted(store.sessions(owner), key=lambda change: -change[1])
+        changes = sorted(store.sessions_with_archives(owner), key=lambda change: -change[1])
     else:  # a session with unfinished work has a hint
         changes = [(hint.key.id, math.inf) for hint in store.hints("work") if hint.key.owner == owner]
-    # No commit is newer than its session's last change. So one is given once all that changed after it are looked at.
-    waiting: list[tuple[float, str]] = []
-    for id, changed_at in [*changes, ("", -math.inf)]:
-        while waiting and -waiting[0][0] > changed_at + _CLOCK_SLACK_SECONDS:
-            negated_time, newest = heapq.heappop(waiting)
-            yield newest, -negated_time
-        if id:
-            reader = store.reader(owner.session(id))
-            meta = reader.meta()
-            count = reader.archive_count(meta) if meta else 0
-            if count:
-                heapq.heappush(waiting, (-reader.archives.meta(count).at, id))
+    # No commit is newer than its session's last change. So the sessions are read from the last changed on, and each
+    # commit that is found waits until no session that is still unread can have a newer one.
+    waiting: list[tuple[float, str]] = []  # in order of time
+    for id, changed_at in changes:
+        while waiting and waiting[-1][0] > changed_at + _CLOCK_SLACK_SECONDS:
+            yield waiting.pop()
+        reader = store.reader(owner.session(id))
+        meta = reader.meta()
+        count = reader.archive_count(meta) if meta else 0
+        if count:
+            insort(waiting, (reader.archives.meta(count).at, id))
+    yield from reversed(waiting)
 
 
 def search(sessions: Sessions, owner: UserKey, request: requests.Search) -> list[Hit]:

@@ -287,6 +287,9 @@ class Store(Protocol):
     def sessions(self, owner: UserKey, after: str = "", limit: int | None = None) -> list[tuple[str, float]]:
         """Their ids in order, each with the time of its last change."""
 
+    def sessions_with_archives(self, owner: UserKey) -> list[tuple[str, float]]:
+        """The same of those that have an archive, in any order. Asking again must not read every session again."""
+
     def stored_bytes(self, owner: UserKey) -> int:
         """About how much room one user takes."""
 

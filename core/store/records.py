@@ -123,6 +123,7 @@ class Listed(Struct, frozen=True):
     head: int = 0
     title: str | None = None
     metadata: dict[str, Any] = {}
+    has_archives: bool = False
 
 
 class Hint(Persistent, frozen=True, omit_defaults=False):

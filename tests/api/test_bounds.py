@@ -3,11 +3,13 @@
 import base64
 import gc
 import random
+import re
 import tracemalloc
 
 import pytest
 
 from turnkeep import Runtime
+from turnkeep.core.store.files.disk import LocalDisk
 from turnkeep.core.store.files.store import FileStore
 
 MIB = 2**20
@@ -74,3 +76,18 @@ def test_listing_tasks_opens_only_the_sessions_that_it_shows(data, monkeypatch, 
         newest = ["s1", f"s{count - 3}", f"s{count - 6}"]
         assert [task.resource_id for task in runtime.tasks(limit=3)] == newest
         assert set(opened) <= set(newest)
+
+
+@pytest.mark.parametrize("count", [5, 50])
+def test_listing_tasks_again_reads_only_the_sessions_that_have_changed_or_have_tasks(data, monkeypatch, count):
+    with Runtime(data, summarise=False) as runtime, Runtime(data, summarise=False) as other:
+        for number in range(count):
+            other.session(f"s{number}").append({"role": "user", "content": "Hello"})
+        other.session("s1").commit()
+        assert [task.resource_id for task in runtime.tasks()] == ["s1"]
+        other.session("s3").commit()
+        paths = []
+        stamp = LocalDisk.stamp
+        monkeypatch.setattr(LocalDisk, "stamp", lambda disk, path: paths.append(path) or stamp(disk, path))
+        assert [task.resource_id for task in runtime.tasks()] == ["s3", "s1"]
+        assert set(re.findall(r"/sessions/(s\d+)", " ".join(paths))) == {"s1", "s3"}

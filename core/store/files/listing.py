@@ -68,7 +68,7 @@ def read_listed(disk: Disk, folder: str) -> Listed | None:
     meta = read_meta(disk, folder)
     id = unescape(os.path.basename(folder))
     if meta is None:
-        return Listed(id, changed_at, changed_at) if id else None
+        return Listed(id, changed_at, changed_at, has_archives=_has_first_archive(disk, folder)) if id else None
     if id is None and "~" not in os.path.basename(folder):
         return None
 
@@ -79,7 +79,8 @@ def read_listed(disk: Disk, folder: str) -> Listed | None:
     active_at = max(meta.created_at, newest.at if newest else 0)
     head = max(meta.archived, newest.seq if newest else 0)
     metadata = meta.config.get("metadata") or {}
-    return Listed(id or meta.session_id, changed_at, active_at, head, meta.config.get("title"), metadata)
+    has_archives = meta.archives > 0 or _has_first_archive(disk, folder)
+    return Listed(id or meta.session_id, changed_at, active_at, head, meta.config.get("title"), metadata, has_archives)
 
 
 class Listings:
@@ -202,6 +203,11 @@ class _Listing:
         if listed:
             self._listed[name] = listed
             insort(self._in_order, listed, key=_activity)
+
+
+def _has_first_archive(disk: Disk, folder: str) -> bool:
+    """A crash in mid-commit leaves an archive that the meta does not count yet."""
+    return disk.stamp(f"{folder}/{HISTORY}/{archive_id(1)}") is not None
 
 
 def _slot_of(name: str) -> int:

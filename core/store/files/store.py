@@ -103,6 +103,9 @@ class FileStore:
                 found.append((id, max(meta[1], log[1])))
         return found
 
+    def sessions_with_archives(self, owner: UserKey) -> list[tuple[str, float]]:
+        return [(listed.id, listed.changed_at) for listed in self.recent(owner) if listed.has_archives]
+
     def stored_bytes(self, owner: UserKey) -> int:
         total = 0
         for folder, _, names in os.walk(user_dir(self.location, *owner)):

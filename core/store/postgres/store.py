@@ -29,7 +29,7 @@ _FIRST_PAGE = 128  # of a listing; each later one is larger
 _HINTS_PER_SWEEP = 10_000
 _NOBODY = UUID(int=0)
 
-_LISTED = "SELECT id, changed_at, active_at, head, meta FROM turnkeep.sessions"
+_LISTED = "SELECT id, changed_at, active_at, head, meta, archives FROM turnkeep.sessions"
 _BY_ID = """
 SELECT id, changed_at FROM turnkeep.sessions
 WHERE owner = %(owner)s AND substr(id, 1, 256) >= substr(%(after)b, 1, 256) AND id > %(after)b
@@ -155,6 +155,11 @@ class PostgresStore:
         values = {"owner": owner_hash(owner), "after": after.encode(errors="surrogatepass"), "limit": limit}
         return [(id.decode(), changed_at) for id, changed_at in self.database.run(_BY_ID, values)]
 
+    def sessions_with_archives(self, owner: UserKey) -> list[tuple[str, float]]:
+        statement = "SELECT id, changed_at FROM turnkeep.sessions WHERE owner = %(owner)s AND archives > 0"
+        found = self.database.run(statement, {"owner": owner_hash(owner)})
+        return [(id.decode(), changed_at) for id, changed_at in found]
+
     def stored_bytes(self, owner: UserKey) -> int:
         return int(self.database.run(_STORED_BYTES, {"owner": owner_hash(owner)})[0][0])
 
@@ -234,7 +239,8 @@ def _hints(rows: list[Row]) -> list[Hint]:
 
 
 def _listed(row: Row) -> Listed:
-    id, changed_at, active_at, head, stored_meta = row
+    id, changed_at, active_at, head, stored_meta, archives = row
     meta = record(stored_meta, SessionMeta)
     config = meta.config if meta else {}
-    return Listed(id.decode(), changed_at, active_at, head, config.get("title"), config.get("metadata") or {})
+    metadata = config.get("metadata") or {}
+    return Listed(id.decode(), changed_at, active_at, head, config.get("title"), metadata, has_archives=archives > 0)

@@ -89,6 +89,14 @@ def test_sessions_are_listed_in_pages_with_the_time_of_their_last_change(store):
     assert store.sessions(KEY.owner, after="cc") == [("d", pytest.approx(store.clock.now(), abs=600))]
 
 
+def test_the_sessions_with_archives_are_listed_apart(store, other):
+    make(store, [message(1)])
+    assert other.sessions_with_archives(KEY.owner) == []
+    store.load(KEY.owner.session("a"), snapshot(KEY.owner.session("a")))
+    assert other.sessions_with_archives(KEY.owner) == [("a", 200)]
+    assert {listed.id: listed.has_archives for listed in other.recent(KEY.owner)} == {KEY.id: False, "a": True}
+
+
 def test_a_snapshot_is_loaded_whole(copy_in, other):
     copy_in(snapshot())
     assert stored_history(other, COPY) == [*messages(1, 4), NAMED]
