@@ -18,7 +18,7 @@ from turnkeep.core.clock import Clock
 from turnkeep.core.errors import Damaged
 from turnkeep.core.search.index import Cursor, NoSuchUser, Peek, in_session
 from turnkeep.core.store.files import locks
-from turnkeep.core.store.files.disk import File, Machine, names_in
+from turnkeep.core.store.files.disk import File, Machine, is_folder, names_in
 from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
 from turnkeep.core.store.files.index_tables import SCHEMA, VERSION, SqliteIndex
 from turnkeep.core.store.files.layout import LOCK, LOG, escape
@@ -80,7 +80,8 @@ class IndexFile:
             return stale if cursors else [session_id]
         disk = self._machine.disk
         unknown = set(names_in(disk, self.sessions_folder)).difference(cursor.name for cursor in cursors.values())
-        ids = (session_id_of(disk, self.sessions_folder, name) for name in sorted(unknown))
+        names = [name for name in sorted(unknown) if is_folder(disk, f"{self.sessions_folder}/{name}")]
+        ids = (session_id_of(disk, self.sessions_folder, name) for name in names)
         return stale + [id for id in ids if id]
 
     @reports_disk_errors

@@ -9,7 +9,7 @@ from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.store.files import erasures, hints
 from turnkeep.core.store.files.archive_store import FileArchiveStore
 from turnkeep.core.store.files.archives import Archives
-from turnkeep.core.store.files.disk import Machine, names_in
+from turnkeep.core.store.files.disk import Machine, folders_in, names_in
 from turnkeep.core.store.files.errors import disk_errors, reports_disk_errors
 from turnkeep.core.store.files.index import IndexFile
 from turnkeep.core.store.files.layout import (
@@ -19,7 +19,6 @@ from turnkeep.core.store.files.layout import (
     LOG,
     META,
     OVERVIEW,
-    USERS,
     session_dir,
     unescape,
     user_dir,
@@ -80,12 +79,10 @@ class FileStore:
     def search_index(self, owner: UserKey) -> IndexFile:
         return self.root.search_index(owner)
 
-    @reports_disk_errors
     def users(self) -> Iterator[UserKey]:
-        folder = f"{self.location}/{USERS}"
-        for account in names_in(self._disk, folder):
-            for user in names_in(self._disk, f"{folder}/{account}"):
-                owner = self._owner(account, user)
+        with disk_errors():
+            for folder in self.root.user_folders():
+                owner = self._owner_of(folder)
                 if owner:
                     yield owner
 
@@ -97,10 +94,13 @@ class FileStore:
         for id, name in sorted(named):
             if len(found) == limit:
                 break
-            meta = self._disk.stamp(f"{folder}/{name}/{META}") if id > after else None
-            if meta:
-                log = self._disk.stamp(f"{folder}/{name}/{LOG}") or meta
-                found.append((id, max(meta[1], log[1])))
+            if id <= after:
+                continue
+            with suppress(NotADirectoryError):  # a stray file
+                meta = self._disk.stamp(f"{folder}/{name}/{META}")
+                if meta:
+                    log = self._disk.stamp(f"{folder}/{name}/{LOG}") or meta
+                    found.append((id, max(meta[1], log[1])))
         return found
 
     def sessions_with_archives(self, owner: UserKey) -> list[tuple[str, float]]:
@@ -166,18 +166,17 @@ class FileStore:
 
         return checks_of(self.root, ask, repairing=repairing)
 
-    def _owner(self, account_folder: str, user_folder: str) -> UserKey | None:
+    def _owner_of(self, user_folder: str) -> UserKey | None:
         """One whose name is too long to be spelled out is known by their sessions alone."""
-        account = unescape(account_folder)
-        user = unescape(user_folder)
+        *_, account_name, user_name = user_folder.split("/")
+        account = unescape(account_name)
+        user = unescape(user_name)
         if account and user:
             return UserKey(account, user)
-        if "~" not in account_folder + user_folder:
+        if "~" not in account_name + user_name:
             return None
-        sessions = f"{self.location}/{USERS}/{account_folder}/{user_folder}/sessions"
-        for name in names_in(self._disk, sessions):
-            with suppress(NotADirectoryError):
-                meta = read_meta(self._disk, f"{sessions}/{name}")
-                if meta and meta.owner:
-                    return UserKey(*meta.owner)
+        for folder in folders_in(self._disk, f"{user_folder}/sessions"):
+            meta = read_meta(self._disk, folder)
+            if meta and meta.owner:
+                return UserKey(*meta.owner)
         return None

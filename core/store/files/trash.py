@@ -44,9 +44,10 @@ class Trash:
         with locks.hold_folder(self._machine, self.folder, wait=wait) as locked:
             names = names_in(self._disk, self.folder) if locked else []
         self._disk.sync_dir(self.folder)  # or a power loss could bring a session back with half of its files
+        gone_or_stray = suppress(FileNotFoundError, NotADirectoryError)
         for name in names:
             path = f"{self.folder}/{name}"
-            with suppress(FileNotFoundError), locks.hold_folder(self._machine, path, wait=wait) as abandoned:
+            with gone_or_stray, locks.hold_folder(self._machine, path, wait=wait) as abandoned:
                 if abandoned:
                     self._disk.remove(path)
         self._disk.sync_dir(self.folder)
