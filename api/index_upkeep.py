@@ -3,12 +3,15 @@
 Reading ahead only makes a later search quicker, so it is done for the users whom this process has lately served. A
 sweep also visits a few of the others in turn, which finishes any removal that a crash cut short. So its cost does not
 grow with the number of users.
+
+A deletion takes its text out of the index at once. The last traces go with a *purge*, which may write the whole index
+again. That is put off for a little, so that no deletion waits for it and many share one, but never past `close`.
 """
 
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from turnkeep.actors.messages import SessionEvent
@@ -18,6 +21,7 @@ from turnkeep.core import forks
 from turnkeep.core.errors import Closed, StorageError, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.embeddings import Embedder
+from turnkeep.core.search.index import SearchIndex
 from turnkeep.core.search.indexer import Indexer
 from turnkeep.core.store.interface import AskSession
 from turnkeep.elsewhere import Elsewhere
@@ -25,7 +29,7 @@ from turnkeep.elsewhere import Elsewhere
 _SLICE_MESSAGES = 100
 _REST = 9  # times as long as the work, since it takes the GIL from appends
 _MAX_REST_SECONDS = 1
-_DELETIONS_PER_REBUILD = 4  # each rewrites the full-text index, at about a quarter of the cost of building it
+PURGE_AFTER_SECONDS = 30
 _CLOSE_SECONDS = 10
 _LATELY_SECONDS = 300
 _USERS_PER_SWEEP = 20
@@ -47,8 +51,6 @@ class IndexUpkeep:
         self._store = supervisor.store
         self._embedder = embedder
         self._works = reads_ahead and supervisor.options.summarise
-        self._deleter: UserKey | None = None  # the user whose sessions were last deleted
-        self._deletions = 0  # of theirs, with no search between
         self._unvisited: Iterator[UserKey] = iter(())  # the rest of this round of all users
         self._start()
         forks.in_child(self, IndexUpkeep._start)
@@ -65,8 +67,6 @@ class IndexUpkeep:
 
     def used(self, owner: UserKey, is_behind: bool) -> None:
         """Their index has been read. If it `is_behind`, the work on it starts now, and otherwise at the next sweep."""
-        if owner == self._deleter:
-            self._deletions = 0
         if self._elsewhere:
             self._elsewhere.index_used(owner, is_behind)
         elif self._works:
@@ -90,11 +90,15 @@ class IndexUpkeep:
 
     def close(self) -> None:
         self._closed.set()
+        self._purge_all()
         if self._working.acquire(timeout=_CLOSE_SECONDS):
             self._working.release()
 
     def _start(self) -> None:
         self._pool = Pool("turnkeep-index", 1, backlog=1)
+        self._purger = Pool("turnkeep-purge", 1, backlog=1)
+        self._purging = threading.Lock()
+        self._unpurged: set[UserKey] = set()
         self._closed = threading.Event()
         self._working = threading.Lock()
         self._used_at: dict[UserKey, float] = {}
@@ -105,20 +109,24 @@ class IndexUpkeep:
         indexer = Indexer(self._store, ask or self._supervisor.ask, key.owner)
         if not indexer.index.exists():
             return
-        if key.owner != self._deleter:
-            self._deleter = key.owner
-            self._deletions = 0
-        if ask is None:
-            self._deletions += 1
-        with suppress(TurnkeepError):  # the next sweep or search finishes it
-            if ask or self._deletions <= _DELETIONS_PER_REBUILD or self._embedder:  # vectors are dear to make again
-                with suppress(StorageError):  # removing the whole index needs no free space
-                    if ask:
-                        indexer.trim(key.id)
-                    else:
-                        indexer.drop(key.id)
-                    return
-            indexer.index.remove()
+        with _or_else_removed(indexer.index):
+            if ask:
+                indexer.trim(key.id)
+            elif indexer.drop(key.id):
+                self._unpurged.add(key.owner)
+                self._purger.submit(self._purge_soon)  # if the pool is full, the job that waits in it will do
+
+    def _purge_soon(self) -> None:
+        self._closed.wait(PURGE_AFTER_SECONDS)
+        self._purge_all()
+
+    def _purge_all(self) -> None:
+        with self._purging:
+            while self._unpurged:
+                indexer = Indexer(self._store, self._supervisor.ask, self._unpurged.pop())
+                with _or_else_removed(indexer.index):
+                    if indexer.index.exists():
+                        indexer.purge()
 
     def _archived(self, event: SessionEvent) -> None:
         self.take_up([UserKey(event.account, event.user)], may_make_index=True)
@@ -165,6 +173,7 @@ class IndexUpkeep:
         with suppress(TurnkeepError):  # a search will report it
             if not may_make_index and not indexer.index.exists():
                 return
+            indexer.purge()  # in case the process that owed one has died
             start = time.monotonic()
             cursors = indexer.cursors()
             for _ in indexer.steps(cursors, indexer.index.stale(cursors), _SLICE_MESSAGES):
@@ -172,3 +181,13 @@ class IndexUpkeep:
                 start = time.monotonic()
             while self._embedder and self._embedder.embed_some(indexer.index):
                 yield 0  # a model works without the GIL
+
+
+@contextmanager
+def _or_else_removed(index: SearchIndex) -> Iterator[None]:
+    """Around taking something out of an index. If the disk refuses, the whole index goes, which needs no free space."""
+    with suppress(TurnkeepError):  # the next sweep finishes it
+        try:
+            yield
+        except StorageError:
+            index.remove()

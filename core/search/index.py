@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from turnkeep.core.errors import NotFound
 
-FORMAT = 4  # of each store's tables, and of how text becomes passages and terms; an index with another is made again
+FORMAT = 5  # of each store's tables, and of how text becomes passages and terms; an index with another is made again
 MAX_PIECES = 1 << 16  # of one message, or memories of one archive
 MAX_SESSIONS = 1 << 20
 
@@ -139,8 +139,11 @@ class Index(Protocol):
 
     def save(self, cursor: Cursor) -> None: ...
 
-    def drop(self, session_id: str) -> None:
-        """Removes its cursor, its passages and every trace of them. It may cost as much as the whole index."""
+    def drop(self, session_id: str) -> bool:
+        """Removes its cursor and its passages, as `remove` does. Returns whether it has left traces for `purge`."""
+
+    def purge(self) -> None:
+        """Removes every trace of the sessions that were dropped. If there is any, it may cost the whole index."""
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
         """They come in order, after all that the session has."""

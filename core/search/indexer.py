@@ -115,9 +115,14 @@ class Indexer:
             if not self._write([self._read(session_id, cursors[session_id], 0)], cursors):
                 return
 
-    def drop(self, session_id: str) -> None:
+    def drop(self, session_id: str) -> bool:
+        """Takes out a session that was deleted. Returns whether `purge` has to follow."""
         with self.index.open() as index:
-            index.drop(session_id)
+            return index.drop(session_id)
+
+    def purge(self) -> None:
+        with self.index.open() as index:
+            index.purge()
 
     def _read(self, id: str, before: Cursor | None, size: int) -> _Change:
         key = self._owner.session(id)
@@ -157,8 +162,9 @@ class Indexer:
         id, before, after = change.session_id, change.before, change.after
         if index.cursor(id) != before:
             return False
-        if after is None:
+        if after is None:  # a crash cut its deletion short, or that is under way
             index.drop(id)
+            index.purge()
             return True
         # A rewind changes the incarnation first and clears the index last, so its text cannot slip in between.
         meta = self._store.reader(self._owner.session(id)).meta()

@@ -10,7 +10,8 @@ is split keeps copies of its old rows in its unused room, even under `secure_del
 - `passages` leads from a passage's id to its row.
 
 The zeroed rows, and the checksums that FTS5 has not let go, are *purged* by writing the file anew. That happens once
-they are a fifth of it, and whenever a whole session is dropped.
+they are a fifth of it. A session that is dropped should leave not even checksums. So a small index is then purged at
+once, and a large one notes in `dropped` that a purge is owed, which many deletions can share.
 """
 
 import sqlite3
@@ -34,6 +35,7 @@ CREATE TABLE passages (id INTEGER PRIMARY KEY, row INTEGER NOT NULL);
 CREATE TABLE texts (row INTEGER PRIMARY KEY, id INTEGER, terms TEXT, source BLOB, text TEXT);
 CREATE VIRTUAL TABLE words USING fts5(checksums, content='', tokenize=ascii);
 CREATE TABLE zeroed (row INTEGER PRIMARY KEY);
+CREATE TABLE dropped (number INTEGER NOT NULL);
 CREATE TABLE model (name TEXT NOT NULL);
 CREATE TABLE vectors (row INTEGER PRIMARY KEY, vector BLOB NOT NULL);
 CREATE TABLE sketches (block INTEGER PRIMARY KEY, slots BLOB NOT NULL);
@@ -43,7 +45,7 @@ COMMIT;
 """
 
 _ROWS_PER_INSERT = 200
-_LEAST_PURGED = 1000
+_FEW_ROWS = 1000  # so many zeroed are not worth a purge, and so many live make one cheap
 _LIVE_ROWS_PER_ZEROED = 4
 _JOINED = "FROM passages JOIN texts USING (row) WHERE passages.id"
 _LISTED = "IN (SELECT value FROM json_each(?))"
@@ -95,12 +97,20 @@ class SqliteIndex:
         row = (cursor.number, cursor.session_id, msgspec.json.encode(cursor).decode())
         self._db.execute("REPLACE INTO cursors VALUES (?, ?, ?)", row)
 
-    def drop(self, session_id: str) -> None:
+    def drop(self, session_id: str) -> bool:
         cursor = self.cursor(session_id)
-        if cursor:
-            for memory in (False, True):
-                self.remove(Span.of(memory, cursor.number))
-            self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
+        if cursor is None:
+            return False
+        for memory in (False, True):
+            self.remove(Span.of(memory, cursor.number))
+        self._db.execute("DELETE FROM cursors WHERE number = ?", (cursor.number,))
+        self._db.execute("INSERT INTO dropped VALUES (?)", (cursor.number,))
+        if self._has_at_most(_FEW_ROWS):
+            self.is_purged = True
+        return not self.is_purged
+
+    def purge(self) -> None:
+        if self._one("SELECT EXISTS (SELECT 1 FROM dropped)")[0]:
             self.is_purged = True
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
@@ -127,8 +137,8 @@ class SqliteIndex:
         self._vectors.zero([row for _, row, _ in found])
         self._db.execute("DELETE FROM passages WHERE id BETWEEN ? AND ?", span)
         zeroed = self._one("SELECT count(*) FROM zeroed")[0]
-        if zeroed >= _LEAST_PURGED:
-            self.is_purged |= zeroed * _LIVE_ROWS_PER_ZEROED >= self._one("SELECT count(*) FROM passages")[0]
+        if zeroed >= _FEW_ROWS and self._has_at_most(zeroed * _LIVE_ROWS_PER_ZEROED):
+            self.is_purged = True
         return len(found)
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
@@ -181,6 +191,7 @@ class SqliteIndex:
         if self.is_purged:
             for table in ("texts", "vectors", "zeroed"):
                 self._db.execute(f"DELETE FROM {table} WHERE row IN (SELECT row FROM zeroed)")
+            self._db.execute("DELETE FROM dropped")
             self._db.execute("INSERT INTO words (words) VALUES ('optimize')")
         self._db.execute("COMMIT")
 
@@ -194,6 +205,10 @@ class SqliteIndex:
 
     def copy_to(self, path: str) -> None:
         self._db.execute("VACUUM INTO ?", (path,))
+
+    def _has_at_most(self, passages: int) -> bool:
+        """It counts no further than that."""
+        return bool(self._one("SELECT count(*) FROM (SELECT 1 FROM passages LIMIT ?)", passages + 1)[0] <= passages)
 
     def _insert(self, into: str, rows: Sequence[tuple[object, ...]]) -> None:
         marks = f"({','.join('?' * len(rows[0]))})"

@@ -167,12 +167,16 @@ class PostgresIndex:
             data=msgspec.json.encode(cursor),
         )
 
-    def drop(self, session_id: str) -> None:
+    def drop(self, session_id: str) -> bool:
         self._session_ids.clear()
         delete = f"DELETE FROM turnkeep.cursors WHERE {_MINE} AND session = %(session)s RETURNING number"
         for (number,) in self._run(delete, session=session_hash(session_id)):
             for memory in (False, True):
                 self.remove(Span.of(memory, number))
+        return False
+
+    def purge(self) -> None:
+        """A dropped session leaves no row."""
 
     def add(self, memory: bool, number: int, passages: Sequence[Passage]) -> None:
         self._counts.clear()

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from zlib import crc32
 
 import pytest
 
 from support.chat import call, reply, result, turns, user
 from support.daemon import eventually
-from turnkeep import Runtime
+from turnkeep import Runtime, index_upkeep
 from turnkeep.core.keys import UserKey
 from turnkeep.core.search import passages, ranking
 from turnkeep.core.store.files import index as index_file
@@ -228,21 +229,56 @@ def test_a_delete_takes_its_text_out_of_the_file(runtime, index):
     session, _ = with_a_secret(runtime)
     runtime.session("other").append(user("puffin"))
     assert runtime.search("puffin")
+    assert has_checksum(index)
     session.delete()
+    assert not has_checksum(index)
     assert [path.stat().st_mode & 0o777 for path in index.parent.glob("index*")] == [0o600]
     assert not holds(index)
     runtime.session("s").append(user("puffin again"))
     assert found(runtime, f"puffin {SECRET}") == ["puffin", "puffin again"]
 
 
-def test_deleting_many_sessions_drops_the_index_rather_than_rewrite_it_for_each(runtime, index):
-    for n in range(15):
-        runtime.session(f"s{n}").append(user(f"walrus {n}"))
-    runtime.search("walrus")
-    for n in range(14):
-        runtime.session(f"s{n}").delete()
-    assert not index.exists()
-    assert found(runtime, "walrus") == ["walrus 14"]
+def has_checksum(index, word=SECRET):
+    return str(crc32(word.encode()))[3:].encode() in index.read_bytes()
+
+
+def with_a_large_index(runtime):
+    """The secret is in the session "s"."""
+    runtime.session("large").append(turns(600))
+    runtime.session("s").append(user(SECRET))
+    runtime.session("t").append(user("walrus"))
+    assert found(runtime, f"{SECRET} walrus") == ["walrus", SECRET]
+
+
+def test_deletions_write_no_large_index_again_until_the_runtime_closes(data, index):
+    with Runtime(data, adopt=False) as runtime:
+        with_a_large_index(runtime)
+        with index.open("rb") as before:
+            runtime.session("s").delete()
+            runtime.session("t").delete()
+            assert os.path.samestat(os.fstat(before.fileno()), index.stat())
+        assert (holds(index), has_checksum(index)) == (False, True)
+        runtime.session("u").append(user("puffin"))
+        assert found(runtime, f"{SECRET} walrus puffin") == ["puffin"]
+    assert not has_checksum(index)
+
+
+def test_the_checksums_of_a_deleted_session_go_in_the_background(runtime, index, monkeypatch):
+    monkeypatch.setattr(index_upkeep, "PURGE_AFTER_SECONDS", 0)
+    with_a_large_index(runtime)
+    assert has_checksum(index)
+    runtime.session("s").delete()
+    eventually(lambda: not has_checksum(index))
+    assert found(runtime, f"{SECRET} walrus") == ["walrus"]
+
+
+def test_a_sweep_removes_the_checksums_that_a_process_died_too_soon_to_remove(data, index):
+    with Runtime(data, adopt=False) as runtime:
+        with_a_large_index(runtime)
+    elsewhere(data, "s.delete()\nos._exit(0)")
+    assert has_checksum(index)
+    with Runtime(data):
+        eventually(lambda: not has_checksum(index))
 
 
 @pytest.mark.parametrize("finisher", ["search", "sweep"])
