@@ -77,8 +77,9 @@ def drafts_of(
         except InvalidArgument as error:
             position = first_index + index
             raise type(error)(f"messages[{position}]: {error.message}", index=position) from None
-        if index and isinstance(pinned, str):
-            drafts[-1].fields["pin_continues"] = True
+    if isinstance(pinned, str):
+        for draft in drafts[1:]:
+            draft.fields["pin_continues"] = True
     if usage is not None and usages is None:
         _give_usage(drafts, usage)
     return drafts

@@ -115,3 +115,12 @@ def test_random_runs_show_just_the_pins_in_force_and_the_same_in_every_process(d
             with Runtime(data, summarise=False, watch=False) as restarted:
                 fresh = restarted.session(session.id).context()
             assert (fresh.messages, fresh.epoch) == (context.messages, context.epoch)
+
+
+@pytest.mark.parametrize("before", [[], [{"role": "user", "content": "Plan."}]])
+def test_every_item_of_a_whole_reply_shares_the_name_that_it_is_pinned_under(runtime, before):
+    items = [{"type": "message", "role": "assistant", "content": text} for text in ("Step one.", "Step two.")]
+    session = runtime.session("s", format="responses")
+    pinned = session.append([*before, {"output": items}], pinned="plan").message_ids
+    assert len(pinned) == len(before) + 2
+    assert session.unpin("plan").message_ids == pinned
