@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from turnkeep.actors.messages import SessionEvent
 from turnkeep.actors.pacing import PacingClock
@@ -17,12 +17,11 @@ from turnkeep.actors.supervisor import Supervisor
 from turnkeep.core import requests, tracing
 from turnkeep.core.errors import SessionNotFound, TurnkeepError
 from turnkeep.core.keys import SessionKey, UserKey
-from turnkeep.core.operations.dispatch import run_for_user
+from turnkeep.core.operations.dispatch import ask_session, run_for_user
 from turnkeep.core.redaction.caches import forget_cached_texts
-from turnkeep.core.results import SessionInfo
 from turnkeep.core.search.embedding_models import EmbeddingModel
 from turnkeep.core.search.embeddings import Embedder
-from turnkeep.core.search.recaller import Look, Recaller, check_scope
+from turnkeep.core.search.recaller import Recaller
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.store.interface import Store
 from turnkeep.core.store.opening import store_at
@@ -70,7 +69,7 @@ class Engine:
             self.embedder = Embedder(embedding_model, self.store.clock)
         self.upkeep = IndexUpkeep(self.supervisor, self.embedder, reads_ahead=reads_ahead, elsewhere=elsewhere)
         self.searcher = Searcher(self.store, self.supervisor.ask, self.upkeep.before_search, self.embedder)
-        self._recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self.embedder)
+        self.recaller = Recaller(self.store, self.supervisor.ask, self.upkeep.used, self.embedder)
         self._quotas = None
         if options.user_quota_bytes:
             self._quotas = Quotas(self.store, self.supervisor.ask, options.user_quota_bytes)
@@ -89,16 +88,13 @@ class Engine:
     def _ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
         if self._quotas:
             self._quotas.check(key, request)
-        if isinstance(request, requests.ReadContext):
-            return cast(R, self._recaller.read_context(key, request))
-        if isinstance(request, Look):
-            return cast(R, self._recaller.look_at(key, request))
-        if isinstance(request, requests.Open):
-            check_scope(key, request.config)
-        answer = self.supervisor.ask(key, request)
-        if self.embedder and isinstance(request, requests.Describe):
-            cast(SessionInfo, answer).embedding = self.upkeep.is_embedding(key)
-        return answer
+        return ask_session(self, key, request)
+
+    def ask_actor(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        return self.supervisor.ask(key, request)
+
+    def is_embedding(self, key: SessionKey) -> bool:
+        return self.upkeep.is_embedding(key)
 
     def ask_user(self, owner: UserKey, request: requests.UserAsk[R]) -> R:
         try:
@@ -143,18 +139,16 @@ class Engine:
             return False
 
     def close(self) -> None:
-        self.upkeep.close()
-        self.supervisor.close()
-        self.store.close()
+        _close(self.upkeep, self.supervisor)
         self._when_dropped.detach()
+
+
+def _close(upkeep: IndexUpkeep, supervisor: Supervisor) -> None:
+    upkeep.close()
+    supervisor.close()
+    supervisor.store.close()
 
 
 def _close_in_background(upkeep: IndexUpkeep, supervisor: Supervisor) -> None:
     """The collector calls this on any thread, which may hold a lock that closing needs."""
-
-    def close() -> None:
-        upkeep.close()
-        supervisor.close()
-        supervisor.store.close()
-
-    threading.Thread(target=close, name="turnkeep-closing", daemon=True).start()
+    threading.Thread(target=_close, args=(upkeep, supervisor), name="turnkeep-closing", daemon=True).start()

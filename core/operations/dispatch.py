@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from turnkeep.core.keys import UserKey
+from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations import (
     delete,
     given_hits,
     inspection,
+    outside,
     placement,
     recall,
     repairs,
@@ -23,7 +24,7 @@ from turnkeep.core.operations.table import OPERATIONS
 from turnkeep.core.operations.users import Sessions
 from turnkeep.core.requests import Ask, UserAsk
 from turnkeep.core.search.indexer import ReadUnindexed
-from turnkeep.core.search.recaller import ReadWithRecall
+from turnkeep.core.search.recaller import Look, ReadWithRecall
 from turnkeep.core.store import troubles
 
 R = TypeVar("R")
@@ -60,21 +61,32 @@ _INTERNAL: dict[type[Any], Callable[[OpenSession, Any], Any]] = {
 }
 
 _FUNCTIONS: dict[type[Any], Callable[..., Any]] = {row.request: row.run for row in OPERATIONS} | _INTERNAL
+_AROUND: dict[type[Any], Callable[..., Any]] = {row.request: row.around for row in OPERATIONS if row.around}
+_AROUND |= {kind: outside.look for kind in _INTERNAL if issubclass(kind, Look)}
+
+
+def ask_session(sessions: Sessions, key: SessionKey, request: Ask[R]) -> R:
+    """On the caller's thread. Most requests go straight to the session's actor, which calls `run_on_session`."""
+    around = _AROUND.get(_listed_class(type(request)))
+    if around is None:
+        return sessions.ask_actor(key, request)
+    answer: R = around(sessions, key, request)
+    return answer
 
 
 def run_on_session(session: OpenSession, request: Ask[R]) -> R:
-    answer: R = _function_for(request)(session, request)
+    answer: R = _FUNCTIONS[_listed_class(type(request))](session, request)
     return answer
 
 
 def run_for_user(sessions: Sessions, owner: UserKey, request: UserAsk[R]) -> R:
-    answer: R = _function_for(request)(sessions, owner, request)
+    answer: R = _FUNCTIONS[_listed_class(type(request))](sessions, owner, request)
     return answer
 
 
-def _function_for(request: object) -> Callable[..., Any]:
+def _listed_class(kind: type[Any]) -> type[Any]:
     """A route may parse into a subclass of a request, with fields of its own."""
-    for base in type(request).__mro__:
+    for base in kind.__mro__:
         if base in _FUNCTIONS:
-            return _FUNCTIONS[base]
-    raise TypeError(f"no operation takes a {type(request).__name__}")
+            return base
+    raise TypeError(f"no operation takes a {kind.__name__}")

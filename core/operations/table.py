@@ -30,6 +30,7 @@ from turnkeep.core.operations import (
     describe,
     history,
     listing,
+    outside,
     redact,
     remove,
     rewind,
@@ -69,6 +70,9 @@ class Operation:
     # Whether a client that got no reply may send the request again. It may not if that could archive, cut or remove
     # what somebody has appended in between, or pay for a model twice. A function decides for each request.
     repeatable: bool | Callable[[Any], bool]
+    # If there is one, it gets the request in place of the session's actor, and asks that in its turn. It runs on the
+    # caller's thread, and takes Sessions, the session's key and the request.
+    around: Callable[..., Any] | None = None
     result_field: str | None = None  # in JSON, the result stands in an object under this name
     echoes: tuple[str, ...] = ()  # parameters of the path that this object repeats
     tool: Tool | None = None
@@ -96,7 +100,8 @@ class Operation:
 _READ_CONTEXT = Operation(
     name="read_context_with_tools",
     request=requests.ReadContext,
-    run=context.read_context,  # the engine reaches it through `search/recaller.py`, which first sees to recall
+    run=context.read_context,
+    around=outside.read_context,
     result=results.Context,
     description="Read what to send to the model, leaving room for tool schemas.",
     method="POST",
@@ -203,6 +208,7 @@ OPERATIONS: tuple[Operation, ...] = (
         name="open_session",
         request=requests.Open,
         run=configure.open_session,
+        around=outside.open_session,
         result=results.SessionInfo,
         description="Create a session or change any of its settings, in one step.",
         method="POST",
@@ -213,6 +219,7 @@ OPERATIONS: tuple[Operation, ...] = (
         name="describe_session",
         request=requests.Describe,
         run=describe.describe,
+        around=outside.describe,
         result=results.SessionInfo,
         description="Read a session's counts, policies and times.",
         method="GET",

@@ -12,6 +12,7 @@ from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.operations import tasks
 from turnkeep.core.results import Erased, Hit, Task
 from turnkeep.core.search.copies import without_copies
+from turnkeep.core.search.recaller import Recaller
 from turnkeep.core.search.searcher import Searcher
 from turnkeep.core.store.interface import Store
 
@@ -21,12 +22,20 @@ _CLOCK_SLACK_SECONDS = 1  # a store's time of last change is coarser than an arc
 
 
 class Sessions(Protocol):
-    """What an operation on a user is given. The engine provides it."""
+    """What an operation is given when it runs on the caller's thread. The engine provides it."""
 
     store: Store
     searcher: Searcher
+    recaller: Recaller
 
-    def ask(self, key: SessionKey, request: requests.Ask[R]) -> R: ...
+    def ask(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        """As a host would."""
+
+    def ask_actor(self, key: SessionKey, request: requests.Ask[R]) -> R:
+        """Straight to the session's actor."""
+
+    def is_embedding(self, key: SessionKey) -> bool:
+        """Whether some of the session's text is still waiting for the embedding model."""
 
     def erase(self, owner: UserKey) -> None:
         """From the store, and from this process's memory."""

@@ -131,13 +131,13 @@ def test_the_choice_outlasts_the_process_the_index_and_the_ranking(data, monkeyp
 
 def test_of_two_processes_that_choose_at_once_the_first_wins(data, monkeypatch):
     with Runtime(data) as one, Runtime(data) as other:
-        session, seen, supply = with_a_fact(one), [], one.engine._recaller._supply
+        session, seen, supply = with_a_fact(one), [], one.engine.recaller._supply
 
         def choose_nothing_late(key, needs):
             seen.append(other.session("s").context())
             return supply(key, needs) if needs.unread else type(supply(key, needs))(needs, {})
 
-        monkeypatch.setattr(one.engine._recaller, "_supply", choose_nothing_late)
+        monkeypatch.setattr(one.engine.recaller, "_supply", choose_nothing_late)
         assert ask(session) == seen[0]
         assert blocks(seen[0])
 
