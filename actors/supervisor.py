@@ -3,8 +3,8 @@
 One lock covers all three, so a message can never be sent to an actor that is being retired. It is held only for a
 moment, and never while waiting for an actor.
 
-Waking an actor's thread and being woken by it costs half as much as an fsync. So where the store is local, a caller
-that finds the SessionActor idle does its work itself, holding the same `busy` lock that the actor's thread takes.
+Waking an actor's thread and being woken by it costs half as much as an fsync. So a caller that finds the SessionActor
+idle does its work itself, holding the same `busy` lock that the actor's thread takes.
 """
 
 import resource
@@ -83,8 +83,7 @@ class Supervisor:
                 else:
                     self._sessions.move_to_end(key)
                 actor.used_at = self.store.clock.monotonic()
-                if self.store.is_local:
-                    actor.try_occupy(held)
+                actor.try_occupy(held)
                 if not held:
                     letter = self._send(actor, request)
             if not held:

@@ -1,1 +1,1 @@
-"""Rules and storage. Nothing here starts a thread."""
+"""Rules and storage. Only the PostgreSQL store starts threads, for its connections and leases."""

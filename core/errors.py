@@ -145,6 +145,19 @@ class UnsupportedFormat(TurnkeepError):
     code = "FAILED_PRECONDITION"
 
 
+def no_session(id: str) -> SessionNotFound:
+    return SessionNotFound(f"there is no session {id!r:.200}", resource=id, type="session")
+
+
+def session_exists(id: str) -> AlreadyExists:
+    return AlreadyExists(f"session {id!r:.200} exists", resource=id, type="session")
+
+
+def not_in_session(kind: str, id: str) -> NotFound:
+    """For a message, an archive or a branch."""
+    return NotFound(f"this session has no {kind} {id!r:.100}", resource=id[:256], type=kind)
+
+
 def unexpected_last(expected: str, last_id: str | None) -> Conflict:
     found = "the session has no messages" if last_id is None else f"the newest message is {last_id!r}"
     return Conflict(f"expect_last: expected {expected!r:.100}, but {found}", last_message_id=last_id)

@@ -5,7 +5,7 @@ import msgspec
 from turnkeep.core import requests
 from turnkeep.core.archive.coverage import Done, Unsettled
 from turnkeep.core.archive.states import Event, Redone, Retried
-from turnkeep.core.errors import NotFound
+from turnkeep.core.errors import not_in_session
 from turnkeep.core.keys import archive_id, archive_number
 from turnkeep.core.messages.message import iso_time
 from turnkeep.core.messages.views import copies_in_format
@@ -68,7 +68,7 @@ def number_of(state: SessionState, id: str) -> int:
     """Raises NotFound unless the session has this archive."""
     number = archive_number(id)
     if not number or number > state.coverage.count:
-        raise NotFound(f"this session has no archive {id!r:.100}", resource=id[:256], type="archive")
+        raise not_in_session("archive", id)
     return number
 
 

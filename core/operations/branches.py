@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnkeep.core import requests
 from turnkeep.core.commit.tool_outputs import recounted
-from turnkeep.core.errors import NotFound
+from turnkeep.core.errors import not_in_session
 from turnkeep.core.messages.drafts import Draft
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.operations.append import Batch, after_writing, before_writing
@@ -52,7 +52,7 @@ def switch(session: OpenSession, request: requests.Switch) -> Synced:
     store, id = session.store, request.branch_id
     branch = next((branch for branch in store.branches() if branch.id == id), None)
     if branch is None:
-        raise NotFound(f"this session has no branch {id!r:.100}", resource=id[:256], type="branch")
+        raise not_in_session("branch", id)
     change = Replacement(session, min(branch.seq, session.state.head))
     serials = list(serials_of(branch))
     ids = [change.keep(message) for message in branch_messages(store, serials, change.old)]

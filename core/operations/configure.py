@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from turnkeep.core import requests
 from turnkeep.core.commit.auto_commit import merged, trigger_of
 from turnkeep.core.counting.budget import for_commits
-from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.errors import session_exists
 from turnkeep.core.operations.describe import info
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.policies import SessionConfig
@@ -17,8 +17,7 @@ def open_session(session: OpenSession, request: requests.Open) -> SessionInfo:
     """A missing session has been made already, with these settings, by the store's `begin`."""
     if not session.is_new:
         if request.create == "must":
-            id = session.key.id
-            raise AlreadyExists(f"session {id!r:.200} exists", resource=id, type="session")
+            raise session_exists(session.key.id)
         _configure(session, merged(session.state.config, request.config))
     return info(session.state)
 

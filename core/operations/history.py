@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from turnkeep.core.commit.tool_outputs import restored
-from turnkeep.core.errors import Damaged, NotFound
+from turnkeep.core.errors import Damaged, NotFound, not_in_session
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.messages.message import PAGE_BYTES, Message
 from turnkeep.core.messages.views import copies_in_format, unlinked
@@ -41,7 +41,7 @@ def message_named(store: SessionStore, id: str) -> Message:
     """Raises NotFound."""
     message = store.find(id)
     if message is None:
-        raise NotFound(f"this session has no message {id!r:.100}", resource=id[:256], type="message")
+        raise not_in_session("message", id)
     return message
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from turnkeep.core.errors import NotFound
+from turnkeep.core.errors import NotFound, not_in_session
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
@@ -107,7 +107,7 @@ def _branch(store: SessionStore, id: str, start: int) -> Span:
     branches = store.branches()
     ids = [branch.id for branch in branches]
     if id not in ids:
-        raise NotFound(f"this session has no branch {id!r:.100}", resource=id[:256], type="branch")
+        raise not_in_session("branch", id)
     index = ids.index(id)
     branch = branches[index]
     count = sum(last - first + 1 for first, last in branch.runs)

@@ -23,6 +23,8 @@ STRETCH_MESSAGES = 400
 
 _LABEL_CHARS = 120
 
+UnitKind = Literal["anchor", "step", "other"]
+
 
 class Span(Reply):
     first_seq: int
@@ -39,7 +41,7 @@ class ArchiveSpan(Band):
 
 
 class UnitSpan(Span):
-    kind: Literal["anchor", "step", "other"]
+    kind: UnitKind
     label: str
     tokens: int
     created_at: str
@@ -71,35 +73,41 @@ def read_timeline(session: OpenSession, request: ReadTimeline) -> Stretch:
     last = store.state.head
     if request.around is not None:
         last = min(last, max(size, request.around + size // 2))
-    first, count = max(1, last - size + 1), store.state.coverage.count
-    messages = messages_after(store, first - 1, size)
-    messages = [message for message in messages if message.seq <= last]
-    states = {archive.number: archive.state for archive in store.state.coverage.unsettled}
-    numbers = range(store.archives.holding(first, count), min(count, store.archives.holding(last, count)) + 1)
-    archives = [
-        ArchiveSpan(
-            archive_id=archive_id(number),
-            first_seq=(meta := store.archives.meta(number)).first_seq,
-            last_seq=meta.last_seq,
-            tokens=meta.tokens,
-            state=states.get(number, "completed"),
-        )
-        for number in numbers
-    ]
+    first = max(1, last - size + 1)
+    messages = [message for message in messages_after(store, first - 1, size) if message.seq <= last]
     visible = store.state.coverage.visible()
+    raw_tokens = sum(archive.meta.tokens for archive in visible.raw) + store.state.live.costs[-1]
     return Stretch(
         first_seq=first,
         last_seq=last,
         info=describe.info(store.state),
         bands=_bands(store),
-        archives=archives,
+        archives=_archives_holding(store, first, last),
         units=[_unit(unit) for unit in Timeline(messages).units],
         sizes=_sizes(store, messages),
-        tokens_now=_records_tokens(visible.base)
-        + sum(archive.meta.tokens for archive in visible.raw)
-        + store.state.live.costs[-1],
-        archive_count=count,
+        tokens_now=_records_tokens(visible.base) + raw_tokens,
+        archive_count=store.state.coverage.count,
     )
+
+
+def _archives_holding(store: SessionStore, first_seq: int, last_seq: int) -> list[ArchiveSpan]:
+    coverage = store.state.coverage
+    states = {archive.number: archive.state for archive in coverage.unsettled}
+    first = store.archives.holding(first_seq, coverage.count)
+    last = min(coverage.count, store.archives.holding(last_seq, coverage.count))
+    spans = []
+    for number in range(first, last + 1):
+        meta = store.archives.meta(number)
+        spans.append(
+            ArchiveSpan(
+                archive_id=archive_id(number),
+                first_seq=meta.first_seq,
+                last_seq=meta.last_seq,
+                tokens=meta.tokens,
+                state=states.get(number, "completed"),
+            )
+        )
+    return spans
 
 
 def _bands(store: SessionStore) -> list[Band]:
@@ -120,11 +128,17 @@ def _unit(unit: Unit) -> UnitSpan:
     return UnitSpan(
         first_seq=first.seq,
         last_seq=last.seq,
-        kind="anchor" if unit.is_anchor else "step" if unit.is_step else "other",
+        kind=_kind_of(unit),
         label=clean(" ".join(words[:_LABEL_CHARS].split())),
         tokens=unit.tokens,
         created_at=first.timestamp,
     )
+
+
+def _kind_of(unit: Unit) -> UnitKind:
+    if unit.is_anchor:
+        return "anchor"
+    return "step" if unit.is_step else "other"
 
 
 def _records_tokens(base: Base | None) -> int:
@@ -134,7 +148,11 @@ def _records_tokens(base: Base | None) -> int:
 
 
 def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]]:
-    """An archive left the context when it was covered, or if it is hidden, when it was made."""
+    """The seq of each message, with the tokens that a context at an ample budget had just after it was appended.
+
+    Those are the tokens of the messages that were still raw, and of what stood in for the archives that had left. An
+    archive left the context when it was covered, or if it is hidden, when it was made.
+    """
     if not messages:
         return []
     archives, count = store.archives, store.state.coverage.count
@@ -143,7 +161,8 @@ def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]
     def left_at(number: int) -> float | None:
         if archives.meta(number).hidden:
             return archives.meta(number).at
-        return done.at if (done := archives.done(number)) else None
+        done = archives.done(number)
+        return done.at if done else None
 
     @cache
     def tokens_of(seq: int) -> int:
@@ -155,7 +174,11 @@ def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]
         return records + sum(map(tokens_of, archives.meta(number).carry))
 
     def newest_gone(among: range, now: float) -> int | None:
-        return next((number for number in reversed(among) if (at := left_at(number)) is not None and at <= now), None)
+        for number in reversed(among):
+            at = left_at(number)
+            if at is not None and at <= now:
+                return number
+        return None
 
     holder = archives.holding(messages[0].seq, count)
     own = store.contents(holder).messages if holder <= count else store.state.live.messages
@@ -167,7 +190,8 @@ def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]
     for message in messages:
         while holder <= count and archives.meta(holder).last_seq < message.seq:
             holder += 1
-        if newest := newest_gone(range(gone + 1, holder), message.at):
+        newest = newest_gone(range(gone + 1, holder), message.at)
+        if newest:
             raw -= sum(archives.meta(number).tokens for number in range(gone + 1, newest + 1))
             gone, fixed = newest, standing(newest)
         raw += message.tokens

@@ -260,7 +260,6 @@ class Store(Protocol):
     clock: Clock
     location: str  # for people to read, so it holds no password
     is_read_only: bool  # every write raises ReadOnly, so no background work is started
-    is_local: bool  # its calls are quick or bounded, so a caller may run an idle actor's work on its own thread
 
     def open(self) -> None:
         """Makes the store if it is missing. Raises UnsupportedFormat if a later release wrote it."""

@@ -42,16 +42,16 @@ print(len(os.listdir("/dev/fd")) - before)
 
 def test_a_dropped_runtime_gives_back_its_threads_once_its_sessions_have_gone_too(data):
     script = """
-import gc, sys, threading, time
+import gc, sys, threading
 from turnkeep import Runtime
 gc.disable()
 sessions = [Runtime(sys.argv[1]).session("s") for _ in range(5)]
 gc.collect()
 print([session.append({"role": "user", "content": "Hello"}).message_count for session in sessions][-1])
 del sessions
-deadline = time.monotonic() + 60
-while threading.active_count() > 1 and time.monotonic() < deadline:
-    time.sleep(0.01)
+for _ in range(3):  # a thread that is closing a runtime may start another
+    for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        thread.join(60)
 print(threading.active_count())
 """
     assert run("-c", script, data) == ["5", "1"]

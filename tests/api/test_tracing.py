@@ -59,7 +59,8 @@ def test_each_span_is_under_what_caused_it(data, on_own_thread):
     spans = spans_of(
         f"""
         with turnkeep.Runtime(data) as runtime:
-            runtime.engine.store.is_local = {on_own_thread}
+            if not {on_own_thread}:  # as if the actor were always busy
+                turnkeep.actors.session.SessionActor.try_occupy = lambda actor, held: None
             session = runtime.session("s", auto_commit_policy={{"message_count_threshold": 5}})
             with host("first"):
                 session.append(TURN)

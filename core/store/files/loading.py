@@ -4,7 +4,7 @@ import errno
 import os
 from contextlib import ExitStack, suppress
 
-from turnkeep.core.errors import AlreadyExists
+from turnkeep.core.errors import session_exists
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.store.files.archive_store import write_archive, write_summary
 from turnkeep.core.store.files.branches import BranchFiles
@@ -23,7 +23,7 @@ from turnkeep.core.store.snapshot import Snapshot, without_batches
 def load_snapshot(root: Root, key: SessionKey, snapshot: Snapshot, *, may_make_user: bool) -> None:
     disk = root.disk
     target = session_dir(root.path, key)
-    taken = AlreadyExists(f"session {key.id!r:.200} exists", resource=key.id, type="session")
+    taken = session_exists(key.id)
     if disk.stamp(target):
         raise taken
     with root.trash.scratch() as folder:

@@ -31,7 +31,7 @@ from msgspec.structs import replace
 
 from turnkeep.core.archive.coverage import MAX_GAPS, GapFields, resurvey, survey
 from turnkeep.core.archive.retry import SURVEY_REACH
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import SessionNotFound, no_session
 from turnkeep.core.keys import SessionKey
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import DeferredTimeline
@@ -243,7 +243,7 @@ class SessionFolder:
         return self._open_lock
 
     def _not_found(self) -> SessionNotFound:
-        return SessionNotFound(f"there is no session {self.key.id!r:.200}", resource=self.key.id, type="session")
+        return no_session(self.key.id)
 
     def _read_appends(self) -> None:
         state = self.state

@@ -38,8 +38,6 @@ from turnkeep.core.store.troubles import Check
 class FileStore:
     """A Store in a folder on a local disk, which any number of processes on one machine may share."""
 
-    is_local = True
-
     def __init__(self, folder: str | os.PathLike[str], machine: Machine) -> None:
         self.location = os.path.abspath(os.path.expanduser(folder))
         self.root = Root(self.location, machine)

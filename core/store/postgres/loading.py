@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from turnkeep.core.errors import AlreadyExists, Stale
+from turnkeep.core.errors import Stale, session_exists
 from turnkeep.core.persistent import to_json
 from turnkeep.core.store.postgres.database import CommitUnanswered, ConnectionLost
 from turnkeep.core.store.postgres.rows import HERE, SessionRows, new_nonce
@@ -52,7 +52,7 @@ def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool)
             if not may_make_user and not rows.run(_KEEP_USER):
                 raise rows.not_found()
             if not insert_session(rows, snapshot.meta, nonce):
-                raise AlreadyExists(f"session {rows.key.id!r:.200} exists", resource=rows.key.id, type="session")
+                raise session_exists(rows.key.id)
             write_snapshot(rows, snapshot, nonce)
     except ConnectionLost:
         raise cut_short from None

@@ -8,7 +8,7 @@ from uuid import UUID
 import msgspec
 
 from turnkeep.core.clock import Clock
-from turnkeep.core.errors import SessionNotFound
+from turnkeep.core.errors import SessionNotFound, no_session
 from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.persistent import Persistent, from_json
 from turnkeep.core.store.postgres.database import Database, Row
@@ -70,4 +70,4 @@ class SessionRows:
         return rows[0][0] if rows else None
 
     def not_found(self) -> SessionNotFound:
-        return SessionNotFound(f"there is no session {self.key.id!r:.200}", resource=self.key.id, type="session")
+        return no_session(self.key.id)

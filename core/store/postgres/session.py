@@ -117,12 +117,8 @@ class SessionInMemory:
     def look_at_archives(self) -> None:
         """Only Phase 2 may move under an operation, which has planned on all the rest."""
         state = self.state
-        statement = """
-            SELECT * FROM turnkeep.catch_up(
-                %(owner)s, %(session)s, %(version)s, %(edit)s, %(shape)s, -1, %(head)s, %(head_version)s
-            ) WHERE kind <> 'message'
-        """
-        found = self.rows.run(statement, **self._seen._asdict())
+        unknown_progress = self._seen._replace(progress=-1)
+        found = self.rows.run(f"{_CATCH_UP} WHERE kind <> 'message'", **unknown_progress._asdict())
         if not found:
             raise self.rows.not_found()
         if found[0][0] == "afresh":

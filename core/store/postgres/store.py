@@ -73,7 +73,6 @@ _STORED_BYTES = "SELECT " + " + ".join(
 class PostgresStore:
     """A Store in one schema of a database."""
 
-    is_local = True  # two thread switches would cost as much as a round trip
     is_read_only = False
 
     def __init__(self, url: str, clock: Clock) -> None:

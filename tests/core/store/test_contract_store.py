@@ -55,7 +55,7 @@ def copy_in(request, store):
 
 def test_a_new_store_is_empty_and_opening_it_again_keeps_what_it_has(store, other):
     assert store.is_usable()
-    assert (store.location, store.is_local) == (other.location, other.is_local)
+    assert store.location == other.location
     assert (list(store.users()), list(store.keys()), store.sessions(KEY.owner), store.hints()) == ([], [], [], [])
     make_archived(store)
     before = everything(store)
