@@ -7,6 +7,7 @@ from turnkeep.core.search import dates
 from turnkeep.core.search.terms import pairs, split, stem, words_in
 from turnkeep.core.search.vocabulary import COURTESIES, EVERYDAY, FILLER_CHARACTERS, FILLERS
 from turnkeep.core.summary.masking import MASK, mask
+from turnkeep.core.text_cache import remembered
 from turnkeep.core.values import clean
 
 _MAX_TERMS = 2000
@@ -25,6 +26,7 @@ class Query(NamedTuple):
     is_vague: bool  # it has nothing but fillers
 
 
+@remembered(100_000)  # a session asks whether a query needs anything, and the recaller then parses it again
 def parse(text: str) -> Query:
     """Fillers count only in a query that has nothing else."""
     text = mask(clean(text)).replace(MASK, " ")

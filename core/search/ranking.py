@@ -141,9 +141,11 @@ def beside(id: int, step: int) -> int:
 
 
 def _read(terms: str, weights: dict[str, float]) -> _Reading:
-    terms = f" {terms} "
-    counts = {term: float(count) for term in weights if (count := terms.count(f" {term} "))}
-    return _Reading(counts, terms, terms.count(" "))
+    words = terms.split(" ")
+    counts: dict[str, float] = {}
+    for term in filter(weights.__contains__, words):
+        counts[term] = counts.get(term, 0) + 1
+    return _Reading(counts, f" {terms} ", len(words) + 1)
 
 
 def _evidence(reading: _Reading, around: dict[int, _Reading], weights: dict[str, float]) -> float:

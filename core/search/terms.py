@@ -5,13 +5,13 @@ Changing what this yields calls for a new FORMAT in `index.py`.
 
 import unicodedata
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import pairwise
 
 import regex
 from Stemmer import Stemmer
 
 from turnkeep.core.search.vocabulary import BASE_FORMS
+from turnkeep.core.text_cache import remembered
 
 _MAX_TERM_CHARS = 80
 _CACHED_CHARS = 48
@@ -84,5 +84,5 @@ def _around_number(part: str) -> list[str]:
     return [piece for piece in dict.fromkeys((head, number, tail, head + number)) if 2 < len(piece) < len(part)]
 
 
-_cached = lru_cache(1 << 15)(_token_terms)
-_cached_word = lru_cache(1 << 15)(_word_terms)
+_cached = remembered(3_000_000)(_token_terms)
+_cached_word = remembered(3_000_000)(_word_terms)

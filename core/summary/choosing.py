@@ -29,11 +29,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from turnkeep.core.messages import tokens
 from turnkeep.core.summary import cues
+from turnkeep.core.summary.ledger import cost
 from turnkeep.core.summary.quotes import (
     HEADING,
     INCOMPLETE,
@@ -44,6 +44,7 @@ from turnkeep.core.summary.quotes import (
     needs_question,
     sentences_of,
 )
+from turnkeep.core.text_cache import remembered
 
 _NEWEST_SHARE = 0.12
 _SYSTEM_SHARE = 0.4
@@ -66,6 +67,7 @@ _LAST_WORDS = 3  # how many of the newest sentences with a word are looked at
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af"
 # The first five letters of a word stand for all its forms. Scripts without spaces are read in overlapping pairs.
 _TERM = re.compile(rf"(?=([{_UNSPACED}]{{2}}))|([^\W_{_UNSPACED}]{{2,5}})[^\W_{_UNSPACED}]*")
+_ASCII_TERM = re.compile(r"([a-z0-9]{2,5})[a-z0-9]*")  # the same, in a third of the time
 _ASCII_RUN = re.compile(r"[!-~]+")
 _SYMBOL = re.compile(r"[_/\\=<>{}\[\]|#@~^]|\w\(|\d.*\d.*\d.*\d")
 
@@ -105,15 +107,10 @@ def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = Fa
 
 def size_of(quotes: Iterable[Quote]) -> int:
     """About how many tokens the quotes take in full."""
-    return sum(_tokens(quote.lines + "\n") for quote in quotes)
+    return sum(cost(quote.lines + "\n") for quote in quotes)
 
 
-@lru_cache(maxsize=16_384)
-def _tokens(text: str) -> int:
-    return tokens.count(text)
-
-
-@lru_cache(maxsize=4096)
+@remembered(500_000)  # twice the most that an overview stores
 def _sentences(text: str) -> tuple[_Sentence, ...]:
     sentences = tuple(map(_read, sentences_of(text)))
     size = sum(sentence.tokens for sentence in sentences)
@@ -130,10 +127,10 @@ def _read(text: str) -> _Sentence:
     size = tokens.count(f" {words}")
     if words == OMITTED or words.startswith(PASTED):
         return _Sentence(text, size, (), 0, False)
-    terms = tuple(dict.fromkeys(pair or stem for pair, stem in _TERM.findall(lowered)))
+    terms = tuple(dict.fromkeys(_terms(lowered)))
     reverses = bool(cues.REVERSING.search(lowered))
     form = min(1, len(terms) / 4) * min(1, 40 / size) ** 0.5
-    code = sum(len(run) for run in _ASCII_RUN.findall(words) if _SYMBOL.search(run[:100]))
+    code = sum(len(run) for run in _ASCII_RUN.findall(words) if not run.isalpha() and _SYMBOL.search(run[:100]))
     form *= (1 - code / (len(words) + 1)) ** 2
     if is_question(words):
         form /= 2
@@ -142,6 +139,12 @@ def _read(text: str) -> _Sentence:
     if reverses or cues.LASTING.search(lowered):
         form *= _CUE_FACTOR
     return _Sentence(text, size, terms, form, reverses)
+
+
+def _terms(lowered: str) -> list[str]:
+    if lowered.isascii():
+        return _ASCII_TERM.findall(lowered)
+    return [pair or stem for pair, stem in _TERM.findall(lowered)]
 
 
 def _without_needless_question(quote: Quote) -> Quote:
@@ -235,7 +238,7 @@ class _Said:
             place = self.quote_of[member]
             if place not in opened and place not in places:
                 places.add(place)
-                needed += _tokens(self.quotes[place].opening) + min(3, len(self.spans[place]))
+                needed += cost(self.quotes[place].opening) + min(3, len(self.spans[place]))
             waiting += self._companions(member)[0]
         return group, needed
 
@@ -253,13 +256,14 @@ class _Said:
         # A long sentence can be taken back by naming one part of it, so no more than eight rare words count.
         whole = min(sum(map(self.rarity.__getitem__, terms)), 8 * math.log(len(self.sentences) + 1))
         own = set(terms)
+        rare = {term for term in terms if len(self.holders[term]) <= _RARE_HOLDERS}
         close: list[int] = []
         loose: list[int] = []
         for other in sorted(later):
             sentence = self.sentences[other]
-            shared = [term for term in sentence.terms if term in own]
+            shared = list(filter(own.__contains__, sentence.terms))
             rarity = sum(map(self.rarity.__getitem__, shared))
-            has_rare_word = any(len(self.holders[term]) <= _RARE_HOLDERS for term in shared)
+            has_rare_word = not rare.isdisjoint(shared)
             if rarity >= whole * _CLOSE_TIE:
                 close.append(other)
             elif has_rare_word and (sentence.reverses or rarity >= whole * _LOOSE_TIE):

@@ -17,7 +17,6 @@ values are listed bare first. Then the likeliest ids become rows, with as many c
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import lru_cache
 from itertools import chain
 
 from turnkeep.core.messages import tokens
@@ -42,6 +41,7 @@ from turnkeep.core.summary.mentions import (
     window,
 )
 from turnkeep.core.summary.rows import Row
+from turnkeep.core.text_cache import remembered
 
 HEADING = "## Ledger"
 MORE = "- …"
@@ -69,9 +69,9 @@ def values_in(text: str) -> tuple[str, ...]:
     return tuple(mention.value for mention in best(chain.from_iterable(map(in_output, pieces)), _STORED_VALUES))
 
 
-@lru_cache(maxsize=8192)
+@remembered(2_000_000)
 def cost(text: str) -> int:
-    """The tokens of a short text that comes up again and again."""
+    """The tokens of a text that comes up again and again."""
     return tokens.count(text)
 
 
@@ -265,7 +265,7 @@ def _tables(records: list[Row], paid: set[str], room: int) -> tuple[list[str], s
 _TIER_OPENINGS = tuple(f"- {tier}: " for tier in TIER_WEIGHTS)
 
 
-@lru_cache(maxsize=64)
+@remembered(100_000)
 def _read(line: str) -> tuple[Mention, ...]:
     for tier, opening in zip(TIER_WEIGHTS, _TIER_OPENINGS, strict=True):
         if line.startswith(opening):

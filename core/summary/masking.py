@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+
+from turnkeep.core.text_cache import remembered
 
 MASK = "[masked]"
 
@@ -140,7 +141,7 @@ def _mask_slice(text: str) -> str:
     return _without(text, spans) if spans else text
 
 
-@lru_cache(maxsize=4096)
+@remembered(200_000)
 def is_secret_name(label: str) -> bool:
     """Whether a field or variable of this name holds a credential, as `db_password` does and `primary_key` does not."""
     match = _SECRET_NAME.search(lowered := label.translate(_LOWER))

@@ -6,18 +6,15 @@ The guess rests on three things alone: who mentioned the value, its shape, and h
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import lru_cache, wraps
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Opaque, Result, Text
 from turnkeep.core.summary.masking import MASK, is_secret_name, mask
+from turnkeep.core.text_cache import remembered
 from turnkeep.core.values import clean, to_text
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Tier = Literal["Used", "Mentioned", "Seen"]  # by the user or in a call; by the assistant; in a tool's output
 
@@ -25,9 +22,10 @@ TIER_WEIGHTS: dict[Tier, float] = {"Used": 8.0, "Mentioned": 4.0, "Seen": 2.0}
 STORED_LABEL, STORED_WEIGHT = "stored_result", 0.3
 MAX_VALUE_CHARS = 200
 SCANNED_CHARS = 32_000
+# Phase 2 loads its own copy of each message that a context has read. What was found in it is remembered by its text.
+REMEMBERED_CHARS = 1_000_000
 _PER_MESSAGE = 120
 _USUAL_CHARS = 1500
-_REMEMBERED_CHARS = 20_000
 
 
 class Mention(NamedTuple):
@@ -92,32 +90,14 @@ _ESCAPED_LETTERS = re.compile(r"(?<!\\)(?:\\u(?!00[0-9])[0-9a-fA-F]{4})+")
 _NOT_LABEL = re.compile(r"[^\w-]+")
 
 
-def remembered_by_text(extract: Callable[Concatenate[str, P], R]) -> Callable[Concatenate[str, P], R]:
-    """Remembers what `extract` found in the latest texts, unless they are long. Its results must be immutable.
-
-    Phase 2 loads its own copy of each message that a context has read, so only the text says that it is the same.
-    """
-    remembering: Any = lru_cache(maxsize=1024)(extract)
-
-    @wraps(extract)
-    def either(text: str, /, *rest: P.args, **named: P.kwargs) -> R:
-        if len(text) > _REMEMBERED_CHARS:
-            return extract(text, *rest, **named)
-        return cast(R, remembering(text, *rest, **named))
-
-    # A redaction finds and empties a cache by these.
-    vars(either).update(cache_clear=remembering.cache_clear, cache_info=remembering.cache_info)
-    return either
-
-
-@lru_cache(maxsize=16_384)
+@remembered(1_500_000)
 def shape_of(value: str) -> tuple[str, float]:
     """What kind of value it is, and what that kind is worth. An ordinary word is worth nothing."""
     match = _SHAPE.fullmatch(value)
     return _SHAPE_LIST[match.lastindex - 1] if match and match.lastindex else ("", 0.0)
 
 
-@lru_cache(maxsize=4096)
+@remembered(200_000)
 def is_private_name(label: str) -> bool:
     """Whether what stands under this name is kept out of the ledger, whatever masking made of it."""
     return is_secret_name(label) or bool(_PERSONAL.search(label))
@@ -300,7 +280,7 @@ def _in_parts(message: Message) -> Iterator[Mention]:
             yield from _in_part(part.text, "output")
 
 
-@remembered_by_text
+@remembered(REMEMBERED_CHARS)
 def _in_part(text: str, source: str) -> tuple[Mention, ...]:
     """`source` is "call", "output", or the role of the text's author."""
     if source == "call":

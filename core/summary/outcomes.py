@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from turnkeep.core.context.shorten.text import shorten_end, shorten_line
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call
-from turnkeep.core.summary.mentions import as_json, field_weight, fields, one_line, remembered_by_text, sample
+from turnkeep.core.summary.mentions import REMEMBERED_CHARS, as_json, field_weight, fields, one_line, sample
+from turnkeep.core.text_cache import remembered
 
 _QUOTED_CHARS = 4000
 _SHORT_LINES = 4
@@ -84,7 +85,7 @@ def returned(message: Message) -> Iterator[Returned]:
         yield outcome
 
 
-@remembered_by_text
+@remembered(REMEMBERED_CHARS)
 def _returned(output: str, id: str, is_error: bool) -> Returned:
     data = as_json(output)
     if data is not None:

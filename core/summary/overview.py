@@ -12,7 +12,6 @@ show: each context cuts it down for itself (`context.shorten.overview`), by the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
@@ -25,6 +24,7 @@ from turnkeep.core.summary.mentions import best, in_text
 from turnkeep.core.summary.notes import ASKED
 from turnkeep.core.summary.quotes import Quote, quotes_in, read_quotes
 from turnkeep.core.summary.sections import GAP, NOTHING, SECTIONS, Sections, items_in, render, shorten_items
+from turnkeep.core.text_cache import remembered
 from turnkeep.core.values import clean
 
 WORDS_SHARE = 0.25  # of a budget: the user's words are all kept while they fit in this
@@ -61,7 +61,7 @@ class Overview:
         newer.add(best(in_text("\n".join(self.sections.get("earlier", ())), "Mentioned"), 200))
 
 
-@lru_cache(maxsize=16)
+@remembered(1_000_000)
 def parse(text: str) -> Overview:
     """Whatever stands outside the fixed sections is kept, line by line, as earlier notes."""
     sections: dict[str, list[str]] = {}

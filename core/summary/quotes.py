@@ -54,7 +54,8 @@ _THIRD_PARTY = re.compile(
 # A sentence, with the space after it. What stands in quotation marks is never split.
 _SENTENCE = re.compile(
     r"(?:\[pasted, [^\n]*|\[…\]"
-    r"|(?:\"[^\"\n]{1,400}\"|“[^”\n]{1,400}”|«[^»\n]{1,400}»|「[^」\n]{1,400}」|[^\n])+?"
+    r"|(?:[^\n\"“«「.!?؟।。！？\[]+(?!\[…\])"  # a run in which none can end
+    r"|\"[^\"\n]{1,400}\"|“[^”\n]{1,400}”|«[^»\n]{1,400}»|「[^」\n]{1,400}」|[^\n])+?"
     r"(?:(?<=[^\d\s][.!?؟।])(?<!\.\w\.)(?=\s)|(?<=\d[!?])(?=\s)|(?<=\d\d\.)(?= [A-Z])|(?<=[。！？])|(?= \[…\])|$))\s*",
     re.MULTILINE,
 )

@@ -13,21 +13,21 @@ A record is a JSON object that has an id or stands under one, or one of several 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.summary.masking import MASK
 from turnkeep.core.summary.mentions import (
+    REMEMBERED_CHARS,
     as_json,
     fields,
     is_private_name,
     one_line,
-    remembered_by_text,
     sample,
     shape_of,
 )
+from turnkeep.core.text_cache import remembered
 
 BAR = " | "
 MISSING = "-"
@@ -66,7 +66,7 @@ def rows_of(message: Message) -> tuple[Row, ...]:
     return rows
 
 
-@remembered_by_text
+@remembered(REMEMBERED_CHARS)
 def rows_in(text: str) -> tuple[Row, ...]:
     """The first records in a tool's output."""
     data = as_json(text)
@@ -234,7 +234,7 @@ def _pattern(id: str) -> tuple[int, str]:
     return len(id), "".join(sign for sign in id if not sign.isalnum())
 
 
-@lru_cache(maxsize=1024)
+@remembered(100_000)
 def _key(name: str) -> str:
     return _NOT_IN_A_KEY.sub("_", sample(name, 200))[:48] or "value"
 

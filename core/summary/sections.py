@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from turnkeep.core.context.shorten.text import shorten_line, start_of
 from turnkeep.core.messages import tokens
 from turnkeep.core.summary.ledger import cost
+from turnkeep.core.text_cache import remembered
 
 ITEM_TOKENS = 600
 NOTHING = "(Nothing to note.)"
@@ -126,7 +126,7 @@ def _by_worth(items: Sequence[str], section: Section, longest: int) -> Iterator[
             yield index, item, needed
 
 
-_shorten_line = lru_cache(maxsize=1024)(shorten_line)
+_shorten_line = remembered(500_000)(shorten_line)
 
 
 def _block(section: Section, items: Sequence[str], kept: dict[int, str]) -> str:

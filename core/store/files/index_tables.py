@@ -46,6 +46,7 @@ COMMIT;
 
 _ROWS_PER_INSERT = 200
 _FEW_ROWS = 1000  # so many zeroed are not worth a purge, and so many live make one cheap
+_COUNTED = 1000  # of the passages that have a term
 _LIVE_ROWS_PER_ZEROED = 4
 _JOINED = "FROM passages JOIN texts USING (row) WHERE passages.id"
 _LISTED = "IN (SELECT value FROM json_each(?))"
@@ -70,6 +71,7 @@ class SqliteIndex:
         self._db = db
         self._clock = clock
         self._vectors = Vectors(db)
+        self._sizes: dict[Span, int] = {}  # for estimates, so they need not follow a change
         self.is_purged = False  # once committed, the file has to be replaced with a copy
 
     @property
@@ -142,8 +144,15 @@ class SqliteIndex:
         return len(found)
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
-        matches = "SELECT 1 FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? LIMIT ?"
-        return int(self._one(f"SELECT count(*) FROM ({matches})", _checksums(term), *span, at_most)[0])
+        """A common term is taken to be as dense in the whole span as it is among the span's last passages."""
+        matches = "SELECT rowid AS id FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? ORDER BY 1 DESC LIMIT ?"
+        limit = _COUNTED if at_most < 0 else at_most
+        found, first = self._one(f"SELECT count(*), min(id) FROM ({matches})", _checksums(term), *span, limit)
+        if at_most >= 0 or found < limit:
+            return int(found)
+        if span not in self._sizes:
+            self._sizes[span] = self._size(span)
+        return int(found * self._sizes[span] // max(found, self._size(Span(first, span.last))))
 
     def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
         return [self.count(term, span, at_most) for term in terms]
@@ -209,6 +218,9 @@ class SqliteIndex:
     def _has_at_most(self, passages: int) -> bool:
         """It counts no further than that."""
         return bool(self._one("SELECT count(*) FROM (SELECT 1 FROM passages LIMIT ?)", passages + 1)[0] <= passages)
+
+    def _size(self, span: Span) -> int:
+        return int(self._one("SELECT count(*) FROM passages WHERE id BETWEEN ? AND ?", *span)[0])
 
     def _insert(self, into: str, rows: Sequence[tuple[object, ...]]) -> None:
         marks = f"({','.join('?' * len(rows[0]))})"

@@ -216,3 +216,11 @@ def test_a_peek_gives_the_cursors_and_passages_that_there_are(search, cursor):
     found = passage(2, TERMS[1])
     texts = {passage_id(False, cursor.number, 2, 0): (found.source, found.text)}
     assert search.peek(wanted) == ({KEY.id: cursor, "t": second}, texts)
+
+
+def test_the_count_of_a_common_term_is_about_right(search):
+    terms = [f"every {'half' * (n % 2)} {'rare' * (n % 50 == 0)}" for n in range(6000)]
+    with search.open() as index:
+        add_session(search, index, KEY.id, terms)
+    with search.open() as index:
+        assert index.counts(["every", "half", "rare"], MESSAGES) == pytest.approx([6000, 3000, 120], rel=0.35)
