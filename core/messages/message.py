@@ -102,7 +102,7 @@ class Message(Persistent, frozen=True, dict=True):
 
     @computed_once
     def size(self) -> int:
-        """The bytes of its body as JSON."""
+        """About how many bytes it takes: its body as JSON, unless a store has set this from the line that it read."""
         return len(encode(self.body))
 
     @property

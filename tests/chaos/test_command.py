@@ -27,7 +27,7 @@ def test_it_prints_its_counts():
 
 
 def test_a_broken_promise_exits_with_1_and_shows_how_to_replay_it(monkeypatch):
-    monkeypatch.setattr(Log, "read_new", lambda self: None)
+    monkeypatch.setattr(Log, "read_new", lambda self, head: None)
     done = chaos("--runs", "200", "--json")
     [failure] = json.loads(done.stdout)["failures"]
     again = chaos(*failure["replay"].split()[2:])

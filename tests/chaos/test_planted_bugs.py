@@ -83,7 +83,7 @@ def no_lock(patch):
 
 
 def no_refresh(patch):
-    patch.setattr(log.Log, "read_new", lambda self: None)
+    patch.setattr(log.Log, "read_new", lambda self, head: None)
 
 
 def hiding_a_failed_archive(patch):

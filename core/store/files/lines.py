@@ -1,7 +1,7 @@
 """One record as a line of JSON that ends in its own checksum. Most files of the store are made of these."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 from zlib import crc32
 
@@ -33,6 +33,18 @@ def from_line(line: bytes, kind: type[P]) -> P | None:
         return from_json(opening + b"}", kind)
     except _MALFORMED:
         return None
+
+
+def from_lines(lines: Sequence[bytes], kind: type[P]) -> list[P] | None:
+    """Several at once, which is quicker. None if any is not whole, or needs the care that `from_line` takes."""
+    openings = [line[:-CHECKSUM_BYTES] for line in lines]
+    if [line[-CHECKSUM_BYTES:] for line in lines] != [CHECKSUM % checksum for checksum in map(crc32, openings)]:
+        return None
+    try:
+        records: list[P] = msgspec.json.decode(b"[%b}]" % b"},".join(openings), type=list[kind])  # type: ignore[valid-type]
+    except _MALFORMED:
+        return None
+    return records if len(records) == len(lines) else None
 
 
 def document(record: Persistent) -> bytes:

@@ -10,8 +10,8 @@ Whoever appends next must write at `_end`. So the two bytes there, `_tail`, show
 
 A failed fsync is the hard case. Linux then marks the pages clean without having written them, so they can be read, and
 no later fsync writes them. A process that sees its fsync fail says so in the session's lock, and the next writer copies
-the whole log. But it may die before it can. A last batch that another process wrote is therefore *unproven*, and is
-written again before anything that depends on it is acknowledged.
+the whole log. But it may die before it can. A last batch that another process wrote, and did not note as the head, is
+therefore *unproven*. It is written again before anything that depends on it is acknowledged.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class Log:
         self._end = self._unproven = 0
         return self._take(self._disk.read(self._path), head)
 
-    def read_new(self) -> Scan | None:
+    def read_new(self, head: int) -> Scan | None:
         """What another process has appended, or None if none has."""
         assert self._file
         if self._file.read(self._end, 2) == self._tail:
@@ -63,7 +63,7 @@ class Log:
             blocks.append(self._file.read(self._end + len(blocks) * _READ_BYTES, _READ_BYTES))
         if self._end and self._file.read(self._end - 1, 1) != b"}":  # somebody has cut the file short
             return Scan(unreadable=[b""])
-        return self._take(b"".join(blocks))
+        return self._take(b"".join(blocks), head)
 
     def append(self, messages: Sequence[Message]) -> None:
         assert self._file
@@ -133,12 +133,14 @@ class Log:
         self._file.write(self._end, self._tail)
         self._size = self._end + len(self._tail)
 
-    def _take(self, data: bytes, head: int = 0) -> Scan:
+    def _take(self, data: bytes, head: int) -> Scan:
         assert self._file
         found = scan(data, may_be_torn=True, head=head, clock=self._clock)
-        if found.messages:
+        if found.messages and found.messages[-1].seq > head:
             self._file.sync()  # its writer may have died before its own
             self._unproven = found.end - found.last_batch
+        elif found.messages:
+            self._unproven = 0
         self._size = self._end + len(data)
         self._end += found.end
         self._tail = data[found.end : found.end + 2]

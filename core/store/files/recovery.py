@@ -38,7 +38,7 @@ from msgspec import Struct
 from turnkeep.core.archive.coverage import GapFields
 from turnkeep.core.clock import Clock
 from turnkeep.core.messages.message import Message
-from turnkeep.core.store.files.lines import BOM, CHECKSUM, CHECKSUM_BYTES, from_line
+from turnkeep.core.store.files.lines import BOM, CHECKSUM, CHECKSUM_BYTES, from_line, from_lines
 from turnkeep.core.store.gaps import missing_messages
 
 # JSON's white space, and never part of a line: inside one, it shows where a write did not land.
@@ -50,6 +50,7 @@ _ENDING_START = b',"crc":"'
 # A sector that did not land leaves more than one byte, unless the write only began or ended in it.
 _HOLE = re.compile(rb"[\t\0]{2}")
 _UNPACED = Clock()
+_LINES_AT_ONCE = 100
 
 
 class Scan(Struct):
@@ -128,14 +129,18 @@ def gaps_in(found: Scan, where: str, first_seq: int, last_seq: int | None = None
 
 
 def _intact(data: bytes, clock: Clock) -> Scan | None:
-    """The usual case, at half the cost: nothing but good lines, in order and in whole batches. Otherwise None."""
+    """The usual case, at a third of the cost: nothing but good lines, in order and in whole batches. Otherwise None."""
     bare = data.rstrip()
     lines = bare.split(b"\n")
     messages: list[Message] = []
+    for start in clock.paced(range(0, len(lines), _LINES_AT_ONCE)):
+        some = from_lines(lines[start : start + _LINES_AT_ONCE], Message)
+        if some is None:
+            return None
+        messages += some
     seq = index = size = 0  # of the line before
-    for line in clock.paced(lines):
-        message = from_line(line, Message)
-        if message is None or message.seq <= seq:
+    for message, line in zip(messages, lines, strict=True):
+        if message.seq <= seq:
             return None
         place = message.batch or (0, 1)
         if index + 1 < size:
@@ -144,7 +149,7 @@ def _intact(data: bytes, clock: Clock) -> Scan | None:
         elif place[0]:
             return None
         seq, (index, size) = message.seq, place
-        messages.append(message)
+        message.__dict__["size"] = len(line)
     if index + 1 != size:
         return None
     last_batch = len(bare) - sum(map(len, lines[-size:])) - size

@@ -126,7 +126,7 @@ class SessionFolder:
         if lock and self._is_loaded and not self.state.needs_repair and self.log.has_spare_room:
             with suppress(OSError):
                 known = lock.signals
-                if lock.try_acquire() and lock.only_phase_2_since(known) and self.log.read_new() is None:
+                if lock.try_acquire() and lock.only_phase_2_since(known) and self.log.read_new(lock.head) is None:
                     self.log.trim()
         self.forget()
         vars(self).pop("_lookup", None)  # it refers back to this, which would leave the messages to the collector
@@ -250,7 +250,7 @@ class SessionFolder:
         if state.needs_repair and self._unreadable:
             return  # whoever appends next repairs first, and announces it
         try:
-            found = self.log.read_new()
+            found = self.log.read_new(self._lock.head)
         except OSError:
             self._lock.distrust_log()  # what failed may be the fsync of another's lines
             raise
