@@ -25,7 +25,8 @@ class Calls:
     ) -> R:
         try:
             outcome = tool()
-            if earlier := _earlier(reply, ids, id):
+            earlier = _earlier(reply, ids, id)
+            if earlier:
                 self._wait_for(earlier)
             store(outcome)
             return outcome
@@ -43,7 +44,8 @@ class Calls:
         try:
             outcome = await tool()
             try:
-                if earlier := _earlier(reply, ids, id):
+                earlier = _earlier(reply, ids, id)
+                if earlier:
                     await asyncio.to_thread(self._wait_for, earlier)
             finally:  # the tool has run, even if the run is now cancelled
                 await asyncio.shield(store(outcome))

@@ -120,7 +120,8 @@ def _load(original: Json) -> tuple[AIMessage, Json]:
 def _message(body: Json) -> AnyMessage:
     content, name = body.get("content") or "", body.get("name")
     if body["role"] == "assistant":
-        if original := chat.original_of(body, _HOST, _load):
+        original = chat.original_of(body, _HOST, _load)
+        if original:
             return original  # type: ignore[no-any-return]
         # A provider takes its own blocks back only in the reply that they came in.
         text = "\n".join(b["text"] if b["type"] == "text" else "" for b in chat.blocks_of(body)).strip()

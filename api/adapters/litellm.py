@@ -97,11 +97,7 @@ class Recorder:
         self._transcript.writer.receipt = context.receipt
         shown = context.messages
         if internal:
-            at = (
-                len(shown) if newest else 1 + max((at for at, m in enumerate(shown) if m["role"] == "user"), default=-1)
-            )
-            joined = at and FORMATS["openai"].join(shown[at - 1], internal[0])
-            shown[at - bool(joined) : at] = [joined or internal[0], *internal[1:]]
+            _put_in(shown, internal, at_end=newest)
         return {"messages": system + shown} | ({"tools": tools} if tools else {}) | ({"model": model} if model else {})
 
     def record(self, messages: Sequence[Any], *, usage: Any = None, new: bool = False) -> None:
@@ -262,7 +258,8 @@ class _Chat(Dialect[Any]):
         if body["role"] == "tool":
             return [] if body["tool_call_id"] in internal else [body]
         if message is reply and internal:
-            if calls := [call for call in body.pop("tool_calls") if call.get("id") not in internal]:
+            calls = [call for call in body.pop("tool_calls") if call.get("id") not in internal]
+            if calls:
                 body["tool_calls"] = calls
             elif not body.get("content"):
                 return []
@@ -278,15 +275,19 @@ class _Chat(Dialect[Any]):
         """The newest Turn's last internal calls with their results, and whether they are in its newest Step."""
         newest = True
         for at in reversed(range(len(messages))):
-            if (role := _field(messages[at], "role")) == "user":
+            role = _field(messages[at], "role")
+            if role == "user":
                 break
-            if role == "assistant" and (internal := self._internal_ids(messages[at])):
+            if role != "assistant":
+                continue
+            internal = self._internal_ids(messages[at])
+            if internal:
                 following = takewhile(lambda message: _field(message, "role") == "tool", messages[at + 1 :])
                 results = {r["tool_call_id"]: r for r in map(_body, following) if r["tool_call_id"] in internal}
                 calls = [call for call in _body(messages[at])["tool_calls"] if call.get("id") in results]
                 step = [{"role": "assistant", "content": None, "tool_calls": calls}, *results.values()]
                 return step if calls else [], newest
-            newest = newest and role != "assistant"
+            newest = False
         return [], False
 
     def _internal_ids(self, reply: Any) -> set[str]:
@@ -302,6 +303,19 @@ def _field(value: Any, name: str) -> Any:
 
 def _is_query(message: Any) -> bool:
     return bool(_field(message, "role") == "user")
+
+
+def _put_in(shown: list[Json], step: list[Json], *, at_end: bool) -> None:
+    """Puts a Step at the end, or else after the last user message. Its call may join the reply that it follows."""
+    at = len(shown)
+    if not at_end:
+        at = 1 + max((index for index, message in enumerate(shown) if message["role"] == "user"), default=-1)
+    if at > 0:
+        joined = FORMATS["openai"].join(shown[at - 1], step[0])
+        if joined:
+            shown[at - 1 : at] = [joined, *step[1:]]
+            return
+    shown[at:at] = step
 
 
 def _is_system(message: Any) -> bool:

@@ -122,12 +122,14 @@ class TurnkeepSession(SessionABC):
 
     async def pop_item(self) -> Any | None:
         def pop() -> Json | None:
-            while (last := self.session.page(1, format="responses")).message_ids:
+            while True:
+                last = self.session.page(1, format="responses")
+                if not last.message_ids:
+                    return None
                 ids = self.session.page(2, format="responses").message_ids
                 self.session.rewind(ids[0] if len(ids) == 2 else None)
                 if last.messages:  # reasoning that is covered has left only its place
                     return last.messages[-1]
-            return None
 
         self._forget_step()
         return await self._access.in_thread(pop)

@@ -184,7 +184,9 @@ async def schemas_of(data: CallModelData[Any]) -> list[Any]:
         else:
             name, description = Handoff.default_tool_name(target), Handoff.default_tool_description(target)
             schemas.append(function_schema(name, description, {"type": "object", "properties": {}, "required": []}))
-    if (answer := agent.output_type) not in (None, str):
+    answer = agent.output_type
+    if answer not in (None, str):
         schema = answer if isinstance(answer, AgentOutputSchemaBase) else AgentOutputSchema(answer, False)
-        schemas += [] if schema.is_plain_text() else [schema.json_schema()]
+        if not schema.is_plain_text():
+            schemas.append(schema.json_schema())
     return schemas

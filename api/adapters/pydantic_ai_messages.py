@@ -38,7 +38,8 @@ def messages_of(bodies: list[Json], earlier: list[p.ModelMessage]) -> list[p.Mod
     reply = next((message for message in reversed(earlier) if isinstance(message, p.ModelResponse)), None)
     for body in _with_files_in_results(bodies):
         if body["role"] == "assistant":
-            messages.append(reply := chat.original_of(body, _HOST, _load) or _response(body))
+            reply = chat.original_of(body, _HOST, _load) or _response(body)
+            messages.append(reply)
         else:
             messages.append(p.ModelRequest(list(_parts(body, reply))))
     return messages

@@ -69,7 +69,9 @@ def chaos(
         counted = "run"
         _exhaustive(report, scenario, _pacer(report, float("inf"), None))
     else:
-        going = _pacer(report, seconds if seconds is not None else float("inf") if runs else _DEFAULT_SECONDS, runs)
+        if seconds is None:
+            seconds = float("inf") if runs else _DEFAULT_SECONDS
+        going = _pacer(report, seconds, runs)
         if real:
             _real(report, seed, going, daemons, restart_seconds, store, fault)
         else:

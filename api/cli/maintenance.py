@@ -27,10 +27,9 @@ def backup(
     with common.open_runtime(data, upgrade=False) as runtime:
         copy = maintenance.backup(runtime, destination)
     if as_json:
-        return common.print_json(copy)
-    return say(
-        f"Copied {counted(copy.sessions, 'session')}, {counted(copy.messages, 'message')}, to {copy.destination}."
-    )
+        common.print_json(copy)
+    else:
+        say(f"Copied {counted(copy.sessions, 'session')}, {counted(copy.messages, 'message')}, to {copy.destination}.")
 
 
 def copy(
@@ -115,7 +114,11 @@ def doctor(
 def _print_report(report: "Report", fix: bool, has_store: bool) -> None:
     for finding in report.findings:
         say(f"{finding.severity}: {common.one_line(finding.where)}", fg=_COLOURS.get(finding.severity), bold=True)
-        lead = "Done: " if finding.severity == "mended" else "With --fix: " if finding.mendable else ""
+        lead = ""
+        if finding.severity == "mended":
+            lead = "Done: "
+        elif finding.mendable:
+            lead = "With --fix: "
         say(f"  {common.one_line(finding.what)}" + (f"\n  {lead}{finding.remedy}\n" if finding.remedy else "\n"))
     sizes = (
         counted(report.sessions, "session"),
@@ -149,10 +152,11 @@ def erase(
             typer.confirm(f"Erase {whose}, with {counted(sessions, 'session')}, for good?", abort=True, err=True)
         erased = runtime.erase_user(user)
     if as_json:
-        return common.print_json(erased)
-    if not erased.sessions:
-        return say(f"The store has no {whose}.")
-    return say(f"Erased {whose}, with {counted(erased.sessions, 'session')} and {counted(erased.messages, 'message')}.")
+        common.print_json(erased)
+    elif not erased.sessions:
+        say(f"The store has no {whose}.")
+    else:
+        say(f"Erased {whose}, with {counted(erased.sessions, 'session')} and {counted(erased.messages, 'message')}.")
 
 
 def gc(
@@ -171,14 +175,16 @@ def gc(
     with common.open_runtime(data, upgrade=yes) as runtime:
         found = maintenance.gc(runtime, older_than, confirm=yes, user=user, account=account)
     if as_json:
-        return common.print_json(found)
+        common.print_json(found)
+        return
     if found.sessions:
         rows = ((s.account, s.user, s.session_id, s.total_message_count, s.updated_at) for s in found.sessions)
         common.print_table(("Account", "User", "Session", "Messages", "Last change"), rows)
     what = f"{counted(len(found.sessions), 'session')} idle since {found.idle_since}"
     if yes:
-        return say(f"Removed {what}, and kept {found.kept:,}.")
-    return say(f"Would remove {what}, and keep {found.kept:,}. Nothing was changed; add --yes to do it.")
+        say(f"Removed {what}, and kept {found.kept:,}.")
+    else:
+        say(f"Would remove {what}, and keep {found.kept:,}. Nothing was changed; add --yes to do it.")
 
 
 commands = [backup, copy, doctor, erase, gc]

@@ -38,7 +38,8 @@ def context(
         if explain is not None:
             from turnkeep.maintenance.explain import explain as locate
 
-            return common.print_report(locate(store, session, explain, token_budget), as_json)
+            common.print_report(locate(store, session, explain, token_budget), as_json)
+            return
         result = session.context(token_budget)
         if token_budget is None:
             token_budget = session.info().effective_token_budget or DEFAULT_TOKEN_BUDGET
@@ -46,7 +47,7 @@ def context(
         common.print_json(result)
     else:
         showing.print_context(result, format, token_budget)
-    return common.warn_of_gaps(result.gaps)
+    common.warn_of_gaps(result.gaps)
 
 
 def sessions(
@@ -72,10 +73,13 @@ def sessions(
         store = common.open_sessions(data, url, user, account)
     except common.NoStore as error:
         common.warn(common.one_line(error.message))
-        return common.print_json([]) if as_json else None
+        if as_json:
+            common.print_json([])
+        return
     with store:
         if as_json:
-            return common.print_json(store.sessions(order=order, metadata=wanted, after=after, limit=limit))
+            common.print_json(store.sessions(order=order, metadata=wanted, after=after, limit=limit))
+            return
         limit = limit or _SESSIONS_SHOWN
         found = store.sessions(order=order, metadata=wanted, after=after, limit=limit + 1)
         rows = [
@@ -83,13 +87,14 @@ def sessions(
             for e in found[:limit]
         ]
     if not rows:
-        return common.say(
-            f"The user {user!r} has no {'such ' if wanted else ''}sessions{'' if after is None else ' after that one'}."
-        )
+        what = "such sessions" if wanted else "sessions"
+        if after is not None:
+            what += " after that one"
+        common.say(f"The user {user!r} has no {what}.")
+        return
     common.print_table(("SESSION", "CHANGED", "MESSAGES", "LIVE", "COMMITS", "NOTE", "TITLE"), rows)
     if len(found) > limit:
         common.warn(f"There are more: pass --after {found[limit - 1].session_id!r}.")
-    return None
 
 
 def _counts(session: "Session") -> tuple[int | None, int | None, int | None, str]:
@@ -147,13 +152,15 @@ def search(
         scope = store if session_id is None else store.session(session_id, create=False)
         hits = scope.search(" ".join(words), limit)
     if as_json:
-        return common.print_json({"hits": hits})
+        common.print_json({"hits": hits})
+        return
     for hit in hits:
         what = hit.memory_type or hit.role or hit.kind
         showing.print_block(
             f"{hit.session_id}  {hit.message_id}  {what}  {hit.created_at}  {hit.score:.2f}", hit.snippet
         )
-    return None if hits else common.say("Nothing matches.")
+    if not hits:
+        common.say("Nothing matches.")
 
 
 commands = [context, sessions, archives, search]

@@ -22,8 +22,9 @@ def remove(
     with common.open_sessions(data, url, user, account) as store:
         removal = store.session(session_id, create=False).remove(message_id)
     if as_json:
-        return common.print_json(removal)
-    return say(f"Moved {counted(len(removal.message_ids), 'message')} to the branch {removal.branch_id}.")
+        common.print_json(removal)
+    else:
+        say(f"Moved {counted(len(removal.message_ids), 'message')} to the branch {removal.branch_id}.")
 
 
 def unpin(
@@ -39,8 +40,9 @@ def unpin(
     with common.open_sessions(data, url, user, account) as store:
         unpinned = store.session(session_id, create=False).unpin(name)
     if as_json:
-        return common.print_json(unpinned)
-    return say(f"Unpinned {counted(len(unpinned.message_ids), 'message')}.")
+        common.print_json(unpinned)
+    else:
+        say(f"Unpinned {counted(len(unpinned.message_ids), 'message')}.")
 
 
 def redact(
@@ -72,11 +74,12 @@ def redact(
         scope = store if session_id is None else store.session(session_id, create=False)
         redacted = scope.redact(text)
     if as_json:
-        return common.print_json(redacted)
-    if not redacted.session_ids:
-        return say("The text was not found.")
-    sessions = counted(len(redacted.session_ids), "session")
-    return say(f"Redacted it in {sessions}, changing {counted(redacted.messages, 'message')}.")
+        common.print_json(redacted)
+    elif not redacted.session_ids:
+        say("The text was not found.")
+    else:
+        sessions = counted(len(redacted.session_ids), "session")
+        say(f"Redacted it in {sessions}, changing {counted(redacted.messages, 'message')}.")
 
 
 commands = [remove, unpin, redact]

@@ -59,14 +59,13 @@ def import_(
 
     settings = common.model_settings(locals())
     if openviking is not None:
-        if (file, session_id, format, token_budget, chat_model, url, user, account) != (
-            *[None] * 6,
-            *[common.DEFAULT] * 2,
-        ):
+        for_a_file = (file, session_id, format, token_budget, chat_model, url)
+        if any(option is not None for option in for_a_file) or user != common.DEFAULT or account != common.DEFAULT:
             raise typer.BadParameter(
                 "--openviking keeps each session's own name, user and settings; pass only --data and the summariser's"
             )
-        return _import_openviking(openviking, data, settings, timeout if wait else None, as_json)
+        _import_openviking(openviking, data, settings, timeout if wait else None, as_json)
+        return
     if file is None:
         raise typer.BadParameter("name a FILE, or pass --openviking DIR")
     if str(file) == "-":
@@ -102,7 +101,6 @@ def import_(
             wait_for_summaries.wait_until_covered(store.session(session_id, create=False), timeout)
         if not as_json:
             common.say(f"Summarised {common.counted(info.uncovered_archives, 'archive')}.")
-    return None
 
 
 def _import_openviking(

@@ -82,8 +82,10 @@ def _keys(store: Store, own_account: str, user: str | None, account: str | None)
 def _seconds(duration: timedelta | str) -> float:
     if isinstance(duration, timedelta) and duration >= timedelta():
         return duration.total_seconds()
-    if isinstance(duration, str) and (match := _DURATION.fullmatch(duration.strip())):
-        return float(match[1]) * _UNIT_SECONDS[match[2]]
+    if isinstance(duration, str):
+        match = _DURATION.fullmatch(duration.strip())
+        if match:
+            return float(match[1]) * _UNIT_SECONDS[match[2]]
     raise InvalidArgument(
         f"older_than: expected a number and one of s, m (minutes), h, d and w, such as 30d; got {duration!r:.60}"
     )

@@ -91,7 +91,8 @@ def _sessions(path: str, left: list[LeftBehind]) -> Iterator[tuple[Folder, Sessi
     viking = top.folder("viking") or top
     for account_name, account in _children(viking):
         for user_name, user in _children(account.folder("user")):
-            if sessions := user.folder("sessions"):
+            sessions = user.folder("sessions")
+            if sessions:
                 ids = sessions.folder_names()
                 yield from ((sessions, SessionKey(account_name, user_name, id)) for id in ids)
                 sessions.leave_rest(_NO_SESSION, (*openviking.DERIVED, *ids))
@@ -102,7 +103,8 @@ def _children(parent: Folder | None) -> Iterator[tuple[str, Folder]]:
     """Each folder in `parent`. Whatever the caller does not take from one is left behind."""
     if parent:
         for name in parent.folder_names():
-            if child := parent.folder(name):
+            child = parent.folder(name)
+            if child:
                 yield name, child
                 child.leave_rest(_NO_SESSION, openviking.DERIVED)
         parent.leave_rest(_NO_SESSION, openviking.DERIVED)

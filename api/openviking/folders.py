@@ -67,9 +67,13 @@ class Folder:
 
     def object(self, name: str) -> Json | None:
         """An empty file gives an empty object."""
-        if (data := self.read(name)) is None:
+        data = self.read(name)
+        if data is None:
             return None
-        if isinstance(value := _parsed(data) if _has_content(data) else {}, dict):
+        if not _has_content(data):
+            return {}
+        value = _parsed(data)
+        if isinstance(value, dict):
             return value
         self.leave(name, "not a JSON object")
         return None
@@ -78,7 +82,8 @@ class Folder:
         """`value` is None for bytes that are not JSON."""
         for number, line in enumerate((self.read(name) or b"").split(b"\n"), 1):
             where = f"{self.path(name)}:{number}"
-            if (value := _parsed(line)) is not None:
+            value = _parsed(line)
+            if value is not None:
                 yield Line(where, value)
             else:
                 yield from (Line(where, _parsed(piece)) for piece in _RESTART.split(line) if _has_content(piece))

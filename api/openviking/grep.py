@@ -33,7 +33,8 @@ class Grep:
             for start in range(0, max(1, len(line)), _WINDOW_BYTES):
                 if time.monotonic() > self._deadline:
                     raise Timeout(f"grep stopped after {GREP_SECONDS} s; narrow the uri or simplify the pattern")
-                if match := self._pattern.search(line, start, start + 2 * _WINDOW_BYTES):
+                match = self._pattern.search(line, start, start + 2 * _WINDOW_BYTES)
+                if match:
                     first = max(0, min(match.start() - _SHOWN_BYTES // 2, len(line) - _SHOWN_BYTES))
                     yield number, line[first : first + _SHOWN_BYTES].decode(errors="ignore")
                     break

@@ -125,7 +125,7 @@ class SnapshotBuilder:
             self._had_query = not archive.reset and (self._had_query or any(m.kind == "user_query" for m in own))
             meta = ArchiveMeta(
                 first_seq=archived + 1,
-                last_seq=(archived := archived + len(own)),
+                last_seq=archived + len(own),
                 last_id=own[-1].id if own else None,
                 tokens=sum(message.tokens for message in own),
                 at=archive.at or self._at,
@@ -139,6 +139,7 @@ class SnapshotBuilder:
                 reset=archive.reset,
             )
             self.archives.append(ArchiveCopy(meta, (*chunk.carried, *own)))
+            archived = meta.last_seq
 
     def _summarise_newest(self, summary: Summary) -> None:
         self.archives[-1] = replace(self.archives[-1], summary=summary)
@@ -184,11 +185,14 @@ class SnapshotBuilder:
         body, former_ids = message.body, {}
         for index, result in enumerate(message.results):
             block = result.source or {}
-            if not result.slots or not (former_id := openviking.stored_id(block)):
+            former_id = openviking.stored_id(block)
+            if not result.slots or not former_id:
                 continue
             bare = {name: value for name, value in block.items() if not name.startswith("tool_output_")}
-            if (output := openviking.stored_output(self._outputs, block)) is not None:
-                bare["tool_output"], former_ids[index] = output, former_id
+            output = openviking.stored_output(self._outputs, block)
+            if output is not None:
+                bare["tool_output"] = output
+                former_ids[index] = former_id
             elif message.id not in self._seen:
                 self._lose(f"tool-results/{former_id:.200}", "it is missing or damaged, so only its preview is kept")
             body = replaced(body, result.slots[0][:-1], bare)
@@ -196,8 +200,10 @@ class SnapshotBuilder:
 
     def _thinned(self, message: Message, former_ids: dict[int, str], earlier: Sequence[Message]) -> Message:
         for index, result in enumerate(message.results):
-            large = index in former_ids or _LIMITS.exceeded_by(result.text)
-            if large and (moved := set_aside(message, index, reversed(earlier), _LIMITS, False, former_ids.get(index))):
+            if index not in former_ids and not _LIMITS.exceeded_by(result.text):
+                continue
+            moved = set_aside(message, index, reversed(earlier), _LIMITS, False, former_ids.get(index))
+            if moved:
                 message = moved[0]
                 self.outputs.append(Output.of(moved[1]))
         return message
@@ -205,9 +211,11 @@ class SnapshotBuilder:
     def _list_what_is_left(self, archives: list[Archive]) -> None:
         for archive in archives:
             archive.folder.leave_rest(openviking.UNKNOWN, openviking.DERIVED)
-            if lost := set(archive.message_ids) - self._seen.keys():
+            lost = set(archive.message_ids) - self._seen.keys()
+            if lost:
                 self._lose(os.path.relpath(archive.folder.where, self._source.where), _missing(len(lost)))
-        if not self._gaps and (lost_count := field(self._meta, int, "total_message_count") - self.head) > 0:
+        lost_count = field(self._meta, int, "total_message_count") - self.head
+        if lost_count > 0 and not self._gaps:
             self._lose(LOG, _missing(lost_count))
         if not self._meta:
             self._source.leave(META, "it is missing or damaged, so the session has the default policies")

@@ -154,8 +154,9 @@ def rendered(hits: Sequence[Hit], max_tokens: int) -> tuple[list[tuple[Hit, str]
     """The best hits that fit, each with its text, and all of them as one fenced block of at most `max_tokens`."""
     shown: list[tuple[Hit, str]] = []
     room = max_tokens - tokens.count(_block([]))
+    most = max_tokens if len(hits) == 1 else max_tokens // 2  # for one hit, so that it leaves room for others
     for hit in hits:
-        share = min(room, max(max_tokens // 2, room * (len(hits) == 1))) - tokens.count(_entry(hit, "")) - 2
+        share = min(room, most) - tokens.count(_entry(hit, "")) - 2
         if share >= _MIN_ENTRY_TOKENS:
             shown.append((hit, shorten_end(hit.snippet, share)))
             room -= tokens.count(_entry(*shown[-1])) + 1

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from turnkeep.core.policies import Count, Positive, Request
-from turnkeep.core.values import Json, clean
+from turnkeep.core.policies import Count, Positive
+from turnkeep.core.values import clean
 from turnkeep.openviking.dedup import MAX_TURNS
-from turnkeep.openviking.session_models import Unused
+from turnkeep.openviking.session_models import NullIsAbsent, Unused
 
 
 def _refuse(value: Any) -> Any:
@@ -39,15 +39,8 @@ Detail = Literal["auto", "abstract", "overview", "full"]
 _ONLY_FOR_CONTEXT = ("max_tokens", "detail", "dedup_turns")
 
 
-class Options(Request):
-    """Clients send null for an option that they leave out."""
-
+class Options(NullIsAbsent):
     telemetry: Unused = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, fields: Json) -> Json:
-        return {name: value for name, value in fields.items() if value is not None}
 
 
 class FindRequest(Options):

@@ -48,8 +48,16 @@ def archives_of(session: Folder) -> list[Archive]:
     history = session.folder("history")
     if history is None:
         return []
-    numbered = sorted((number, name) for name in history.folder_names() if (number := _number(name)) is not None)
-    archives = [_archive(folder, number) for number, name in numbered if (folder := history.folder(name))]
+    numbered = []
+    for name in history.folder_names():
+        number = _number(name)
+        if number is not None:
+            numbered.append((number, name))
+    archives = []
+    for number, name in sorted(numbered):
+        folder = history.folder(name)
+        if folder:
+            archives.append(_archive(folder, number))
     history.leave_rest(UNKNOWN, DERIVED)
     return archives
 

@@ -15,6 +15,15 @@ API_LEVEL = "0.5.2"  # what /health gives as its version, which clients compare 
 Unused = Annotated[Any, Field(description="OpenViking's clients send this. It has no effect.")]
 
 
+class NullIsAbsent(Request):
+    """A request whose clients send null for an option that they leave out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Json) -> Json:
+        return {name: value for name, value in fields.items() if value is not None}
+
+
 class FromOpenViking(Request):
     telemetry: Unused = None
     memory_extraction_config: Unused = None
@@ -73,13 +82,8 @@ class NewMessage(AppendOptions):
         return {name: value for name, value in fields.items() if name in given}
 
 
-class CommitSession(FromOpenViking, requests.Commit):
+class CommitSession(NullIsAbsent, FromOpenViking, requests.Commit):
     staged: Annotated[bool, Field(description="Has no effect: every commit is cut into archives.")] = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, fields: Json) -> Json:
-        return {name: value for name, value in fields.items() if value is not None}
 
 
 class ListTasks(requests.ListTasks):

@@ -111,8 +111,8 @@ def wait_processed(call: Call, request: WaitRequest) -> dict[str, object]:
 
 
 def _with_work(call: Call) -> list[str]:
-    hints = call.engine.store.hints()
-    return [hint.key.id for hint in hints if hint.kind == "work" and hint.key.owner == call.caller.owner]
+    hints = call.engine.store.hints("work")
+    return [hint.key.id for hint in hints if hint.key.owner == call.caller.owner]
 
 
 def _unfinished(call: Call, session_ids: list[str]) -> list[SessionInfo]:

@@ -115,7 +115,8 @@ class Tree:
         def folders() -> Iterator[Node]:
             for name in uris.CATEGORIES.values():
                 uri = f"{self.home}/memories/{name}"
-                if hits := [hit for hit in self._remembered if within(hit.uri, uri)]:
+                hits = [hit for hit in self._remembered if within(hit.uri, uri)]
+                if hits:
                     yield Node(uri, _time(hits[0]), children=partial(map, _memory, hits))
 
         def find(path: str) -> Node:

@@ -57,7 +57,10 @@ def read_values(data: bytes) -> tuple[list[Value], list[str]]:
     text, decoder = _text(data), json.JSONDecoder()
     values: list[Value] = []
     start, end, line = 0, 0, 1
-    while content := _CONTENT.search(text, end):
+    while True:
+        content = _CONTENT.search(text, end)
+        if content is None:
+            return values, []
         line += text.count("\n", start, content.start())
         start = content.start()
         try:
@@ -76,7 +79,6 @@ def read_values(data: bytes) -> tuple[list[Value], list[str]]:
         except ValueError:
             raise InvalidArgument(f"line {line}: a number has too many digits") from None
         values.append(Value(line, value))
-    return values, []
 
 
 def records_of(values: list[Value]) -> Iterator[tuple[str, Any]]:

@@ -25,7 +25,7 @@ def read(values: list[Value]) -> Found:
         entries = [Entry(place, record) for place, record in records_of(values)]
     else:
         entries = _request(whole)
-        first = "responses" if "messages" not in whole else "anthropic" if whole.get("system") else whole.get("format")
+        first = _likeliest_format(whole)
         formats.sort(key=lambda format: format != first)
     bodies = [entry.body for entry in entries if isinstance(entry.body, dict)]
     if any(map(_looks_anthropic, bodies)):
@@ -37,6 +37,15 @@ def read(values: list[Value]) -> Found:
         raise InvalidArgument(f"this is not a kind of file that turnkeep reads. {KINDS_READ}")
     title = text_or_none(whole.get("title")) if isinstance(whole, dict) else None
     return Found(list(map(_with_usage, entries)), formats, "", [], title=title)
+
+
+def _likeliest_format(request: dict[str, Any]) -> Any:
+    """What the request's own fields say of the format of its messages, if they say anything."""
+    if "messages" not in request:
+        return "responses"
+    if request.get("system"):
+        return "anthropic"
+    return request.get("format")
 
 
 def _is_message(body: dict[str, Any]) -> bool:
@@ -61,7 +70,8 @@ def _request(request: dict[str, Any]) -> list[Entry]:
     if key == "input" and isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     entries = [Entry(f"{key}[{index}]", message) for index, message in enumerate(expect(messages, list, (key,)))]
-    if system := request.get(system_key):
+    system = request.get(system_key)
+    if system:
         entries.insert(0, Entry(system_key, {"role": "system", "content": system}))
     return entries
 

@@ -56,6 +56,7 @@ from turnkeep.core.counting.tools import tools_tokens
 from turnkeep.core.formats.base import Format, Piece
 from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.repair import call_ids, render_unit
+from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.messages.parts import Opaque, Text
 from turnkeep.core.messages.turns import Timeline, Unit
@@ -396,7 +397,7 @@ def _is_system(unit: Unit, through_seq: float = float("inf")) -> bool:
 def _native_checkpoint(checkpoint: Record, anchor: Unit, base: Base, uri: str) -> Json:
     """The checkpoint as a native message, which says what it is and where it came from."""
     query = anchor.messages[-1]
-    part = {"uri": f"{uri}/history/archive_{base.number:03}", "context_type": "memory", "abstract": checkpoint.text}
+    part = {"uri": f"{uri}/history/{archive_id(base.number)}", "context_type": "memory", "abstract": checkpoint.text}
     return {
         "id": f"checkpoint_{query.id}",
         "role": "assistant",

@@ -69,7 +69,7 @@ class Masker:
     def _field(self, block: Json, key: str, value: Any) -> Any:
         if key == "name" and block.get("role") in ("user", "assistant", "system") and isinstance(value, str):
             return "anonymous" if self.pattern.search(value) else value  # a speaker's name may have no brackets
-        if isinstance(value, str) and (key in _STRUCTURAL or _is_encoded(block, key, value)):
+        if isinstance(value, str) and (key in _STRUCTURAL or _is_encoded(block, key)):
             return value
         if key in _DATA or (isinstance(value, dict) and "type" not in value and key not in _UNTYPED_BLOCKS):
             return self.data(value)
@@ -102,8 +102,8 @@ class Masker:
         return to_text({self._mask: masked})  # the text took in some of the JSON's own punctuation
 
 
-def _is_encoded(block: Json, key: str, value: str) -> bool:
-    """Whether it is the bytes of a file, or of reasoning, in base64."""
+def _is_encoded(block: Json, key: str) -> bool:
+    """Whether the field `key` holds the bytes of a file, or of reasoning, in base64."""
     is_media = block.get("type") in ("base64", "redacted_thinking") or "format" in block
     return key == "file_data" or (key == "data" and is_media)
 

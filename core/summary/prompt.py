@@ -128,7 +128,8 @@ def _notes(job: Job, room: int) -> str:
     """Code does the merging, so it costs little if the model sees only part of these."""
     carried = {message.id: message for message in (*job.carried, *filter(None, [job.anchor]))}.values()
     blocks = []
-    if text := "\n".join(_body(message, room) for message in carried):
+    text = "\n".join(_body(message, room) for message in carried)
+    if text:
         blocks.append(f"Asked earlier, or still unfinished:\n{shorten_text(text, room // 4, _CUT)}")
     if job.checkpoint:
         lines = list(items_in(mask(clean(job.checkpoint))))
