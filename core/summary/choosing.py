@@ -89,7 +89,7 @@ def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = Fa
     heading = [HEADING, INCOMPLETE] if incomplete else [HEADING]
     if size_of(quotes) <= max_tokens:
         text = "\n".join([*heading, *(quote.lines for quote in quotes)])
-        if not tokens.exceeds(text, max_tokens):
+        if cost(text) <= max_tokens:
             return text
     said = _Said(quotes)
     room = max_tokens - tokens.count(f"{HEADING}\n{INCOMPLETE}\n")
@@ -98,7 +98,7 @@ def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = Fa
         if not chosen:
             break
         text = "\n".join([HEADING, INCOMPLETE, *(quote.lines for quote in chosen)])
-        over = tokens.count(text) - max_tokens
+        over = cost(text) - max_tokens
         if over <= 0:
             return text
         room -= over + room // 100

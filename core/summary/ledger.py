@@ -129,8 +129,8 @@ class Ledger:
 
     def render(self, max_tokens: int, shown: Container[str] = (), shown_rows: Container[str] = ()) -> str:
         """With its heading; empty if nothing fits. It repeats no value and no record that is `shown` elsewhere."""
-        likeliest = sorted(self.scores, key=self._worth, reverse=True)
-        ranked = _without_passing_values([self.sources[value] for value in likeliest if value not in shown])
+        likeliest = sorted((value for value in self.scores if value not in shown), key=self._worth, reverse=True)
+        ranked = _without_passing_values([self.sources[value] for value in likeliest])
         records = [row for row in self.rows.values() if row.id not in shown_rows]
         records.sort(key=lambda row: -self.scores.get(row.id, 0))
         room = max_tokens - cost(HEADING) - cost(MORE) - 1
@@ -139,7 +139,7 @@ class Ledger:
             if not lines:
                 break
             text = "\n".join([HEADING, *lines])
-            over = tokens.count(text) - max_tokens
+            over = cost(text) - max_tokens
             if over <= 0:
                 return text
             room -= over
@@ -155,7 +155,9 @@ class Ledger:
 
     def _worth(self, value: str) -> float:
         """A very long value, such as a temporary file's path, takes the room of several others."""
-        return self.scores[value] * min(1, _USUAL_VALUE_CHARS / len(value)) ** 2
+        if len(value) <= _USUAL_VALUE_CHARS:
+            return self.scores[value]
+        return self.scores[value] * (_USUAL_VALUE_CHARS / len(value)) ** 2
 
 
 def _without_passing_values(ranked: list[Mention]) -> list[Mention]:
@@ -163,7 +165,7 @@ def _without_passing_values(ranked: list[Mention]) -> list[Mention]:
     counts: Counter[str] = Counter()
     kept = []
     for mention in ranked:
-        if mention.tier == "Seen" and mention.label == shape_of(mention.value)[0] and mention.label in _PASSING_SHAPES:
+        if mention.label in _PASSING_SHAPES and mention.tier == "Seen" and mention.label == shape_of(mention.value)[0]:
             counts[mention.label] += 1
             if counts[mention.label] > _MOST_PASSING:
                 continue

@@ -75,7 +75,7 @@ def shorten_overview(
     visible = {mention.value for message in shown for mention in mentions_of(message)}
     visible_rows = {row.id for message in shown if not message.stored for row in rows_of(message)}
     for_notes = int(max(0, rest - _LEAST_LEDGER_TOKENS) * _NOTES_SHARE)
-    for_ledger = tokens.count(values.render(min(ledger_tokens(budget), rest - for_notes), visible, visible_rows))
+    for_ledger = cost(values.render(min(ledger_tokens(budget), rest - for_notes), visible, visible_rows))
 
     sections = Notes(left_out.recent).after(earlier.sections) if left_out.recent else earlier.sections
     told = {item.removeprefix("Assistant: ") for item in items_in(checkpoint)}
@@ -85,7 +85,7 @@ def shorten_overview(
     notes = render(sections, min(for_notes, NOTES_TOKENS))
     room -= tokens.count(notes)
     words = write_quotes(quotes, room - for_ledger, earlier.incomplete or left_out.unread)
-    room -= tokens.count(words)
+    room -= cost(words)
 
     visible.update(mention.value for mention in in_text(f"{words}\n{notes}", "Seen"))
     ledger = values.render(min(ledger_tokens(budget), room), visible, visible_rows)
