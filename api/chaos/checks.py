@@ -40,7 +40,7 @@ def history(state: State, page: Page, sent: Sent, *, lost_power: bool) -> Broken
 def ample_context(state: State, context: Context) -> Broken | None:
     """For the native format, with room for everything."""
     shown = [message["id"] for message in context.messages if message.get("message_kind") != "checkpoint"]
-    visible = state.ids[max(state.resets, default=0) :]
+    visible = state.visible
     unfaithful = faithful(state, [*shown, *ids_given(context.latest_archive_overview)])
     if unfaithful:
         return unfaithful
@@ -58,14 +58,16 @@ def ample_context(state: State, context: Context) -> Broken | None:
     if untrue:
         return untrue
     accounted = {*shown, *state.may_hide, *(given if is_by_model_alone(overview) else covered)}
-    if missing := [id for id in visible if id not in accounted]:
+    missing = [id for id in visible if id not in accounted]
+    if missing:
         return Broken("Visible", f"[{' '.join(missing)}] are neither in the context nor behind its overview")
     unquoted = [
         id for id in covered if id[0] == QUERY and id not in {*state.may_hide, *shown, *_QUOTED.findall(overview)}
     ]
     if unquoted:
         return Broken("True", f"with room for everything, the overview lacks the user's [{' '.join(unquoted)}]")
-    if missing := [id for id in _essential(state, context) if id not in shown]:
+    missing = [id for id in _essential(state, context) if id not in shown]
+    if missing:
         return Broken("Whole", f"the context lacks [{' '.join(missing)}]")
     for before, id in pairwise(visible):
         if id[0] == RESULT and id.partition("-")[2] == before and (id in shown) != (before in shown):
@@ -76,7 +78,8 @@ def ample_context(state: State, context: Context) -> Broken | None:
 def fitted_context(state: State, context: Context, budget: int) -> Broken | None:
     """For OpenAI's format, at any budget."""
     texts = [_text(message) for message in context.messages]
-    if (size := max(context.estimated_tokens, sum(map(tokens.count, texts)))) > budget:
+    size = max(context.estimated_tokens, sum(map(tokens.count, texts)))
+    if size > budget:
         return Broken("Bounded", f"a context of {size} tokens was given for a budget of {budget}")
     waiting: list[str] = []
     for message in context.messages:
@@ -88,10 +91,10 @@ def fitted_context(state: State, context: Context, budget: int) -> Broken | None
             waiting = [call["id"] for call in message.get("tool_calls", ())]
     if waiting:
         return Broken("Whole", "a call has no result")
-    untrue = _untrue(context.latest_archive_overview, state.ids[max(state.resets, default=0) :])
+    visible = state.visible
+    untrue = _untrue(context.latest_archive_overview, visible)
     if untrue:
         return untrue
-    visible = state.ids[max(state.resets, default=0) :]
     gone = [one.message_id for one in context.recalled if one.message_id not in visible]
     if gone:
         return Broken("Faithful", f"[{' '.join(gone)}] were recalled, and are no part of [{' '.join(visible)}]")
@@ -135,7 +138,7 @@ def _covered(visible: Sequence[str], context: Context) -> Sequence[str]:
 
 def _essential(state: State, context: Context) -> list[str]:
     """Pinned messages, the newest query and the newest Step."""
-    visible = state.ids[max(state.resets, default=0) :]
+    visible = state.visible
     gone = {*_covered(visible, context), *state.may_hide}
     query = [id for id in visible if id[0] == QUERY][-1:]
     step = [id for id in takewhile(lambda id: id[0] != QUERY, reversed(visible)) if id[0] in (REPLY, CALL)][:1]

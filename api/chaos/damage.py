@@ -5,7 +5,7 @@ at a line, one whose tail is zeroed, and a deleted `history/` cost more, and eve
 """
 
 from turnkeep.chaos import checks
-from turnkeep.chaos.client import Client
+from turnkeep.chaos.client import SETTLE_SECONDS, Client
 from turnkeep.chaos.report import Broken
 from turnkeep.chaos.world import World
 from turnkeep.core.keys import SessionKey
@@ -36,12 +36,7 @@ def flip_anywhere(client: Client, name: str) -> None:
         raise Broken("Lossless", f"one flipped bit cost [{' '.join(harmed)}]")
     if harmed and not after.gaps:
         raise Broken("Lossless", f"{harmed[0]} is damaged, and no gap is reported")
-    id = client.compose(checks.QUERY)
-    world.note(f"A: {name}: append {id}, and commit")
-    session.append(client.sent[id], ids=[id])
-    session.commit()
-    if not world.run(200, until=lambda: not session.info().uncovered_archives):
-        raise Broken("Self-healing", f"a flipped bit keeps {name} from being summarised")
+    id = _go_on(client, session, "a flipped bit")
     world.lose_power()
     page = client.session(world.start("A"), name).page(limit=10_000)
     if page.message_ids != [*after.message_ids, id] or (harmed and not page.gaps):
@@ -70,14 +65,21 @@ def lose_messages(client: Client, name: str) -> None:
     session = client.session(world.start("A"), name)
     _check_reported(session, before)
 
-    id = client.compose(checks.QUERY)
-    world.note(f"A: {name}: append {id}, and commit")
-    session.append(client.sent[id], ids=[id])
-    session.commit()
-    if not world.run(200, until=lambda: not session.info().uncovered_archives):
-        raise Broken("Self-healing", f"lost messages keep {name} from being summarised")
+    id = _go_on(client, session, "losing messages")
     world.lose_power()
     _check_reported(client.session(world.start("A"), name), [*before, id])
+
+
+def _go_on(client: Client, session: Session, harm: str) -> str:
+    """A damaged session must still take a query, commit it and be summarised. Returns the query's id."""
+    name = session.key.id
+    id = client.compose(checks.QUERY)
+    client.world.note(f"A: {name}: append {id}, and commit")
+    session.append(client.sent[id], ids=[id])
+    session.commit()
+    if not client.world.run(SETTLE_SECONDS, until=lambda: not session.info().uncovered_archives):
+        raise Broken("Self-healing", f"{harm} keeps {name} from being summarised")
+    return id
 
 
 def _check_reported(session: Session, acknowledged: list[str]) -> None:

@@ -278,7 +278,8 @@ class SimulatedDisk:
     def stamp(self, path: str) -> tuple[Hashable, float] | None:
         """Times are as coarse as can be: the clock stands still during an operation."""
         self.before(Call("stat", path))
-        if (node := self.platter.find(path)) is None:
+        node = self.platter.find(path)
+        if node is None:
             return None
         return (node, node.changed_at, len(node.data) if isinstance(node, Blob) else 0), node.changed_at
 

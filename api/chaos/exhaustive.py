@@ -95,7 +95,8 @@ class _Search:
         return process if process and process.alive else client.world.start("A", OPTIONS)
 
     def _act(self, client: Client, act: Act) -> None:
-        if (process := self._running(client)).alive:
+        process = self._running(client)
+        if process.alive:
             act(client, process)
 
     def _carry_on(self, client: Client, act: Act) -> None:

@@ -1,4 +1,7 @@
-"""Flat, counted in disk operations and not in bytes or time."""
+"""The promise Flat: an append and a context cost the same in a long session as in a short one.
+
+The cost is counted in disk operations, and not in bytes or time.
+"""
 
 from collections import Counter
 

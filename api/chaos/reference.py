@@ -26,6 +26,11 @@ class State(NamedTuple):
     branches: tuple[Aside, ...] = ()
     masked: frozenset[str] = frozenset()  # the messages whose secrets have been redacted
 
+    @property
+    def visible(self) -> tuple[str, ...]:
+        """The messages since the last reset, which are all that a context may draw on."""
+        return self.ids[max(self.resets, default=0) :]
+
     def appended(self, ids: Iterable[str], queries: Iterable[str]) -> "State":
         new = tuple(id for id in ids if id not in self.ids)
         return self._replace(ids=self.ids + new, anchored=self.anchored or not set(queries).isdisjoint(new))

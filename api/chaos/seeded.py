@@ -98,7 +98,8 @@ class _Workload:
         return [choice for choice in choices if self.rng.random() < 0.6]
 
     def _operate(self) -> None:
-        if running := [process for process in self.world.processes.values() if process.can_run]:
+        running = [process for process in self.world.processes.values() if process.can_run]
+        if running:
             process, name = self.rng.choice(running), self.rng.choice(self.names)
             if len(self.client.references[name].after_power_loss) <= _MAX_STATES:
                 self.rng.choice(self.operations)(process, name)
@@ -186,7 +187,8 @@ class _Workload:
         rng, compose = self.rng, self.client.compose
         ids = [compose(PINNED)] if rng.random() < 0.05 else []
         for _ in range(0 if ids else rng.choice((1, 1, 2, 4))):
-            if (call := self.open_calls.pop(name, None)) and rng.random() < 0.9:
+            call = self.open_calls.pop(name, None)
+            if call and rng.random() < 0.9:
                 ids.append(compose(RESULT, rng.choice((3, 60, 300)), answers=call))
                 continue
             kind = rng.choice((QUERY, REPLY, CALL, CALL))
@@ -264,14 +266,18 @@ class _Workload:
         if not self.client.references[name].under_way:
             target = f"s{len(self.names) + 1}"
             self.names.append(target)
-            self.client.damaged |= {target} if name in self.client.damaged else set()
+            if name in self.client.damaged:
+                self.client.damaged.add(target)
             self.forking = True
             self.client.fork(process, name, target, self._some_id(name))
             self.forking = False
 
     def _delete(self, process: Process, name: str) -> None:
         erases = len(self.names) == 1 and self._fork not in self.operations and self.rng.random() < 0.5
-        (self.client.erase if erases else self.client.delete)(process, name)
+        if erases:
+            self.client.erase(process, name)
+        else:
+            self.client.delete(process, name)
 
     def _retry(self, process: Process, name: str) -> None:
         self.world.may_retry_early = True

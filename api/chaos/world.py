@@ -176,7 +176,9 @@ class World:
         self.on_disk_call(call)
         fault = self.disk_fault(process, call)
         if fault == "disk_full":  # some file systems need space even to overwrite, or to rename
-            self.full, fault = True, fault if call.verb in ("write", "rename") else None
+            self.full = True
+            if call.verb not in ("write", "rename"):
+                fault = None
         if not fault and not (self.full and call.needs_space):
             return
         fault = fault or "disk_full"
@@ -230,7 +232,8 @@ class World:
                 process.engine.supervisor.tell_recovery(event)
 
     def next_model_fault(self) -> str | None:
-        if fault := self.model_fault():
+        fault = self.model_fault()
+        if fault:
             self.injected(f"model_{fault}")
         if fault == "retry_after" and self._stepping:
             self._stepping.told_to_wait_until = self.clock.elapsed + RETRY_AFTER_SECONDS

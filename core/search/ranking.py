@@ -93,8 +93,13 @@ def rank(index: Index, query: Query, scope: Scope, limit: int) -> list[Ranked]:
     best: dict[int, tuple[float, int]] = {}
     for id, reading in readings.items():
         if reading.counts:
-            around = {step: other for step in neighbours if (other := readings.get(beside(id, step)))}
-            scored, whole = (_evidence(reading, around, weights), id), id if is_memory else beside(id, 0)
+            around = {}
+            for step in neighbours:
+                other = readings.get(beside(id, step))
+                if other:
+                    around[step] = other
+            scored = (_evidence(reading, around, weights), id)
+            whole = id if is_memory else beside(id, 0)
             best[whole] = max(scored, best.get(whole, scored))
     enough = min(asked, asked**_DEMAND, _MAX_DEMAND)  # no message has all of a long prompt's words
     enough /= _MEMORY if is_memory else 1
@@ -122,7 +127,8 @@ def _rarity(count: int, scope: Scope) -> float:
 def _candidates(index: Index, counts: dict[str, int], scope: Scope, limit: int) -> list[int]:
     terms = sorted(counts, key=counts.__getitem__)
     rare, total = 0, 0
-    while rare < len(terms) and (total := total + counts[terms[rare]]) <= _RANKED_PASSAGES:
+    while rare < len(terms) and total + counts[terms[rare]] <= _RANKED_PASSAGES:
+        total += counts[terms[rare]]
         rare += 1
     if rare == len(terms):
         return index.best([terms], scope.span, scope.widest_left_out, _RANKED_PASSAGES, limit)

@@ -144,7 +144,8 @@ def _mask_slice(text: str) -> str:
 @remembered(200_000)
 def is_secret_name(label: str) -> bool:
     """Whether a field or variable of this name holds a credential, as `db_password` does and `primary_key` does not."""
-    match = _SECRET_NAME.search(lowered := label.translate(_LOWER))
+    lowered = label.translate(_LOWER)
+    match = _SECRET_NAME.search(lowered)
     return match is not None and _names_a_secret(match[0], lowered[: match.start()], label[match.start() :])
 
 
@@ -163,7 +164,8 @@ def _named_secrets(text: str, original: str) -> Iterator[tuple[int, int]]:
     for word, pattern in _NAMED:
         position = text.find(word)
         while position >= 0:
-            spans = list(_secrets_given(match, original)) if (match := pattern.match(text, position)) else []
+            match = pattern.match(text, position)
+            spans = list(_secrets_given(match, original)) if match else []
             yield from spans
             position = text.find(word, spans[-1][1] if spans else position + 1)
 
@@ -217,8 +219,10 @@ def _private_keys(text: str) -> Iterator[tuple[int, int]]:
             start -= body.end() if body else 0
         elif following and following[1] == "END" and following.start() - end < _KEY_CHARS:
             end = following.end()
-        elif body := _KEY_BODY.match(text, end):
-            end += len(body[0].rstrip())
+        else:
+            body = _KEY_BODY.match(text, end)
+            if body:
+                end += len(body[0].rstrip())
         yield start, end
         done = end
 

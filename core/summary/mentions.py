@@ -172,7 +172,8 @@ def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
     scale *= TIER_WEIGHTS[tier]
     met = set()
     for match in _CANDIDATE.finditer(text):
-        if (value := match[0]) in met or len(value) > MAX_VALUE_CHARS:
+        value = match[0]
+        if value in met or len(value) > MAX_VALUE_CHARS:
             continue
         met.add(value)
         value = value.rstrip(".:@+-,;!?*")
@@ -316,8 +317,10 @@ def _is_one_value(text: str) -> bool:
 
 def _word_before(text: str, position: int) -> str:
     before = text[max(0, position - 32) : position]
-    if not before.isascii() and (match := _NAMED_IN_CHINESE.search(before)):
-        return match[1]
+    if not before.isascii():
+        match = _NAMED_IN_CHINESE.search(before)
+        if match:
+            return match[1]
     match = _NAMED.search(before)
     if not match or (match.start() and before[match.start() - 1].isalnum()) or _FILLER.fullmatch(match[1].lower()):
         return ""

@@ -49,7 +49,8 @@ def items_in(text: str) -> Iterator[str]:
             piece = start_of(line[start : start + _LINE_CHARS], 150) or line[start : start + 300]
             yield piece.strip()
             start += len(piece)
-        if rest := line[start:].strip():
+        rest = line[start:].strip()
+        if rest:
             yield rest
 
 

@@ -80,7 +80,7 @@ class Audit:
                 self._may_hold[entry["user"]] = entry["states"]
                 if entry.get("done"):
                     self._lines[entry["user"]].append(entry["states"][0]["first"])
-                report.operations.update(filter(None, [entry.get("done")]))
+                    report.operations[entry["done"]] += 1
             case "redaction":
                 self._redactions[entry["user"]] = entry["done"]
                 if entry["done"]:
@@ -132,10 +132,12 @@ class Audit:
     def _settled(self, store: str, check: Callable[[Sessions], None]) -> None:
         with self.opened(store, summarise=True):
             deadline = time.monotonic() + SETTLE_SECONDS
-            while left := self._leftovers(store):
+            left = self._leftovers(store)
+            while left:
                 if time.monotonic() > deadline:
                     raise Broken("Self-healing", f"{left[0]} is still there after {SETTLE_SECONDS} s")
                 time.sleep(0.1)
+                left = self._leftovers(store)
         with self.opened(store, summarise=False) as runtime:
             check(runtime)
 
@@ -157,7 +159,8 @@ class Audit:
             for user in masked.intersection(name.decode() for name in found):
                 if secret_of(user).encode() in data:
                     raise Broken("Private", f"the secret of {user} was redacted, and is still in {path}")
-            if left := self._erased.intersection(name.decode() for name in found):
+            left = self._erased.intersection(name.decode() for name in found)
+            if left:
                 raise Broken("Private", f"{min(left)} was erased, and is still in {path}")
 
     def _check_collected(self, runtime: Sessions) -> None:
@@ -169,9 +172,11 @@ class Audit:
     def _check_shared(self, runtime: Sessions, name: str, acknowledged: list[str], where: str = "") -> None:
         held = _held(runtime.session(name, user=SHARED_USER, create=False), at_rest=False)
         counts, name = Counter(held), name + where
-        if lost := [id for id in acknowledged if id not in counts]:
+        lost = [id for id in acknowledged if id not in counts]
+        if lost:
             raise Broken("Lossless", f"{name} has lost {len(lost)} acknowledged messages, first {lost[0]}")
-        if doubled := [id for id, count in counts.items() if count > 1]:
+        doubled = [id for id, count in counts.items() if count > 1]
+        if doubled:
             raise Broken("Lossless", f"{name} has {doubled[0]} twice")
         newest: dict[str, int] = {}
         for (writer, batch), run in groupby((id.split(".") for id in held), key=lambda fields: fields[:2]):

@@ -94,8 +94,10 @@ class Writer:
             self._append(session, ids)
         if rng.random() < 0.2:
             session.commit(rng.choice((0, 4)))
-        if rng.random() < 0.3 and (size := session.context().estimated_tokens) > TOKEN_BUDGET:
-            self.broken("Bounded", f"a context of {size} tokens was given for a budget of {TOKEN_BUDGET}")
+        if rng.random() < 0.3:
+            size = session.context().estimated_tokens
+            if size > TOKEN_BUDGET:
+                self.broken("Bounded", f"a context of {size} tokens was given for a budget of {TOKEN_BUDGET}")
         if rng.random() < 0.1:
             context = session.context(1_000_000, format="native")
             if not context.covered_through and ids[-1] not in (shown["id"] for shown in context.messages):
