@@ -10,7 +10,6 @@ from itertools import takewhile
 from typing import Any, ClassVar
 
 from turnkeep.core.errors import InvalidArgument
-from turnkeep.core.formats.anthropic_images import IMAGE_TYPES, with_usable_images
 from turnkeep.core.formats.base import (
     BLANK,
     NAMELESS,
@@ -26,6 +25,7 @@ from turnkeep.core.formats.base import (
     text_at,
 )
 from turnkeep.core.formats.cache_marks import blocks_of, with_cache_breakpoints, with_newest_marks
+from turnkeep.core.formats.images import IMAGE_TYPES, with_usable_images
 from turnkeep.core.formats.parsing import (
     block_type,
     content_parts,

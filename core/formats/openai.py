@@ -23,6 +23,7 @@ from turnkeep.core.formats.base import (
     placeholder,
     result_text,
 )
+from turnkeep.core.formats.images import with_usable_images
 from turnkeep.core.formats.parsing import (
     block_type,
     content_parts,
@@ -113,6 +114,9 @@ class OpenAIChat(Format):
                     message = _merge(messages.pop(), message)
                 messages.append(message)
         return messages
+
+    def sendable(self, body: Json) -> Json:
+        return with_usable_images(super().sendable(body))
 
     def join(self, earlier: Json, later: Json) -> Json | None:
         # Gemini refuses a call that follows a separate assistant message.

@@ -26,6 +26,7 @@ from turnkeep.core.formats.base import (
     text_at,
 )
 from turnkeep.core.formats.hosted import unhosted
+from turnkeep.core.formats.images import usable_url, with_usable_images
 from turnkeep.core.formats.parsing import (
     block_type,
     content_parts,
@@ -154,7 +155,9 @@ class Responses(Format):
     def sendable(self, body: Json) -> Json:
         if body.get("type") == "reasoning" and body.get("status", "") is None:  # as `model_dump()` leaves it
             body = {key: value for key, value in body.items() if key != "status"}
-        return super().sendable(body)
+        if body.get("type") in TEXT_OUTPUTS:
+            return with_usable_images(super().sendable(body), "output")
+        return with_usable_images(super().sendable(body))
 
     def merge(self, earlier: Json, later: Json) -> Json | None:
         role = later.get("role")
@@ -322,7 +325,13 @@ def _can_pair(call: Json, result: Result | None) -> bool:
         return True
     if not result or not result.source or result.source["type"] != answer_kind(call["type"]):
         return False
+    if result.source["type"] == "computer_call_output" and not all(map(_is_usable, result.attachments)):
+        return False  # it can hold nothing but a screenshot
     return result.source["type"] in (*TEXT_OUTPUTS, "shell_call_output") or _is_whole(result)
+
+
+def _is_usable(attachment: Media | Opaque) -> bool:
+    return type(attachment) is not Media or usable_url(attachment.url) == attachment.url
 
 
 def _is_whole(result: Result) -> bool:

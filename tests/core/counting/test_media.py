@@ -10,6 +10,7 @@ from itertools import pairwise
 import pypdf
 import pytest
 
+from support.chat import call
 from support.provider_rules import check
 from turnkeep import Runtime
 from turnkeep.core.messages import media
@@ -124,6 +125,44 @@ def test_an_image_that_anthropic_refuses_does_not_end_the_session(runtime, data,
     messages = session.context().messages
     check("anthropic", messages)
     assert json.dumps(messages).count(shown) == 2
+    assert list(session.history()) == chat
+
+
+@pytest.mark.parametrize("format", ["openai", "responses"])
+@pytest.mark.parametrize(
+    ("claimed", "data", "shown"),
+    [
+        ("png", jpeg(9, 9), "data:image/jpeg;"),
+        ("png", png(1280, 8001), "data:image/png;"),
+        ("png", b"", "no JPEG"),
+        ("png", b"<!DOCTYPE html><title>Not found</title>", "no JPEG"),
+        ("svg+xml", b"<svg />", "no JPEG"),
+    ],
+    ids=["mislabelled", "long", "empty", "an error page", "a drawing"],
+)
+def test_an_image_that_openai_refuses_does_not_end_the_session(runtime, format, claimed, data, shown):
+    url = f"data:image/{claimed};base64,{base64.b64encode(data).decode()}"
+    if format == "openai":
+        blocks = [{"type": "image_url", "image_url": {"url": url}}]
+        steps = [call("c"), {"role": "tool", "tool_call_id": "c", "content": blocks}]
+    else:
+        blocks = [{"type": "input_image", "image_url": url, "detail": "auto"}]
+        steps = [
+            {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "c", "output": blocks},
+            {"type": "computer_call", "call_id": "d", "action": {"type": "screenshot"}},
+            {
+                "type": "computer_call_output",
+                "call_id": "d",
+                "output": {"type": "computer_screenshot", "image_url": url},
+            },
+        ]
+    session = runtime.session("s", format=format)
+    chat = [{"role": "user", "content": blocks}, *steps]
+    session.append(chat)
+    messages = session.context().messages
+    check(format, messages)
+    assert json.dumps(messages).count(shown) == 1 + len(steps) // 2
     assert list(session.history()) == chat
 
 
