@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import json
+import threading
 
 import pytest
 from agents import (
@@ -27,6 +28,7 @@ from openai.types.responses import ResponseFunctionWebSearch
 from support.fake_provider import FakeProvider, Reply
 from support.hosts import DONE, QUERY, Audit, agents_agent, audit_of, in_turn, inspect_shelf, said_in
 from turnkeep.adapters.openai_agents import TurnkeepSession
+from turnkeep.adapters.writer import Writer
 
 ITEMS = [
     {"role": "user", "content": "Go."},
@@ -252,14 +254,20 @@ def test_the_sdks_settings_give_what_its_own_session_gives(runtime, said, config
     assert sent[0] == sent[1]
 
 
-def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(kept):
-    paid = []
+def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(kept, monkeypatch):
+    paid, stored, add_early = [], threading.Event(), Writer.add_early
+
+    def add_and_tell(writer, items, *usage):
+        add_early(writer, items, *usage)
+        if any(item.get("output") == "paid" for item in items):
+            stored.set()
+
+    monkeypatch.setattr(Writer, "add_early", add_and_tell)
 
     async def cancelled(provider):
         async def pay(who: str) -> str:
             if who == "ada":
-                while "paid" not in said_in(kept.session):
-                    await asyncio.sleep(0.001)
+                await asyncio.to_thread(stored.wait, 30)
                 task.cancel()
                 await asyncio.Event().wait()
             paid.append(who)

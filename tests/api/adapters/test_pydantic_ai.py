@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from pydantic_ai import (
@@ -16,6 +17,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelRe
 
 from support.fake_provider import FakeProvider, Reply
 from support.hosts import DONE, QUERY, Audit, audit_of, in_turn, inspect_shelf, pydantic_agent, said_in
+from turnkeep.adapters.calls import Calls
 
 SHELF = Reply(calls=[("inspect_shelf", {"number": 1})])
 
@@ -111,18 +113,18 @@ def test_a_run_that_waited_for_approval_resumes(session):
     assert said_in(session) == audit_of(1)
 
 
-def test_a_result_is_stored_though_the_run_is_cancelled_during_another_call(session):
+def test_a_result_is_stored_though_the_run_is_cancelled_during_another_call(session, monkeypatch):
+    held, wait_for = threading.Event(), Calls._wait_for  # bob's result is held, to keep the calls' order
+    monkeypatch.setattr(Calls, "_wait_for", lambda *arguments: (held.set(), wait_for(*arguments)))
+
     async def cancelled(provider):
-        run, paid = asyncio.current_task(), asyncio.Event()
+        run = asyncio.current_task()
 
         async def pay(who: str) -> str:
             if who == "ada":
-                await paid.wait()
-                for _ in range(50):  # the other result passes up through the hooks
-                    await asyncio.sleep(0)
+                await asyncio.to_thread(held.wait, 30)
                 run.cancel()
                 await asyncio.Event().wait()
-            paid.set()
             return "paid"
 
         await pydantic_agent(session, provider, tools=[pay]).run(QUERY)
