@@ -145,6 +145,17 @@ def test_a_damaged_note_of_the_head_is_no_loss(runtime, data):
     assert runtime.session("s").info().gaps == []
 
 
+def test_a_loss_from_a_log_of_format_1_that_was_only_read_is_reported(data):
+    with Runtime(data) as runtime:
+        runtime.session("s").append([say(seq) for seq in range(1, 41)])
+    os.truncate(data / FOLDER / ".lock", 34)  # as format 1 left it, with no head
+    with Runtime(data) as runtime:
+        assert runtime.session("s").page().gaps == []
+    cut_at_a_line(data / FOLDER)
+    with Runtime(data) as runtime:
+        assert lost(runtime.session("s").page().gaps) == set(range(31, 41))
+
+
 def test_a_loss_from_a_copy_that_was_never_appended_to_is_reported(runtime, data):
     original = runtime.session("original")
     original.append([say(seq) for seq in range(1, 41)])

@@ -302,6 +302,11 @@ class SessionFolder:
         state.coverage = survey(self.archives, count)
         state.newest_archive = self.archives.meta(count)
         self._take_live(found)
+        if state.head and not (self._lock.head or state.needs_repair or self.root.machine.read_only):
+            try:  # format 1 noted no head, and one of its sessions may never be appended to again
+                self._confirm_log()
+            except OSError:
+                state.needs_repair = True
         state.idle_hinted = False
         state.id_prefix = f"msg_{self.clock.nonce()[:10]}"
         state.changes += 1
@@ -309,6 +314,15 @@ class SessionFolder:
         self._is_loaded = True
         self._names_changed = True
         return created
+
+    def _confirm_log(self) -> None:
+        """Makes sure that all of the log is on the disk, and then notes its head."""
+        try:
+            self.log.confirm()
+        except OSError:
+            self._lock.distrust_log()
+            raise
+        self._lock.raise_head(self.state.head)
 
     def _read_ids(self, archives: int) -> IdIndex:
         return IdIndex(self.disk, self.folder, archives, lambda number: self._lookup.contents(number).messages)

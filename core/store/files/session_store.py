@@ -64,12 +64,7 @@ class FileSessionStore(SessionFolder):
 
     @reports_session_errors
     def confirm(self) -> None:
-        try:
-            self.log.confirm()
-        except OSError:
-            self._lock.distrust_log()
-            raise
-        self._lock.raise_head(self.state.head)
+        self._confirm_log()
 
     @reports_session_errors
     def replace_live(self, version: int, messages: Sequence[Message], outputs: Sequence[Output]) -> None:
