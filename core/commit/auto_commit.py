@@ -25,7 +25,7 @@ class Trigger(Struct, frozen=True):
         """
         policy = self.policy
         threshold = policy.pending_token_threshold
-        full = 0 < threshold <= live.costs[-1]
+        full = 0 < threshold <= live.cost(0)
         counted = 0 < policy.message_count_threshold <= unarchived
         idle = 0 < policy.idle_timeout_seconds <= idle_seconds
         if not (full or counted or idle):
@@ -46,7 +46,7 @@ class Trigger(Struct, frozen=True):
             return False
         if self.from_budget and _can_wait(live, threshold * LATEST_SHARE / FIRE_SHARE):
             return False
-        stays = live.costs[-1] - freed
+        stays = live.cost(0) - freed
         if self.from_budget and stays < threshold:
             return freed >= threshold // 4
         return freed >= threshold
@@ -54,9 +54,9 @@ class Trigger(Struct, frozen=True):
     def is_outgrown(self, live: Timeline) -> bool:
         """Whether what must stay is itself over the token threshold."""
         threshold = self.policy.pending_token_threshold
-        if not 0 < threshold <= live.costs[-1]:
+        if not 0 < threshold <= live.cost(0):
             return False
-        stays = live.costs[-1] - plan_retention(live, self.policy).freed_tokens(live)
+        stays = live.cost(0) - plan_retention(live, self.policy).freed_tokens(live)
         return stays >= threshold
 
 
@@ -66,10 +66,10 @@ def _can_wait(live: Timeline, most_tokens: float) -> bool:
     FIRE_SHARE leaves room for an overview and tools of any likely size. Usage tells what they really take, so then
     the commit waits until the whole request is nearly full.
     """
-    if live.costs[-1] >= most_tokens:
+    if live.cost(0) >= most_tokens:
         return False
     beside = _tokens_beside(live)
-    if beside is not None and live.costs[-1] + beside < most_tokens:
+    if beside is not None and live.cost(0) + beside < most_tokens:
         return True
     return _is_reasoning(live)
 

@@ -29,12 +29,12 @@ class Plan(Struct, frozen=True):
 
     def freed_tokens(self, live: Timeline) -> int:
         """How much shorter the live log will be: what is archived, less what is carried."""
-        freed = live.costs[self.boundary]
+        freed = live.cost(0) - live.cost(self.boundary)
         if live.pins:
             freed -= live.pinned_cost(self.boundary)
         if self.anchor is not None and not live.units[self.anchor].pinned:
             freed -= live.units[self.anchor].cost
-        return freed
+        return max(freed, 0)  # what is carried is charged in full, even if its reasoning has lapsed
 
 
 def plan_retention(live: Timeline, retention: Retention) -> Plan:

@@ -139,7 +139,7 @@ def _queries_tokens(timeline: Timeline, last: int, enough: int) -> int:
 
 def _tail_start(timeline: Timeline, earliest: int, last: int, tail_tokens: int) -> int:
     """Where a tail of about `tail_tokens` starts: with a Turn, if that leaves it at least half of them."""
-    first_that_fits = bisect_left(timeline.costs, timeline.costs[last + 1] - tail_tokens, hi=last + 1)
+    first_that_fits = bisect_left(range(last + 1), True, key=lambda unit: timeline.cost(unit, last + 1) <= tail_tokens)
     start = max(earliest, min(last, first_that_fits))
     position = bisect_left(timeline.anchors, start)
     if start > 0 and position < len(timeline.anchors):

@@ -269,7 +269,7 @@ class Window:
         shown = Shown(
             rendering.bodies,
             self._fit.overview.text,
-            rendering.tokens,
+            rendering.tokens - timeline.lapsed(self._fit.start, last + 1),
             self._fit.overview.tokens,
             omitted=size - rendering.messages,
             shortened=rendering.shortened,

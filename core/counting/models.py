@@ -17,6 +17,12 @@ _MARGINS = (
     (re.compile(r"gemini|gemma|[a-z]stral|mixtral|llama-?2"), 1.35),
 )
 
+# These count the reasoning of the Turn in hand, and discard that of earlier ones. Their successors keep all of it.
+_DISCARDING = re.compile(
+    r"\bo[134]\b|gpt-5(\.[0-5])?(?![.\d])"
+    r"|claude-3|claude-(sonnet-4([-.][05])?|opus-4([-.][01])?|haiku-4[-.]5)(?![-.]?\d\b)\b"
+)
+
 # litellm's table gives these a limit on the input alone: the reply has room of its own beside it.
 _INPUT_ONLY_LIMITS = {272_000}
 
@@ -30,6 +36,11 @@ def family_margin(model: str | None) -> float:
         if pattern.search(model.lower()):
             return margin
     return UNKNOWN_FAMILY_MARGIN
+
+
+def discards_reasoning(model: str | None) -> bool:
+    """False unless it is known to, since that only leaves room unused."""
+    return bool(model and _DISCARDING.search(model.lower()))
 
 
 def input_room(model: str, reply_tokens: int | None = None, window: int | None = None) -> int | None:

@@ -92,6 +92,7 @@ class Message(Persistent, frozen=True, dict=True):
     serial: int = 0  # what branches know it by, once one has needed that
     usage: dict[str, int] | None = None  # of the reply that it ends: see `core.operations.counting`
     hidden_tokens: int = 0  # of `tokens`, those of reasoning that the provider counts and does not show
+    lapsing_tokens: int = 0  # of `tokens`, those of reasoning that the provider counts only until the Turn is over
     shortened: bool = False  # never on disk: a context's own version, whose parts say less than its body
 
     @computed_once

@@ -12,6 +12,9 @@ they count, keep and drop whole ones, and name them by their index in a Timeline
 
 A user message that both answers calls and says something stays with its Step, and that whole unit is the anchor.
 A Step also holds the later replies of a tool that the provider runs itself: see formats/hosted.py.
+
+Some models discard their reasoning once the user speaks again. Its charge then *lapses*, so what a stretch of units
+costs depends on where the stretch ends. `Timeline.cost` allows for that, and `Timeline.costs` has the charge in full.
 """
 
 import operator
@@ -41,6 +44,7 @@ class Unit:
         "hosted",
         "is_anchor",
         "is_step",
+        "lapsing_tokens",
         "messages",
         "pinned",
         "repair_tokens",
@@ -59,11 +63,14 @@ class Unit:
         self.has_strays = False  # and one that answers none of its calls
         self.has_attachments = False  # and one that is more than text
         self.tokens = 0  # of its messages as they are stored
+        self.lapsing_tokens = 0  # of those
         self.repair_tokens = 0  # the most that rendering adds to make a provider accept it
 
     def add(self, message: Message, is_query: bool) -> None:
         self.messages.append(message)
         self.tokens += message.tokens
+        if message.lapsing_tokens:
+            self.lapsing_tokens += min(message.lapsing_tokens, message.tokens)
         self.pinned |= message.pinned
         self.is_anchor |= is_query
         kinds = set(map(type, message.parts))
@@ -123,7 +130,9 @@ class Timeline:
         self.units: list[Unit] = []
         self.starts: list[int] = []  # the position in `messages` of each unit's first
         self.costs = [0]  # costs[i] is the cost of all the units before unit i
+        self.lapsing = [0]  # and lapsing[i] how much of that can lapse
         self.anchors: list[int] = []  # the indexes of the units that are anchors,
+        self.lone_anchors: list[int] = []  # of those among them that are no Steps, at which reasoning lapses,
         self.steps: list[int] = []  # of those that are Steps,
         self.pins: list[int] = []  # and of those that are pinned
         self.pin_costs = [0]  # pin_costs[n] is the cost of the first n pinned units
@@ -140,6 +149,7 @@ class Timeline:
         if not (units and units[-1].is_step and self._continues(message)):
             self.starts.append(len(self.messages))
             self.costs.append(0)
+            self.lapsing.append(0)
             is_step = message.role == "assistant"
             if is_step:
                 self.steps.append(len(units))
@@ -149,8 +159,11 @@ class Timeline:
         unit.add(message, kind == "user_query")
         cost = unit.tokens + unit.repair_tokens
         self.costs[-1] = self.costs[-2] + cost
+        self.lapsing[-1] = self.lapsing[-2] + unit.lapsing_tokens
         if kind == "user_query":
             self.anchors.append(index)
+            if not unit.is_step:
+                self.lone_anchors.append(index)
         if unit.pinned:
             if self.pins[-1:] != [index]:
                 self.pins.append(index)
@@ -177,6 +190,8 @@ class Timeline:
         successor.starts = self.starts[:count]
         successor.costs = self.costs[: count + 1]
         successor.anchors = self.anchors[: bisect_right(self.anchors, count - 1)]
+        successor.lapsing = self.lapsing[: count + 1]
+        successor.lone_anchors = self.lone_anchors[: bisect_right(self.lone_anchors, count - 1)]
         successor.steps = self.steps[: bisect_right(self.steps, count - 1)]
         successor.pins = self.pins[:pins]
         successor.pin_costs = self.pin_costs[: pins + 1]
@@ -185,8 +200,17 @@ class Timeline:
         return successor
 
     def cost(self, start: int, stop: int | None = None) -> int:
-        """The tokens of the units from `start` up to `stop`, or to the end."""
-        return self.costs[-1 if stop is None else stop] - self.costs[start]
+        """The tokens of the units from `start` up to `stop`, or to the end, in a request that ends there."""
+        if stop is None:
+            stop = len(self.units)
+        return self.costs[stop] - self.costs[start] - self.lapsed(start, stop)
+
+    def lapsed(self, start: int, stop: int) -> int:
+        """Of those units' full cost, the tokens of reasoning whose Turn is over by then."""
+        if self.lapsing[stop] == self.lapsing[start]:
+            return 0
+        anchor = newest(self.lone_anchors, stop - 1) or 0
+        return self.lapsing[max(anchor, start)] - self.lapsing[start]
 
     def pinned_cost(self, stop: int) -> int:
         """The tokens of the pinned units before `stop`."""
@@ -261,6 +285,7 @@ class Timeline:
             merged.add(message, is_query=False)
         self.units[first:] = [merged]
         del self.starts[first + 1 :], self.costs[first + 2 :], self.steps[bisect_right(self.steps, first) :]
+        del self.lapsing[first + 2 :]
         kept = bisect_right(self.pins, first - 1)
         del self.pins[kept:], self.pin_costs[kept + 1 :]
         self.revisions += 1

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from turnkeep.core import requests
 from turnkeep.core.counting.budget import budget_for
-from turnkeep.core.counting.models import family_margin
+from turnkeep.core.counting.models import discards_reasoning, family_margin
 from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.counting.scale import Sample, Scale, is_plausible, learned, line_through
 from turnkeep.core.counting.usage import Figures
@@ -79,6 +79,8 @@ def take_usage(
     new[-1] = _with_usage(new[-1], usage)
     if "doubted_tokens" not in usage and usage.get("requests", 1) == 1:
         _charge_hidden_reasoning(new, reply, usage, after.rate, budget)
+    if discards_reasoning(model or state.config.model):
+        _let_reasoning_lapse(new, len(reply))
     return None if after == scale else after
 
 
@@ -197,6 +199,14 @@ def _charge_hidden_reasoning(
     if share > 0:
         for index in holders:
             new[index] = replace(new[index], hidden_tokens=share, tokens=new[index].tokens + share)
+
+
+def _let_reasoning_lapse(new: list[Message], reply_length: int) -> None:
+    for index in range(max(0, len(new) - reply_length), len(new)):
+        message = new[index]
+        lapsing = sum(part_tokens(part) for part in message.parts if type(part) is Reasoning)
+        if lapsing:
+            new[index] = replace(message, lapsing_tokens=lapsing).with_parts(message.parts)
 
 
 def _is_same_reply(earlier: Message, later: Message) -> bool:

@@ -7,7 +7,9 @@ import pytest
 
 from support.counting import converse, counted, words
 from support.daemon import Daemon
+from support.provider_rules import count_tokens
 from turnkeep import InvalidArgument, Runtime, connect, token_budget_for
+from turnkeep.core.counting.models import discards_reasoning
 
 BUDGET = 8000
 LONG = [{"role": role, "content": f"point {n} " * 40} for n in range(150) for role in ("user", "assistant")][:-1]
@@ -163,6 +165,44 @@ def test_hidden_reasoning_is_already_in_the_providers_tokens(runtime, figures):
     items = [{"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "x"}, REPLY]
     session.append({"output": items, "usage": {"input_tokens": before, "output_tokens": 2010, **figures}})
     assert session.context().estimated_tokens - before == pytest.approx(2010, rel=0.05)  # and two messages
+
+
+@pytest.mark.parametrize("commits", [True, False])
+@pytest.mark.parametrize(("model", "discards"), [("gpt-5", True), ("gpt-5.6", False)])
+def test_reasoning_is_charged_for_as_long_as_the_model_keeps_it(runtime, tmp_path, model, discards, commits):
+    settings = {} if commits else {"auto_commit_policy": None}
+    session = runtime.session("s", format="responses", model=model, token_budget=BUDGET, **settings)
+    rng, sizes = random.Random(0), []
+
+    def answer(item):
+        session.wait()
+        context = session.context()
+        items = context.messages
+        query = max(at for at, one in enumerate(items) if one.get("role") == "user") if discards else 0
+        thoughts = sum(one.get("type") == "reasoning" for one in items[query:])
+        sizes.append(
+            count_tokens("responses", [one for one in items if one.get("type") != "reasoning"]) + 400 * thoughts
+        )
+        thought = {"type": "reasoning", "id": f"rs_{len(sizes)}", "summary": [], "encrypted_content": "x"}
+        session.append([thought, item], usage={"input_tokens": sizes[-1], "reasoning_tokens": 400})
+
+    for turn in range(40):
+        session.append({"role": "user", "content": words(rng, 20)})
+        for id in (f"c{turn}_{step}" for step in range(rng.choice([0, 1, 6]))):
+            answer({"type": "function_call", "call_id": id, "name": "look", "arguments": "{}"})
+            session.append({"type": "function_call_output", "call_id": id, "output": words(rng, 60)})
+        answer({"role": "assistant", "content": words(rng, 120)})
+    assert 0.8 * BUDGET <= max(sizes) <= BUDGET
+    session.wait()
+    with Runtime(tmp_path) as other:
+        assert other.session("s", format="responses").context() == session.context()
+
+
+def test_the_models_that_discard_their_reasoning():
+    discarding = "o3-mini openai/gpt-5 gpt-5-2025-08-07 gpt-5.2-codex claude-3-7-sonnet-latest claude-haiku-4-5"
+    discarding += " claude-sonnet-4-20250514 claude-sonnet-4-5-20250929 claude-opus-4-1"
+    keeping = "gpt-5.6-sol gpt-5.10 gpt-6 claude-opus-4-5 claude-sonnet-4-6 claude-opus-4.7 claude-opus-5 my-model"
+    assert list(filter(discards_reasoning, [*discarding.split(), *keeping.split()])) == discarding.split()
 
 
 def test_before_any_usage_the_family_gives_the_margin(runtime):
