@@ -61,7 +61,7 @@ class BranchInfo(Reply):
     after: str | None  # the id of the last message that it shares with the conversation; None: it shares none
     message_count: int  # after that one
     created_at: str
-    preview: str  # the first words that only branches have
+    preview: str  # the first words that neither the conversation nor another branch has there, if it has any
 
 
 class Stats(Reply):

@@ -95,6 +95,9 @@ def import_(
             count = len(result.branch_ids)
             where = "a branch" if count == 1 else f"{count:,} branches"
             common.say(f"What was edited or taken back is on {where}; see `turnkeep branches`.")
+        if result.later_messages:
+            later = common.counted(result.later_messages, "later message")
+            common.say(f"The file looks like an older copy, so the session keeps {later}; see `turnkeep remove`.")
     # Summarising starts only now, so that it cannot slow the messages on their way to the disk.
     if wait and info.uncovered_archives:
         with common.open_sessions(data, url, user, account, summarise=True, **settings) as store:

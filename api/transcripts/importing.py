@@ -22,7 +22,8 @@ from turnkeep.core.formats import FormatName
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.messages.parts import Text
 from turnkeep.core.results import Appended, BranchInfo, Synced
-from turnkeep.core.values import Json, clean, encode
+from turnkeep.core.sync.branches import preview_of
+from turnkeep.core.values import Json, encode
 from turnkeep.session import Session
 from turnkeep.transcripts.entries import LOG_IDS, Transcript, family_of
 
@@ -34,6 +35,7 @@ class Imported(Appended):
     """What an import did. `message_ids` and `added` are of the conversation, without its branches."""
 
     branch_ids: list[str]  # those that it made
+    later_messages: int  # of the same conversation, which an earlier import stored and this file ends before
 
 
 def import_transcript(
@@ -55,6 +57,7 @@ def import_transcript(
         message_count=info.message_count,
         pending_tokens=info.pending_tokens,
         branch_ids=work.branch_ids,
+        later_messages=work.later_messages,
     )
 
 
@@ -65,6 +68,7 @@ class _Import:
         self.ids: list[str] = []  # in the session, of the transcript's messages so far
         self.added = 0
         self.branch_ids: list[str] = []
+        self.later_messages = 0
         self._session = session
         self._transcript = transcript
         self._format = cast(FormatName, transcript.format)
@@ -196,6 +200,9 @@ class _Import:
         if is_leaving and not (branches and branches[0][0] == start):
             if start < end:
                 self._store_edited(branches)
+            else:  # an older copy, or one whose end was deleted: their bytes are the same
+                families = {self._family, *map(family_of, self.ids)}
+                self.later_messages = sum(family_of(id) in families for id in self._stored[self._next_position() :])
             return
         if not is_leaving:
             self._refuse_taken_ids()
@@ -272,11 +279,15 @@ class _Import:
 
 
 def _is_among(branch: Transcript, known: list[BranchInfo]) -> bool:
-    """Whether one of them is as long, and opens with the same words."""
-    [draft] = drafts_of(branch.messages[:1], branch.format)
-    words = clean("\n".join(part.text for part in draft.parts if type(part) is Text))
-    alike = [info for info in known if info.message_count == len(branch.ids)]
-    return any(not words or words.startswith(info.preview) for info in alike)
+    """Whether one of them is as long, and has its words in its preview."""
+    previews = {info.preview for info in known if info.message_count == len(branch.ids)}
+    if not previews:
+        return False
+    for message in branch.messages:
+        [draft] = drafts_of([message], branch.format)
+        if preview_of("\n".join(part.text for part in draft.parts if type(part) is Text)) in previews:
+            return True
+    return False
 
 
 def _stops(messages: list[Json], start: int, end: int) -> Iterator[int]:

@@ -20,17 +20,16 @@ from turnkeep.core.results import BranchInfo, Synced
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.records import Branch, Departure
 from turnkeep.core.store.snapshot import Branching
-from turnkeep.core.sync.branches import rebased, runs_of, serials_of, with_serials
-from turnkeep.core.values import clean
+from turnkeep.core.sync.branches import preview_of, rebased, runs_of, serials_of, shared_openings, with_serials
 
-_PREVIEW_CHARS = 200
 _PREVIEW_MESSAGES = 8  # how far into a branch to look for words
 
 
 def list_branches(session: OpenSession, request: requests.ListBranches) -> list[BranchInfo]:
     store = session.store
     branches = store.branches()
-    openings = [list(islice(serials_of(branch), _PREVIEW_MESSAGES)) for branch in branches]
+    shared = shared_openings(branches)
+    openings = [_previewed(branch, shared[branch.id]) for branch in branches]
     shelf = {message.serial: message for message in store.shelved({s for serials in openings for s in serials})}
     described = []
     for branch, serials in zip(branches, openings, strict=True):
@@ -42,10 +41,16 @@ def list_branches(session: OpenSession, request: requests.ListBranches) -> list[
                 after=before.id if before else None,
                 message_count=sum(last - first + 1 for first, last in branch.runs),
                 created_at=iso_time(branch.at),
-                preview=clean(next(filter(None, texts), "")[:_PREVIEW_CHARS]),
+                preview=preview_of(next(filter(None, texts), "")),
             )
         )
     return described
+
+
+def _previewed(branch: Branch, shared: int) -> list[int]:
+    """The serials in which to look for its preview: first those after what it shares with another branch."""
+    own = islice(serials_of(branch), shared, shared + _PREVIEW_MESSAGES)
+    return [*own, *islice(serials_of(branch), min(shared, _PREVIEW_MESSAGES))]
 
 
 def switch(session: OpenSession, request: requests.Switch) -> Synced:

@@ -11,14 +11,18 @@ Every branch departs from the line as it is now. When the line changes before a 
 stretch between. So no branch depends on another, and a branch of a branch is just a branch.
 """
 
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise, takewhile
 
 from msgspec.structs import replace
 
 from turnkeep.core.messages.message import Message
 from turnkeep.core.store.records import Branch
+from turnkeep.core.values import clean
+
+_PREVIEW_CHARS = 200
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -35,6 +39,22 @@ def runs_of(serials: Iterable[int]) -> Runs:
 
 def serials_of(branch: Branch) -> Iterator[int]:
     return chain.from_iterable(range(first, last + 1) for first, last in branch.runs)
+
+
+def preview_of(words: str) -> str:
+    return clean(words[:_PREVIEW_CHARS])
+
+
+def shared_openings(branches: Iterable[Branch]) -> dict[str, int]:
+    """For each one's id, how many of its first messages another branch has too, after the same point."""
+    ordered = sorted(branches, key=lambda branch: (branch.seq, branch.runs))  # those that open alike are neighbours
+    shared = dict.fromkeys((branch.id for branch in ordered), 0)
+    for one, other in pairwise(ordered):
+        if one.seq == other.seq:
+            count = sum(takewhile(bool, map(operator.eq, serials_of(one), serials_of(other))))
+            shared[one.id] = max(shared[one.id], count)
+            shared[other.id] = count
+    return shared
 
 
 def named_by(branches: Iterable[Branch]) -> set[int]:

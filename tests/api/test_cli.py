@@ -98,6 +98,7 @@ def test_importing_again_adds_only_what_is_new(cli, saved):
     cli("commit", "chat")
     assert "Added 0 messages" in cli("import", saved(MESSAGES[:14])).out
     assert cli("import", saved(MESSAGES), "--json").json["added"] == len(MESSAGES) - 14
+    assert f"keeps {len(MESSAGES) - 14} later messages" in cli("import", saved(MESSAGES[:14])).out
     assert lines(cli("export", "chat")) == MESSAGES
 
 

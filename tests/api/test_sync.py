@@ -491,3 +491,12 @@ def test_a_branch_that_a_list_brings_back_whole_leaves_the_branches(session, mor
     assert [(branch.branch_id, branch.message_count) for branch in session.branches()] == [(back.branch_id, 2)]
     session.switch(back.branch_id)
     assert list(session.history()) == said("aAcC")
+
+
+def test_branches_that_open_alike_are_previewed_where_they_differ(runtime):
+    session = runtime.session("s")
+    opening = [q("Wire $90"), *step("c"), a("To whom?"), q("To Ada")]
+    for messages in ([*opening, a("Sent")], [*opening, a("Refused")], [*opening, a("Queued")], [q("Hello")]):
+        session.sync(messages)
+    session.sync([q("Goodbye")])
+    assert sorted(branch.preview for branch in session.branches()) == ["Hello", "Queued", "Refused", "Sent"]

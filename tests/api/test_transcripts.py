@@ -180,6 +180,12 @@ def test_a_file_that_grew_or_was_edited_is_the_same_conversation(runtime, format
     assert (counts, letters(session), len(session.branches())) == (added, held, branches)
 
 
+def test_a_file_that_ends_early_says_how_much_more_the_session_has(runtime):
+    session = runtime.session("s")
+    files = [parse_transcript(jsonl(chat(texts))) for texts in ("aAbBcC", "xX", "aAbBcC", "aAb")]
+    assert [import_transcript(session, file).later_messages for file in files] == [0, 0, 0, 3]
+
+
 def test_importing_again_leaves_what_the_host_has_appended_since(runtime):
     session = runtime.session("s")
     added_by(session, "aA")
