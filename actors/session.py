@@ -144,6 +144,10 @@ class SessionActor(Actor):
 
     def _reconcile(self, session: OpenSession, message: m.Reconcile) -> None:
         services = self._services
+        if services.options.summarise:
+            seconds = reconcile.drop_expired_sieves(session)
+            if seconds is not None:
+                services.tell_recovery(m.Remind(self.key, "sieve", seconds))
         if reconcile.reconcile_archives(session, message.tidied):
             services.tell_archiver(self.key, m.Work())
         coverage = session.state.coverage

@@ -284,14 +284,20 @@ class Client:
             if info.uncovered_archives and name not in self.damaged:
                 raise Broken("Self-healing", f"{name} has {info.uncovered_archives} uncovered archives, and no hint")
             session = self.session(reader, name)
-            if not world.hints() and session.backend.ask(session.key, ReadOutline()).commits_when_idle:
+            if not self._hints_of_work() and session.backend.ask(session.key, ReadOutline()).commits_when_idle:
                 raise Broken("Self-healing", f"{name} has an idle commit due, and no hint")
         reader.close()
 
+    def _hints_of_work(self) -> list[str]:
+        """A session at rest keeps a redaction's sieves, and their hint, for an hour."""
+        return [name for name in self.world.hints() if not name.endswith(".sieve")]
+
     def _leftovers(self) -> list[str]:
         world = self.world
-        # Idleness goes by the wall clock, so setting that back puts an idle commit off.
-        if hints := [name for name in world.hints() if not (world.clock.was_set_back and name.endswith(".idle"))]:
+        hints = self._hints_of_work()
+        if world.clock.was_set_back:  # idleness goes by the wall clock, so that puts an idle commit off
+            hints = [name for name in hints if not name.endswith(".idle")]
+        if hints:
             return hints
         trash = (f"{world.root}/trash/", f"{world.root}/erasing.")
         paths = (path for path, _ in world.platter.files(world.root))

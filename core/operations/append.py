@@ -193,7 +193,7 @@ class Batch:
         """Returns the new message's id."""
         if self.recogniser:
             if draft.role == "assistant" or self._answers_a_masked_call(draft):
-                self.recogniser = self.recogniser.after_sifting(draft)
+                self.recogniser = self.recogniser.after_sifting(draft, self.now)
             draft = self.recogniser.draft(draft)
         state, parts, fields = self.state, draft.parts, draft.fields
         seq = self.head + len(self.messages) + 1

@@ -1,14 +1,17 @@
 """Bringing a session to rest. Recovery asks for it whenever anything suggests that something may be due.
 
-It is always safe to ask, and what is done follows from the session alone: a repair after a crash, an idle commit, and
-the hints that must be there until Phase 2 and that commit have happened.
+It is always safe to ask, and what is done follows from the session alone: a repair after a crash, an idle commit, the
+end of a redaction's sieves, and the hints that must be there until Phase 2 and those two have happened.
 """
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from turnkeep.core.archive.states import Removed
 from turnkeep.core.operations.commit import auto_commit_due, commit, seconds_until_allowed
 from turnkeep.core.operations.open_session import OpenSession
+from turnkeep.core.redaction.fingerprints import next_expiry, without_expired_sieves
 from turnkeep.core.requests import Commit
 
 
@@ -40,6 +43,27 @@ def remove_unfinished_archive(session: OpenSession) -> None:
     count = session.state.coverage.count
     if session.store.has_unfinished_archive():
         session.effects.change_archives(count, [Removed(count + 1)])
+
+
+def drop_expired_sieves(session: OpenSession) -> float | None:
+    """Returns the seconds until more expire, or None if none is left.
+
+    A redaction and a fork leave only the hint of work, so this must leave its own before that one is cleared.
+    """
+    store, state, now = session.store, session.state, session.clock.now()
+    redactions = without_expired_sieves(state.meta.redactions, now)
+    if redactions != state.meta.redactions:
+        store.repair()
+        store.note_read(state.version, replace(state.meta, redactions=redactions))  # it is no use of the session
+    due = next_expiry(redactions)
+    is_hinted = store.has_hint("sieve")
+    if due is None:
+        if is_hinted:
+            store.clear_hint("sieve")
+        return None
+    if not is_hinted:
+        store.leave_hint("sieve", due)
+    return due - now
 
 
 def commit_if_idle(session: OpenSession) -> float | None:

@@ -106,7 +106,7 @@ class _Redactor:
             incarnation=self._session.clock.nonce(),
             departure=None,
             config=self._config(snapshot.meta),
-            redactions=snapshot.meta.redactions + self._fingerprinter.records(),
+            redactions=snapshot.meta.redactions + self._fingerprinter.records(self._session.clock.now()),
         )
         return replace(
             snapshot,

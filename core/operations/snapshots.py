@@ -17,6 +17,7 @@ from turnkeep.core.operations.delete import delete
 from turnkeep.core.operations.history import message_named
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.rewind import archives_through, live_after
+from turnkeep.core.redaction.fingerprints import next_expiry
 from turnkeep.core.store.interface import SessionReader, SessionStore
 from turnkeep.core.store.records import HintKind, SessionMeta
 from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
@@ -81,6 +82,9 @@ def snapshot_of(store: SessionStore) -> Snapshot:
         hints.append(("work", 0))
     if state.commits_when_idle:
         hints.append(("idle", state.last_message_at + state.idle_timeout))
+    expiry = next_expiry(meta.redactions)
+    if expiry is not None:
+        hints.append(("sieve", expiry))
     source = _Source(store)
     branches = store.branches()
     return Snapshot(

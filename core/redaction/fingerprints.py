@@ -11,10 +11,12 @@ the stored one was, or it would look like an edit, and bring the text back. So e
   one byte of a quick hash. Only a stretch that has all three is tested. Where the text is found, that becomes a place,
   so a list that is resent is never sifted.
 
-Every new reply is sifted, since nothing tells for sure what it answered: a host that keeps its own list, or a gateway's
-client, goes on showing the model the old text.
+Whoever has the record can test guesses, as with any means of knowing the text again. A sieve must make that cheaper,
+since a list of guesses can be sifted as quickly as a reply: only one in 256 costs an scrypt. So sieves *expire*. They
+last an hour, by when any reply that was under way has come, and then recovery takes them out of the store. Until then
+every reply is sifted, since many come with no receipt to say what they answered. After it none is, and every guess
+costs an scrypt.
 
-Whoever has the record can test guesses, as with any means of knowing the text again. One in 256 costs an scrypt.
 The shape leaves out which letters and digits there were, so it gives no quicker test of another text redacted later.
 """
 
@@ -33,9 +35,12 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Part, Reasoning
 from turnkeep.core.redaction.masker import Masker, strings_in
 from turnkeep.core.store.records import Redaction
+from turnkeep.core.values import Json
 
 # Stands for a masked message's digest. The true one would be a quick test of a guess.
 REDACTED = "redacted"
+
+SIEVE_SECONDS = 3600
 
 _WORD_CHARACTER = re.compile(r"\w")
 _MAX_VERDICTS = 10_000
@@ -61,14 +66,14 @@ class Fingerprinter:
                     self._forms.add(found[0])
                     self._places.add((len(variant), *found.span(), _shape(variant, *found.span())))
 
-    def records(self) -> tuple[Redaction, ...]:
+    def records(self, now: float) -> tuple[Redaction, ...]:
         """One, or none if nothing held the text."""
         if not self._forms:
             return ()
         forms = self._forms | {self._masker.plain}
         hashes = sorted(_hash(form, self._salt) for form in forms)
         sieves = sorted({(len(form), _kinds_in(form), _byte(form, self._salt)) for form in forms})
-        return (Redaction(self._salt, tuple(hashes), tuple(sorted(self._places)), tuple(sieves)),)
+        return (Redaction(self._salt, tuple(hashes), tuple(sorted(self._places)), tuple(sieves), now + SIEVE_SECONDS),)
 
 
 class Recogniser:
@@ -79,7 +84,7 @@ class Recogniser:
         self._tests = [_Test(redaction) for redaction in redactions]
 
     def draft(self, draft: Draft) -> Draft:
-        body = self._masked(draft.body, Masker.body)
+        body = self.body(draft.body)
         if body == draft.body:
             return draft
         parts = FORMATS[draft.format].parse(body)[1]
@@ -88,18 +93,22 @@ class Recogniser:
             body, parts = bare.body, bare.parts
         return replace(draft, body=body, parts=parts, digest=REDACTED)
 
-    def after_sifting(self, draft: Draft) -> "Recogniser":
+    def after_sifting(self, draft: Draft, now: float) -> "Recogniser":
         """One that also knows each place in this new message where a text lies. It is this one if there is no more."""
         body = draft.body
         redactions = []
         for test in self._tests:
-            redaction, texts = test.sifted(body)
+            redaction, texts = test.sifted(body, now)
             redactions.append(redaction)
             for text in _in_order(texts):
                 body = Masker(text).body(body)
         if redactions == list(self.redactions):
             return self
         return Recogniser(tuple(redactions))
+
+    def body(self, body: Json) -> Json:
+        masked: Json = self._masked(body, Masker.body)
+        return masked
 
     def data(self, value: Any) -> Any:
         return self._masked(value, Masker.data)
@@ -130,8 +139,10 @@ class _Test:
                         texts.add(variant[start:stop])
         return texts
 
-    def sifted(self, value: Any) -> tuple[Redaction, set[str]]:
+    def sifted(self, value: Any, now: float) -> tuple[Redaction, set[str]]:
         """The record with the places that `value` adds, and the forms of the text that it holds."""
+        if now >= self._redaction.sieves_until:
+            return self._redaction, set()
         places = set(self._redaction.places)
         texts = set()
         for string in strings_in(value):
@@ -159,6 +170,15 @@ class _Test:
                 self._verdicts.clear()
             self._verdicts[key] = _hash(candidate, self._redaction.salt) in self._redaction.hashes
         return self._verdicts[key]
+
+
+def next_expiry(redactions: Sequence[Redaction]) -> float | None:
+    """When the first of their sieves expires. None if they have none."""
+    return min((redaction.sieves_until for redaction in redactions if redaction.sieves), default=None)
+
+
+def without_expired_sieves(redactions: Sequence[Redaction], now: float) -> tuple[Redaction, ...]:
+    return tuple(replace(one, sieves=()) if now >= one.sieves_until else one for one in redactions)
 
 
 def signed_texts(parts: Sequence[Part]) -> list[str]:

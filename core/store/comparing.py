@@ -8,6 +8,7 @@ So there are two kinds of part:
     passing   the live messages as such, and reasoning that awaits a summary      compared where both still have them
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from itertools import chain
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.persistent import Persistent, to_json
+from turnkeep.core.redaction.fingerprints import without_expired_sieves
 from turnkeep.core.store.records import SessionMeta
 from turnkeep.core.store.snapshot import ArchiveCopy, Output, Snapshot
 
@@ -55,7 +57,7 @@ class Checksums:
         shelf = sorted(watched.shelf, key=lambda message: message.serial)
         self._lasting["the messages"] = self._conversation.digest()
         self._lasting["the branches"] = _of_records(watched.branches) + _of_messages(shelf)
-        self._lasting["the redactions"] = _of_records(watched.meta.redactions)
+        self._lasting["the redactions"] = _of_records(without_expired_sieves(watched.meta.redactions, math.inf))
         self._lasting["the settings"] = _of_records([_without_bookkeeping(watched.meta)])
 
     def difference_from(self, original: "Checksums") -> str | None:
@@ -126,6 +128,7 @@ def _without_bookkeeping(meta: SessionMeta) -> SessionMeta:
         gaps=(),
         recalls=(),
         served={},
+        redactions=(),  # they are compared apart, without their sieves
         owner=None,
     )
 

@@ -14,7 +14,7 @@ from turnkeep.core.policies import SessionConfig
 
 LOST = "lost"  # the incarnation of a session whose own meta cannot be read
 
-HintKind = Literal["work", "idle"]
+HintKind = Literal["work", "idle", "sieve"]
 
 
 class Departure(Struct, frozen=True):
@@ -40,9 +40,8 @@ class Redaction(Persistent, frozen=True):
     salt: str
     hashes: tuple[str, ...]
     places: tuple[tuple[int, int, int, int], ...]  # a string's length, the text's start and end, and a shape
-    sieves: tuple[
-        tuple[int, int, int], ...
-    ] = ()  # for each form of the text: its length, kinds of character, and a byte
+    sieves: tuple[tuple[int, int, int], ...] = ()  # of each form of the text: its length, kinds of character, a byte
+    sieves_until: float = 0  # when they expire
 
 
 class Excerpt(Struct, frozen=True, array_like=True, omit_defaults=True):

@@ -11,7 +11,7 @@ from turnkeep.core.store.files.lines import document, read_document
 from turnkeep.core.store.records import Hint, HintKind
 from turnkeep.core.values import encode
 
-ENDINGS = (".work", ".idle")
+ENDINGS = (".work", ".idle", ".sieve")
 
 
 class Hints:
