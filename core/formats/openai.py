@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import (
     NAMELESS,
@@ -104,7 +106,7 @@ class OpenAIChat(Format):
         return role, content_parts(content, ("content",), _block)
 
     def render(self, pieces: Sequence[Piece]) -> list[Json]:
-        return with_media_after_results(self.convert(pieces))
+        return with_media_after_results(self.convert([_with_own_media(piece) for piece in pieces]))
 
     def convert(self, pieces: Sequence[Piece]) -> list[Json]:
         messages: list[Json] = []
@@ -210,6 +212,19 @@ def _result(body: Json) -> Result:
     call_id = "" if body["role"] == "function" else required_text(body, "tool_call_id")
     text, slots, attachments = output_of(body.get("content"), ("content",), _block)
     return Result(call_id, text, slots, optional_text(body, "name"), attachments=attachments, source=body)
+
+
+def _with_own_media(piece: Piece) -> Piece:
+    """The piece with blocks of this format for its results' images and PDFs, so that a context can move them."""
+    if piece.role != "tool" or not any(type(part) is Result and part.attachments for part in piece.parts):
+        return piece
+    parts = []
+    for part in piece.parts:
+        if type(part) is Result and part.source is None and Media in map(type, part.attachments):
+            blocks = tuple(replace(one, source=_build_block(one, "user")) for one in part.attachments)
+            part = replace(part, attachments=blocks)
+        parts.append(part)
+    return replace(piece, parts=tuple(parts))
 
 
 def _build(piece: Piece) -> list[Json]:

@@ -166,6 +166,15 @@ def test_an_image_that_openai_refuses_does_not_end_the_session(runtime, format, 
     assert list(session.history()) == chat
 
 
+def test_a_tools_image_from_another_format_reaches_an_openai_chat_model(runtime):
+    session = runtime.session("s", format="anthropic")
+    session.append([{"role": "user", "content": "Look."}, *screenshot(1, png(9, 9))])
+    messages = session.context(format="openai").messages
+    check("openai", messages)
+    url = f"data:image/png;base64,{base64.b64encode(png(9, 9)).decode()}"
+    assert messages[-1] == {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+
+
 def test_one_message_keeps_as_many_as_it_may(runtime):
     session = runtime.session("s", format="anthropic")
     session.append({"role": "user", "content": [image(png(9, 9 + n)) for n in range(60)]})
