@@ -105,7 +105,8 @@ class Client:
             lambda state: [state.appended(ids, queries)],
             flushes=True,
         )
-        self.world.report.acknowledged += len(ids) * done
+        if done:
+            self.world.report.acknowledged += len(ids)
         return done
 
     def commit(self, process: Process, name: str, **request: Any) -> bool:
@@ -273,7 +274,10 @@ class Client:
             raise Broken("Self-healing", f"still there after {SETTLE_SECONDS} s: {', '.join(self._leftovers())}")
         reader = world.start("reader", Options(summarise=False, watch=False))
         for name in sorted(self.references):
-            if not self.read_history(reader, name) or not (context := self.read_context(reader, name)):
+            context = None
+            if self.read_history(reader, name):
+                context = self.read_context(reader, name)
+            if not context:
                 raise Broken("Self-healing", f"{name} cannot be read")
             if self.session(reader, name).context(AMPLE_TOKENS, format="native").epoch != context.epoch:
                 raise Broken("Stable", f"the epoch of {name} changed between two reads, and nothing else did")
