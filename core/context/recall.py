@@ -16,9 +16,9 @@ Under a small budget nothing is rationed, since each block there takes the place
 
 What is shown
 -------------
-A block holds those of its excerpts that the context does not show anyway, the best first until it is full. It stays
-before its query, so that each context still extends the one before. Blocks are fitted by a second fold, beside that
-of cut.py, which knows nothing of them:
+A block holds those of its excerpts that the context does not show anyway, the best first until it is full. One that
+may have been corrected comes with its corrections, or not at all. A block stays before its query, so that each context
+still extends the one before. Blocks are fitted by a second fold, beside that of cut.py, which knows nothing of them:
 
 - While the cut fits with its blocks, both stay.
 - When it does not, all blocks go but the newest query's, and the cut is made afresh from the plain one, with that
@@ -69,6 +69,7 @@ class Line(Struct, frozen=True):
     order: tuple[str, float, int, int]  # in time
     text: str
     tokens: int
+    corrections: tuple[int, ...]  # positions among its Recall's lines
 
 
 Lines = tuple[Line | None, ...]  # of one Recall, the best first. None is an excerpt that has gone.
@@ -95,7 +96,7 @@ class Recalls:
 
     def __init__(self) -> None:
         self.scope: Scope | None = None
-        self.lines: dict[int, Sequence[Line]] = {}  # by the seq of their query. Replaced, and never changed.
+        self.lines: dict[int, Lines] = {}  # by the seq of their query. Replaced, and never changed.
         self.unread: list[Recall] = []  # to be read from the index before a context is made
         self.lacks_choice = False  # the newest query is shown without the choice that could not be saved
         self._identity = ""
@@ -132,11 +133,11 @@ class Recalls:
             for recall in shown
             if recall not in known or None in known[recall] or any(one.session_id for one in recall.excerpts)
         ]
-        lines: dict[int, Sequence[Line]] = {}
+        lines: dict[int, Lines] = {}
         gone = []
         for recall in chosen:
             texts = self._read.get(recall) or (None,) * len(recall.excerpts)
-            lines[recall.query] = [line for line in texts if line]
+            lines[recall.query] = texts
             gone += [(recall.query, position) for position, line in enumerate(texts) if line is None]
         if lines != self.lines:
             self.lines = lines
@@ -300,22 +301,33 @@ class Blocks:
         head = [*cut.kept, *self._timeline.pins]
         shown_seqs = {message.seq for index in head if index < cut.start for message in units[index].messages}
         shown_texts = {line.text for block in earlier for line in block.lines}
-        taken: list[Line] = []
-        days = set()
+        unshown = {
+            position: line
+            for position, line in enumerate(lines)
+            if line and line.seq not in shown_seqs and not self._is_in_tail(line.seq, tail)
+        }
+        groups: list[set[int]] = []  # what each line has added, with its corrections
+        taken: set[int] = set()
+        days: set[str] = set()
         left = room - _FRAME_TOKENS
-        for line in lines:
-            cost = line.tokens + (0 if line.day in days else _DAY_TOKENS)
-            is_shown = line.seq in shown_seqs or line.text in shown_texts or self._is_in_tail(line.seq, tail)
-            if cost <= left and not is_shown:
-                taken.append(line)
-                days.add(line.day)
+        for position, line in unshown.items():
+            if position in taken or line.text in shown_texts:
+                continue
+            # A correction comes again even if an earlier block has it, or the old words would seem the newer.
+            group = _with_corrections(position, unshown) - taken
+            new_days = {unshown[member].day for member in group} - days
+            cost = sum(unshown[member].tokens for member in group) + _DAY_TOKENS * len(new_days)
+            if cost <= left:
+                groups.append(group)
+                taken |= group
+                days |= new_days
                 left -= cost
         while taken:
-            in_order = tuple(sorted(taken, key=lambda line: line.order))
+            in_order = tuple(sorted((unshown[member] for member in sorted(taken)), key=lambda line: line.order))
             framed = record(LABEL, _written(in_order))
             if framed.tokens <= room:
                 return Block(unit, in_order, framed.framed, framed.tokens)
-            taken.pop()
+            taken -= groups.pop()
         return None
 
     def _is_in_tail(self, seq: int, tail: int) -> bool:
@@ -330,6 +342,15 @@ def waiting_query(timeline: Timeline) -> Message | None:
     if not timeline.anchors or (timeline.steps and timeline.steps[-1] >= timeline.anchors[-1]):
         return None
     return timeline.units[timeline.anchors[-1]].messages[-1]
+
+
+def _with_corrections(position: int, lines: Mapping[int, Line]) -> set[int]:
+    """That position, and those among `lines` of all that may correct it, or may correct those."""
+    group = {position}
+    for member in range(position, -1, -1):  # a correction is chosen before what it corrects
+        if member in group:
+            group.update(filter(lines.__contains__, lines[member].corrections))
+    return group
 
 
 def _written(lines: Sequence[Line]) -> str:

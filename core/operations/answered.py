@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import chain
 
+from msgspec import convert
 from msgspec.structs import astuple, replace
 
 from turnkeep.core.archive.coverage import ArchiveMeta, ArchiveRecords, Done, Failure, survey
@@ -93,7 +94,7 @@ def _recalls(store: SessionStore, reply: Message, first: int) -> tuple[Recall, .
         if message.kind == "user_query":
             query = message.seq
         if message.recalled:
-            chosen[query] = tuple(Excerpt(*fields) for fields in message.recalled)
+            chosen[query] = convert(message.recalled, tuple[Excerpt, ...])
     queries = sorted(seq for seq in chosen if first <= seq < reply.seq)
     return tuple(Recall(seq, meta.incarnation, "session", chosen[seq]) for seq in queries)
 

@@ -4,15 +4,17 @@ Every token that is recalled is paid for in full, and brings the next jump of th
 that may bear on it, and any other message only the few passages that match it well. Such a message gets a tool's
 output only if it names something in it: old output is long, and often out of date.
 
-What takes back a rule seldom repeats its words, so no search finds it. A user's message is therefore recalled together
-with any of theirs that follows at once and sounds like a correction.
+A message is chosen only together with what may correct it: see `corrections`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from turnkeep.core.context.recall import Line, Lines, Room, Scope
 from turnkeep.core.messages import tokens
 from turnkeep.core.search import finding, ranking
+from turnkeep.core.search.corrections import corrections_of
 from turnkeep.core.search.finding import Found, Sought
 from turnkeep.core.search.hidden import hidden_spans
 from turnkeep.core.search.index import Cursor, Index, Source, Span, passage_id, unpack
@@ -21,14 +23,12 @@ from turnkeep.core.search.snippets import SNIPPET_CHARS, span_of_snippet
 from turnkeep.core.search.terms import split, words_in
 from turnkeep.core.search.vocabulary import ASKING
 from turnkeep.core.store.records import Excerpt
-from turnkeep.core.summary.cues import REVERSING
 
 Texts = Callable[[list[int]], dict[int, tuple[Source, str]]]  # gives at least these passages, if they exist
 
 _MOST = 48  # excerpts, for a question
 _FEW = 5
 _SHORT_EXCERPT_TOKENS = 15
-_FOLLOWING_MESSAGES = 4  # in which a correction is looked for
 _LEAST_BEST = 0.15  # the score that a question's best match needs, for anything to be recalled
 _LEAST = 0.08  # and that each other then needs
 _GOOD = 0.4
@@ -61,14 +61,13 @@ def choose(
     least = _LEAST if is_question else _GOOD
     if not found or found[0].score < _LEAST_BEST or not _is_telling(found[0].weights, sought):
         return {}
-    left = room.tokens
-    by_number = {cursor.number: cursor for cursor in cursors.values()}
-    chosen: dict[Excerpt, Line] = {}
-    said = set()
+    found = [one for one in found if one.score >= least]
+    corrections = corrections_of(index, scopes[0], found)
+    choice = _Choice(own_id, cursors, room.tokens)
     names = _identifiers(query)
     long_ones = 0
-    for one in _with_corrections(index, scopes[0], [one for one in found if one.score >= least]):
-        if left <= 0 or len(chosen) == most:
+    for one in found:
+        if choice.left <= 0 or len(choice.chosen) >= most:
             break
         if not is_question and _is_output(one) and not any(name in one.text for name in names):
             continue
@@ -76,19 +75,44 @@ def choose(
             long_ones += 1
             if long_ones > _LONG_EXCERPTS and one.score < _GOOD:
                 continue
-        is_memory, number, place, piece = unpack(one.id)
-        cursor = by_number[number]
-        start, end = _span(one, may_be_long=is_question and len(chosen) < _BEST_WHOLE and len(one.text) <= left)
-        if cursor.session_id == own_id:
-            excerpt = Excerpt(place, piece, start, end, is_memory)
-        else:
-            excerpt = Excerpt(place, piece, start, end, is_memory, cursor.session_id, cursor.incarnation)
-        line = _line(excerpt, cursor, one.source, one.text)
-        if (line.day, line.text) not in said:
-            said.add((line.day, line.text))
-            chosen[excerpt] = line
-            left -= line.tokens
-    return chosen
+        may_be_long = is_question and len(choice.chosen) < _BEST_WHOLE and len(one.text) <= choice.left
+        later: list[int] = []
+        for correction in corrections.get(one.id, ()):
+            later.append(choice.add(correction, later))
+        choice.add(one, later, may_be_long=may_be_long)
+    return dict(choice.chosen)
+
+
+class _Choice:
+    """The excerpts that have been chosen so far, in order."""
+
+    def __init__(self, own_id: str, cursors: dict[str, Cursor], room_tokens: int) -> None:
+        self.chosen: list[tuple[Excerpt, Line]] = []
+        self.left = room_tokens
+        self._own_id = own_id
+        self._by_number = {cursor.number: cursor for cursor in cursors.values()}
+        self._positions: dict[int | tuple[str, str], int] = {}  # by a passage's id, and by its day and its words
+
+    def add(self, found: Found, corrections: Sequence[int], *, may_be_long: bool = False) -> int:
+        """Returns its position. `corrections` are positions too. What has been chosen already is not chosen again."""
+        if found.id in self._positions:
+            return self._positions[found.id]
+        is_memory, number, place, piece = unpack(found.id)
+        cursor = self._by_number[number]
+        start, end = _span(found, may_be_long=may_be_long)
+        excerpt = Excerpt(place, piece, start, end, is_memory, corrections=tuple(corrections))
+        if cursor.session_id != self._own_id:
+            excerpt = replace(excerpt, session_id=cursor.session_id, incarnation=cursor.incarnation)
+        line = _line(excerpt, cursor, found.source, found.text)
+        position = self._positions.setdefault((line.day, line.text), len(self.chosen))
+        self._positions[found.id] = position
+        if position == len(self.chosen):
+            self.chosen.append((excerpt, line))
+            self.left -= line.tokens
+        elif line.order > self.chosen[position][1].order:  # after "on", "off", "on", it is the last that holds
+            kept = self.chosen[position][0].corrections
+            self.chosen[position] = replace(excerpt, corrections=kept), replace(line, corrections=kept)
+        return position
 
 
 def passages_of(own_id: str, excerpts: Iterable[Excerpt]) -> dict[str, set[int]]:
@@ -110,28 +134,6 @@ def read(texts_of: Texts, own_id: str, cursors: dict[str, Cursor], excerpts: Seq
     texts = texts_of([id for _, id in places.values()])
     lines = {excerpt: _line(excerpt, cursor, *texts[id]) for excerpt, (cursor, id) in places.items() if id in texts}
     return tuple(map(lines.get, excerpts))
-
-
-def _with_corrections(index: Index, scope: ranking.Scope, found: list[Found]) -> list[Found]:
-    """Each correction comes before what it follows, so that it is the last of the two to lose its room."""
-    following = {
-        one.id: [ranking.beside(one.id, step) for step in range(_FOLLOWING_MESSAGES, 0, -1)]
-        for one in found
-        if _is_users(one.source)
-    }
-    texts = index.texts({id for ids in following.values() for id in ids if scope.has(id)})
-    ordered: dict[int, Found] = {}
-    for one in found:
-        for id in filter(texts.__contains__, following.get(one.id, ())):
-            source, text = texts[id]
-            if _is_users(source) and len(text) <= _WHOLE_CHARS and REVERSING.search(text.lower()):
-                ordered.setdefault(id, Found(one.score, id, one.weights, source, text))
-        ordered.setdefault(one.id, one)
-    return list(ordered.values())
-
-
-def _is_users(source: Source) -> bool:
-    return source.role == "user" and not source.pinned and not (source.speaker or "").endswith(OUTPUT)
 
 
 def _is_question(query: str, sought: Sought) -> bool:
@@ -197,4 +199,5 @@ def _line(excerpt: Excerpt, cursor: Cursor, source: Source, text: str) -> Line:
         order=(day, source.at, excerpt.place, excerpt.piece),
         text=said,
         tokens=tokens.count(said) + 1,
+        corrections=excerpt.corrections,
     )

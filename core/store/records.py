@@ -54,6 +54,7 @@ class Excerpt(Struct, frozen=True, array_like=True, omit_defaults=True):
     is_memory: bool = False
     session_id: str = ""  # if it is another session's,
     incarnation: str = ""  # and what that one's was
+    corrections: tuple[int, ...] = ()  # the positions of earlier excerpts of its Recall, without which it is not shown
 
 
 class Recall(Persistent, frozen=True):

@@ -185,6 +185,39 @@ def test_a_rule_is_recalled_with_the_correction_that_follows_it(runtime):
     assert "Item" not in block
 
 
+OLD_PLACE = "The spare key is under the blue pot."
+
+
+@pytest.mark.parametrize("first", [user, reply])
+@pytest.mark.parametrize(
+    ("between", "correction"),
+    [
+        (0, user("No, the red one.")),
+        (0, reply("I was wrong: it is the red pot.")),
+        (0, user("Actually the red one. " + "The garden has been a mess since spring. " * 20)),
+        (15, user("I moved it from the blue pot to the red shed.")),
+        (15, reply("The builders say that it is under the red pot, not the blue.")),
+    ],
+)
+def test_a_fact_is_recalled_with_its_correction_or_not_at_all(runtime, first, between, correction):
+    session = runtime.session("s", token_budget=1000, auto_commit_policy=None)
+    messages = [*small_talk(2), first(OLD_PLACE), *small_talk(between), correction, *small_talk(40)]
+    session.append(messages, created_at=["2024-05-01T10:00:00Z"] * len(messages))
+    [block] = blocks(ask(session, "Where is the spare key?"))
+    assert " red " in block.partition(OLD_PLACE)[2]
+    for budget in range(150, 400, 10):
+        for block in blocks(session.context(token_budget=budget)):
+            assert OLD_PLACE not in block or " red " in block
+
+
+def test_of_a_message_that_is_said_twice_the_later_is_recalled(runtime):
+    session = runtime.session("s", token_budget=1000)
+    on, off = reply("Maintenance mode is on."), reply("Maintenance mode is off.")
+    session.append([user("Check maintenance mode?"), on, *small_talk(5), off, *small_talk(5), on, *small_talk(40)])
+    [block] = blocks(ask(session, "Maintenance mode?"))
+    assert block.rindex("mode is on") > block.rindex("mode is off")
+
+
 def test_a_clients_summary_is_not_recalled_as_the_users_words(runtime):
     session = runtime.session("s", token_budget=1000)
     session.append([user(f"This session is being continued from a previous conversation. {FACT}"), *small_talk(40)])
