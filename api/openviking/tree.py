@@ -1,4 +1,7 @@
-"""One user's memories and sessions, as the folders and files that OpenViking's clients walk. No URI becomes a path."""
+"""One user's memories and sessions, as the folders and files that OpenViking's clients walk. No URI becomes a path.
+
+Plugins have the model read and grep these, in all of the user's sessions. So credentials are masked, as in a search.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any
 from urllib.parse import unquote
 
 from turnkeep.core import requests
@@ -16,6 +20,7 @@ from turnkeep.core.messages.views import native_view
 from turnkeep.core.operations.stored_messages import FindMessage, ReadOutline, ReadStoredArchive
 from turnkeep.core.results import Archive, Hit
 from turnkeep.core.search import passages, uris
+from turnkeep.core.summary.masking import MASK, is_secret_name, mask
 from turnkeep.core.values import clean
 from turnkeep.engine import Engine
 from turnkeep.openviking.names import LOG, OVERVIEW
@@ -169,7 +174,7 @@ class Tree:
                 yield Node(result.storage_uri, result.created_at, partial(output, result.tool_result_id))
 
         def output(id: str) -> str:
-            return self._engine.ask(key, requests.ReadToolResult(tool_result_id=id, limit=-1)).content
+            return mask(self._engine.ask(key, requests.ReadToolResult(tool_result_id=id, limit=-1)).content)
 
         listed = [
             Node(f"{key.uri}/history", changed_at, children=archives, find=archive),
@@ -222,4 +227,17 @@ def _time(memory: Hit) -> str:
 
 def _lines(key: SessionKey, messages: list[Message]) -> str:
     views = (native_view(message.without_reasoning(), key.uri) for message in messages)
-    return clean("".join(json.dumps(view, ensure_ascii=False) + "\n" for view in views))
+    return clean("".join(json.dumps(_masked(view), ensure_ascii=False) + "\n" for view in views))
+
+
+def _masked(value: Any, name: str = "") -> Any:
+    """Each value is masked apart, so that a line stays JSON. Its `name` may be all that shows it to be a secret."""
+    if isinstance(value, dict):
+        return {mask(key): _masked(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, name) for item in value]
+    if is_secret_name(name) and MASK in mask(json.dumps({name: value}, ensure_ascii=False)):
+        return MASK
+    if isinstance(value, str):
+        return mask(value)
+    return value
