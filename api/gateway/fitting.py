@@ -9,6 +9,12 @@ may have committed long before, so that its overview is ready. A model with no k
 provider refuses a request. Thinking that was signed after a fitted context is void after the whole history, so a
 conversation that holds some stays fitted, whatever its budget becomes.
 
+So does one that has had a text redacted, since the client still has that text and the session has the mask. A side
+request that brings such messages along is masked here, and then fitted in a session of its own.
+
+A context has the tool Steps that a client has left out of its history. Those may be another conversation's, if the two
+have no names and have said the same so far. So a session with such a twin is cut down to the request before it is read.
+
 A client that rewrites its history
 ----------------------------------
 Each rewrite undoes the summaries after it, and the session would make them again at once. So a label counts *churn*,
@@ -99,6 +105,8 @@ class ModelCall:
         self._sent: Receipt | None = None  # for the client's own body, its head is not known yet
         self._failure: TurnkeepError | None = None  # of the store
         self._has_overflowed = False
+        self._is_redacted = False  # the client's own body may hold a text that was redacted
+        self._is_masked_here = False  # it is a side request that did
 
     @property
     def session_id(self) -> str | None:
@@ -115,6 +123,8 @@ class ModelCall:
             raise
         except InvalidArgument as error:  # the provider may know a kind of message that turnkeep does not
             self._match = None
+            if self._is_redacted:
+                raise
             log(logging.WARNING, "a request is relayed unread", cause=error.message.partition(", got")[0])
             return None
         except TurnkeepError as error:
@@ -124,7 +134,7 @@ class ModelCall:
 
     def go_without_store(self, cause: TurnkeepError) -> None:
         """Raises StoreDown unless the request can be sent as it is."""
-        if self._has_overflowed or not self._fits_unaided():
+        if self._has_overflowed or self._is_redacted or not self._fits_unaided():
             raise _store_down(cause)
         self._failure = cause
         log(logging.WARNING, "a request is relayed unstored", error=type(cause).__name__)
@@ -164,10 +174,14 @@ class ModelCall:
         """None for a chore that needs no session."""
         prompt = self._prompt.with_pinned_opening(self._given or UNLIMITED)
         if self._name:
-            match, is_chore = self._shared.matcher.named(self._owner, self._name, prompt)
-            if match:
+            match = self._shared.matcher.named(self._owner, self._name, prompt)
+            if matching.takes(match, self._name):
                 return match
-            if is_chore and self._fits_unaided():
+            if match.redactions:
+                masked = prompt.masked(match.redactions)
+                self._is_redacted = self._is_masked_here = masked.messages != prompt.messages
+                prompt = masked
+            if matching.is_chore(match) and not self._is_redacted and self._fits_unaided():
                 return None
         return self._shared.matcher.unnamed(self._owner, prompt)
 
@@ -176,18 +190,22 @@ class ModelCall:
         return self._shared.sizes.of(self._owner, self._prompt, limit) <= limit
 
     def _prepare(self, match: Match) -> bytes | None:
+        if match.redactions:
+            self._is_redacted = True
         budget = self._budget(match.meta.scales if match.meta else ())
         if self._match is None:
             match = _with_note_noticed(match)
         match = self._match = self._configured(match, budget, is_new_request=self._match is None)
         session, prompt = match.session, match.prompt
         for _ in range(_TRIES):
-            synced = session.sync(prompt.messages)
+            synced = session.sync(prompt.messages, made_elsewhere=self._is_masked_here)
             self._last_id = synced.last_message_id
             size = self._shared.sizes.of(self._owner, prompt, budget.limit, partial(_stored_from, match, synced))
-            if size <= budget.limit and not self._has_overflowed and not _stays_fitted(match):
+            if size <= budget.limit and not (self._has_overflowed or self._is_redacted or _stays_fitted(match)):
                 self._sent = Receipt(0, size, budget.tokens, prompt.model or "", ELSEWHERE)
                 return None
+            if self._shared.matcher.has_twin(self._owner, session.id):
+                self._last_id = session.sync(prompt.messages, keep_steps=False).last_message_id
             body = self._fitted(match, budget)
             if session.page(last=1, reasoning=False).message_ids[-1:] == [self._last_id]:
                 if prompt.protocol.format == "anthropic" and not match.label.fitted_from:

@@ -1,12 +1,12 @@
 """Which session a request belongs to.
 
 A wrong answer here never misleads the model, because the session is then synced to the request. It would put one
-conversation on another's branch, or store one twice.
+conversation on another's branch, or store one twice. No request ever reaches another user's session.
 
 With a name
 -----------
 `X-Turnkeep-Session` is a session's id, and so is a client's own id, behind a prefix. But clients send side requests,
-such as for a title, under the same name. So a request takes the named session only if `_takes` says so. One that does
+such as for a title, under the same name. So a request takes the named session only if `takes` says so. One that does
 not is treated as if it had no name, unless it is a *chore*: a single question, without the conversation's tools. That
 is left unstored.
 
@@ -31,7 +31,7 @@ from turnkeep.core.formats.base import text_at
 from turnkeep.core.keys import MAX_NAME_CHARS, UserKey
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.results import Compared
-from turnkeep.core.store.records import SessionMeta
+from turnkeep.core.store.records import Redaction, SessionMeta
 from turnkeep.core.sync.normal_form import Form, form_of
 from turnkeep.core.values import Json
 from turnkeep.engine import Engine
@@ -97,6 +97,10 @@ class Match(NamedTuple):
     has_alike: bool = False  # it is new, and other sessions open as it does
 
     @property
+    def redactions(self) -> tuple[Redaction, ...]:
+        return self.meta.redactions if self.meta else ()
+
+    @property
     def shares_a_reply(self) -> bool:
         """Whether the request agrees with the session as far as a reply that was made there."""
         return any(id.startswith(REPLY_ID) for id in self.compared.message_ids)
@@ -125,12 +129,16 @@ class Matcher:
         self._engine = engine
         self._found: dict[tuple[UserKey, str, str], str] = {}  # by opening and first reply; only ever tried first
 
-    def named(self, owner: UserKey, name: Name, prompt: Prompt) -> tuple[Match | None, bool]:
-        """The named session, if the request takes it. If not, whether the request is only a chore."""
-        match = self._look(owner, name.session_id, prompt)
-        if _takes(match, name):
-            return match, False
-        return None, bool(match.label.tools) and not prompt.tool_names and not match.has_later_reply
+    def named(self, owner: UserKey, name: Name, prompt: Prompt) -> Match:
+        """How the request stands to the session that it names. `takes` says whether it belongs there."""
+        return self._look(owner, name.session_id, prompt)
+
+    def has_twin(self, owner: UserKey, id: str) -> bool:
+        """Whether the session has no name, and another opens as it does. Their conversations may have traded them."""
+        if not id.startswith(_UNNAMED):
+            return False
+        opening = id.rpartition("-")[0] + "-"
+        return len(list(self._alike(owner, opening, 2))) > 1
 
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
@@ -253,7 +261,12 @@ def _empty(session: Session, prompt: Prompt) -> Match:
     return Match(session, None, Label(), prompt, Compared(matched=0, message_ids=[], leaving=0, last_message_id=None))
 
 
-def _takes(match: Match, name: Name) -> bool:
+def is_chore(match: Match) -> bool:
+    """For a request that does not take the session which it names."""
+    return bool(match.label.tools) and not match.prompt.tool_names and not match.has_later_reply
+
+
+def takes(match: Match, name: Name) -> bool:
     """Whether a request is part of the conversation that it names."""
     label, prompt = match.label, match.prompt
     system, tools = agent_of(prompt)

@@ -12,6 +12,7 @@ query, may be rules too. It is stored, since it may also be the user's words, an
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,8 @@ from turnkeep.core.counting.tools import schemas_of, tools_tokens
 from turnkeep.core.errors import InvalidArgument
 from turnkeep.core.formats.base import text_at
 from turnkeep.core.formats.cache_marks import with_cache_breakpoints
+from turnkeep.core.redaction.fingerprints import Recogniser
+from turnkeep.core.store.records import Redaction
 from turnkeep.core.values import Json, encode
 from turnkeep.gateway.protocols import Protocol
 
@@ -126,6 +129,11 @@ class Prompt:
     def with_note(self) -> "Prompt":
         """The same, with its last message taken for a passing note."""
         return replace(self, messages=self.messages[:-1], note=self.messages[-1:])
+
+    def masked(self, redactions: Sequence[Redaction]) -> "Prompt":
+        """The same, with the masks that these have put in its messages."""
+        recogniser = Recogniser(redactions)
+        return replace(self, messages=[recogniser.body(message) for message in self.messages])
 
     def with_pinned_opening(self, budget: int) -> "Prompt":
         """The same, with a pin on what may be rules, as far as a share of `budget` goes."""

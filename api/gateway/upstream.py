@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from turnkeep.gateway.protocols import UpstreamUnreachable
+from turnkeep.server.identity import without_daemon_key
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -49,7 +50,7 @@ class Upstream:
         """Leaving before the answer has been read closes the connection, which ends the call."""
         sent = [
             (name.decode("latin-1"), value.decode(errors="replace"))
-            for name, value in headers
+            for name, value in without_daemon_key(headers)
             if name not in _NOT_SENT and not name.startswith(_NOT_SENT_PREFIXES)
         ]
         sent.append(("accept-encoding", "identity"))  # a compressor may hold a stream's events back

@@ -3,7 +3,8 @@
 import hashlib
 import ipaddress
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -23,6 +24,9 @@ Role = Literal["root", "admin", "user"]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 
 CALLER = "turnkeep.caller"  # where the ASGI scope holds it
+
+_PROVIDER_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
+_JOINED_KEYS = re.compile(rb"(?P<scheme>(?i:bearer) +)?turnkeep:(?P<ours>[^:]*):?(?P<theirs>.*)")
 
 _SHAPE = 'A keys file is JSON of the form {"keys": [{"key": "...", "user": "ada"}]}'
 
@@ -111,9 +115,13 @@ class Keys:
 
     def gateway_caller(self, headers: Headers) -> Caller:
         """The same for a request whose usual headers hold a provider's key."""
-        caller = self.caller({**headers, b"authorization": b"", b"x-api-key": headers.get(b"x-turnkeep-key", b"")})
+        key = headers.get(b"x-turnkeep-key") or _joined_key_in(headers)
+        caller = self.caller({**headers, b"authorization": b"", b"x-api-key": key})
         if caller is None:
-            raise Unauthenticated("this daemon needs a key of its own: send it as X-Turnkeep-Key")
+            raise Unauthenticated(
+                "this daemon needs a key of its own: send it as X-Turnkeep-Key, "
+                "or set the program's API key to turnkeep:DAEMON_KEY:PROVIDER_KEY"
+            )
         return caller
 
     def _holders(self, entries: Sequence[KeyEntry]) -> dict[bytes, Caller | None]:
@@ -164,6 +172,28 @@ def _refuse_other_names(headers: Headers, holder: Caller) -> None:
 def key_in(headers: Headers) -> bytes:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     return (headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")).strip()
+
+
+def _joined_key_in(headers: Headers) -> bytes:
+    """The daemon's part of `turnkeep:DAEMON_KEY:PROVIDER_KEY`, for a program that can set a key but no header.
+
+    A key in the base URL would serve too, but proxies and clients write URLs in their logs.
+    """
+    for name in _PROVIDER_KEY_HEADERS:
+        joined = _JOINED_KEYS.fullmatch(headers.get(name, b""))
+        if joined:
+            return unquote_to_bytes(joined["ours"])
+    return b""
+
+
+def without_daemon_key(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+    """The same headers, with only the provider's part of a joined key. One that has no such part is left out."""
+    for name, value in headers:
+        joined = _JOINED_KEYS.fullmatch(value)
+        if not joined:
+            yield name, value
+        elif joined["theirs"]:
+            yield name, (joined["scheme"] or b"") + joined["theirs"]
 
 
 def refuse_web_pages(headers: Headers) -> None:

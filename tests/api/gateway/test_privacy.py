@@ -1,0 +1,119 @@
+"""What the gateway keeps from the provider: redacted text, other conversations, and the daemon's key."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+
+from support.daemon import result, session_path
+from support.fake_provider import Reply, plausible
+from support.gateway import PROVIDER_KEY, Agent, answers_to, file_text, gateway, user, working
+
+CARD = "4111222233334444"
+THINKING = {
+    "openai": {},
+    "responses": {"reasoning": {"effort": "low"}},
+    "anthropic": {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+}
+
+
+def redact(agent, text):
+    path = session_path(agent.session_ids[0]) + "/redact"
+    result(agent.daemon.http.post(path, json={"text": text}, headers=agent.owner))
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-turnkeep-session": "named"}])
+def test_the_model_does_not_get_a_redacted_text_again(daemon, provider, format, headers):
+    provider.script = working(2)
+    agent = Agent(daemon, format, headers, **THINKING[format])
+    agent.messages.append(user(f"My card is {CARD}."))
+    agent.work(4)
+    assert provider.requests[-1].raw == agent.sent
+
+    redact(agent, CARD)
+    agent.work(4)
+    for request in provider.requests[4:]:
+        assert CARD not in request.text
+        assert "My card is [redacted]." in request.text and "src/file_1.py line 7" in request.text
+    assert not provider.rejected
+    assert (len(agent.sessions()), agent.get("/branches")) == (1, [])
+
+
+def test_nor_in_a_side_request_that_brings_the_history_along(daemon, provider, format):
+    agent = Agent(daemon, format, {"x-session-id": "one"}, **THINKING[format])
+    provider.script = lambda request: Reply("Noted.")
+    agent.say(f"My card is {CARD}.")
+    agent.say("Thanks.")
+    redact(agent, CARD)
+
+    side = Agent(daemon, format, agent.headers, system="Write a title.", tools=False, **THINKING[format])
+    side.ask([*agent.messages, user("What is the title?")])
+    assert "My card is [redacted]." in provider.requests[-1].text and CARD not in provider.requests[-1].text
+    assert CARD not in str(side.history()) and not provider.rejected
+
+    side.ask([user("Give a title for a chat about cards.")])
+    assert provider.requests[-1].raw == side.sent
+
+
+@pytest.mark.parametrize("with_steps", [True, False])
+def test_conversations_that_trade_sessions_get_nothing_of_each_other(daemon, provider, format, with_steps):
+    first = Agent(daemon, format, **THINKING[format])
+    second = Agent(daemon, format, first.headers, **THINKING[format])
+    for agent, name in ((first, "heron"), (second, "egret")):
+        provider.script = lambda request, name=name: Reply("", [("read", {"path": name})])
+        agent.messages.append(user("Check my account."))
+        call = agent.ask()
+        step = call + answers_to(format, call)
+        provider.script = lambda request: Reply("Done.")
+        answer = agent.ask(agent.messages + step)
+        agent.messages += step + answer if with_steps else [{"role": "assistant", "content": "Done."}]
+
+    for agent, other in ((second, "heron"), (first, "egret")):
+        provider.forget()
+        agent.headers = agent.headers | {"x-turnkeep-token-budget": "3000"}
+        agent.say(file_text("long", 300))
+        agent.say("And now?")
+        assert provider.requests[-1].raw != agent.sent
+        assert not [request for request in provider.requests if other in request.text]
+
+
+def test_a_user_never_continues_the_default_users_session(daemon):
+    nobody = Agent(daemon, headers={"x-turnkeep-user": "default", "x-turnkeep-session": "alike"})
+    nobody.say("The heron is mine.")
+    somebody = Agent(daemon, headers={"x-turnkeep-session": "alike"})
+    somebody.say("Hello")
+    assert (nobody.history(), somebody.history()) == (nobody.messages, somebody.messages)
+
+
+def test_a_program_that_can_only_set_its_api_key_uses_a_daemon_with_keys(tmp_path):
+    keys = tmp_path / "keys.json"
+    keys.write_text(json.dumps({"keys": [{"key": "adas:own", "user": "ada"}]}))
+    with gateway(tmp_path / "data", "--keys-file", str(keys), "--log-level", "debug") as (daemon, provider):
+        provider.script = plausible
+
+        def chat(key):
+            with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=key) as client:
+                client.chat.completions.create(model="m", messages=[user("Hello")])
+            return provider.requests[-1].headers.get("authorization")
+
+        assert chat(f"turnkeep:adas%3Aown:{PROVIDER_KEY}") == f"Bearer {PROVIDER_KEY}"
+        assert chat("turnkeep:adas%3Aown:id:secret") == "Bearer id:secret"
+        assert chat("turnkeep:adas%3Aown") is None
+        with anthropic.Anthropic(base_url=daemon.url, api_key=f"turnkeep:adas%3Aown:{PROVIDER_KEY}") as client:
+            client.messages.create(model="m", max_tokens=50, messages=[user("Hello")])
+        assert PROVIDER_KEY in str(provider.requests[-1].headers)
+        plain = {"x-api-key": f"turnkeep:adas%3Aown:{PROVIDER_KEY}"}
+        daemon.http.post("/v1/messages", json=Agent(daemon, "anthropic").body([user("Hello")]), headers=plain)
+        assert provider.requests[-1].headers["x-api-key"] == PROVIDER_KEY
+
+        for key in (f"turnkeep:wrong:{PROVIDER_KEY}", f"turnkeep::{PROVIDER_KEY}", PROVIDER_KEY):
+            with pytest.raises(openai.AuthenticationError):
+                chat(key)
+        assert len(provider.requests) == 5 and "adas" not in str([request.headers for request in provider.requests])
+        assert len(result(daemon.http.get("/api/v1/sessions", headers={"x-api-key": "adas:own"}))) == 5
+
+
+def test_a_daemon_without_keys_keeps_its_part_of_a_joined_key_too(daemon, provider):
+    Agent(daemon, headers={"authorization": f"Bearer turnkeep:unneeded:{PROVIDER_KEY}"}).say("Hello")
+    assert provider.requests[-1].headers["authorization"] == f"Bearer {PROVIDER_KEY}"
