@@ -7,6 +7,7 @@ from typing import Any
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.aio import AsyncSession, AsyncSessions
 from turnkeep.core.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, SessionNotFound
+from turnkeep.gateway import label
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
 
@@ -42,6 +43,7 @@ class SessionFinder:
         """A conversation that began before the adapter was given a `user` is a session of the runtime's default user.
 
         The first user to go on with it gets it, so that searching, redacting and erasing for that user reach it.
+        Whoever gave its id could read it before, too. That is not so of the gateway's sessions, which stay.
         """
         source, key = self._source, named.session.key
         if self._user is None or not isinstance(source, Sessions | AsyncSessions):
@@ -51,6 +53,8 @@ class SessionFinder:
             return
         earlier = runtime.session(key.id, create=False)
         with suppress(SessionNotFound, PermissionDenied):
+            if label.KEY in earlier.info().metadata:
+                return
             try:
                 earlier.move(key.user)
             except AlreadyExists:

@@ -31,6 +31,7 @@ from turnkeep.adapters.langchain import TurnkeepMiddleware, TurnkeepState
 from turnkeep.adapters.litellm import Recorder
 from turnkeep.adapters.openai_agents import TurnkeepSession
 from turnkeep.adapters.pydantic_ai import Turnkeep
+from turnkeep.gateway.label import Label
 
 THREAD = {"configurable": {"thread_id": "chat"}}
 
@@ -474,6 +475,13 @@ def test_a_session_from_before_there_were_users_goes_to_one_of_them(host, is_cut
     assert runtime.erase_user("ada").messages == 6
     assert not runtime.sessions()
     assert not [path for path in Path(data).rglob("*") if path.is_file() and b"First." in path.read_bytes()]
+
+
+def test_a_user_does_not_get_a_session_of_the_gateways_by_its_id(runtime):
+    runtime.session("chat", metadata=Label().written_into({})).append(user("Through the gateway."))
+    with FakeProvider() as provider:
+        assert say("langchain", runtime, provider, "ada", "Mine.") == ["Mine."]
+    assert list(runtime.session("chat").history()) == [user("Through the gateway.")]
 
 
 def test_a_user_who_has_a_session_of_that_id_leaves_the_default_users_alone(runtime):
