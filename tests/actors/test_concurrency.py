@@ -189,6 +189,7 @@ def test_an_unforeseen_error_is_typed_and_its_text_is_not_logged(runtime, caplog
     assert "KeyError" in caplog.text and text not in caplog.text
 
 
+@pytest.mark.timeout(480)  # each new session takes several fsyncs, beside other tests
 def test_touching_10_000_sessions_keeps_threads_and_descriptors_bounded(data):
     threads, descriptors = threading.active_count(), len(os.listdir("/dev/fd"))
     with Runtime(data) as runtime:

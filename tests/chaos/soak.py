@@ -1,4 +1,8 @@
-"""Works on many sessions for a long time, and fails unless memory, threads and descriptors stay level. Linux only."""
+"""Works on many sessions for a long time, and fails unless memory, threads and descriptors stay level. Linux only.
+
+The first quarter is left out as a warm-up. The hot sessions' overviews grow to their cap in it, which takes about
+30,000 turns: a run with fewer than that in a quarter measures their growth.
+"""
 
 import argparse
 import os
@@ -53,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--sessions", type=int, default=20_000)
-    parser.add_argument("--turns-per-second", type=float, default=50)
+    parser.add_argument("--turns-per-second", type=float, default=100)
     given = parser.parse_args()
     turns, stop, samples = [0] * given.sessions, threading.Event(), []
     with tempfile.TemporaryDirectory(prefix="turnkeep-soak-") as data, Runtime(data) as runtime:

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
@@ -11,10 +11,10 @@ from turnkeep.chaos.real.database import ScratchDatabase
 from turnkeep.chaos.real.database_audit import SCHEMAS, DatabaseAudit
 from turnkeep.chaos.real.journal import Journal
 from turnkeep.chaos.real.proxy import APPEND, COMMIT
-from turnkeep.chaos.real.run import STUCK_SECONDS, Run
+from turnkeep.chaos.real.run import Run
 from turnkeep.chaos.real.victims import STORE, Daemon, Embedded, Setup, Victim
 from turnkeep.chaos.real.writers import Writer
-from turnkeep.chaos.report import Broken, Report
+from turnkeep.chaos.report import Report
 from turnkeep.core.errors import InvalidArgument
 
 _ROLES = (
@@ -165,11 +165,3 @@ class DatabaseRun(Run):
         else:
             self._stopped[victim] = time.monotonic() + _LONG_STOP_SECONDS
         return True
-
-    def _until(self, is_so: Callable[[], bool], otherwise: str) -> None:
-        deadline = time.monotonic() + STUCK_SECONDS
-        while not is_so():
-            if time.monotonic() > deadline:
-                raise Broken("Self-healing", f"in {STUCK_SECONDS} s, {otherwise}")
-            time.sleep(0.1)
-            self.look()

@@ -17,6 +17,7 @@ from turnkeep.core.errors import Unavailable
 
 STUCK_SECONDS = 120  # with no append acknowledged after a restart
 
+_DONE_BEFORE_FAULTS = {"rewind", "fork", "erase", "gc", "backup"}
 _ROLES = (
     (Writer.share, Writer.share, Writer.reshape),
     (Writer.share, Writer.reshape, Writer.collect),
@@ -52,7 +53,8 @@ class Run(ABC):
     def strike(self) -> None:
         """Injects the next fault."""
 
-    def before_faults(self) -> None:  # noqa: B027
+    @abstractmethod
+    def before_faults(self) -> None:
         """Every process is up, and nothing has failed yet."""
 
     def after_faults(self) -> None:  # noqa: B027
@@ -89,6 +91,14 @@ class Run(ABC):
         """Whether a fault accounts for its ending by itself."""
         return False
 
+    def _until(self, is_so: Callable[[], bool], otherwise: str) -> None:
+        deadline = time.monotonic() + STUCK_SECONDS
+        while not is_so():
+            if time.monotonic() > deadline:
+                raise Broken("Self-healing", f"in {STUCK_SECONDS} s, {otherwise}")
+            time.sleep(0.1)
+            self.look()
+
     def _started(self) -> list[Victim]:
         return [victim for victim in self.victims if victim.lives]
 
@@ -117,6 +127,10 @@ class FolderRun(Run):
         victims: list[Victim] = [Embedded(f"embedded{n}", setup, roles) for n, roles in enumerate(_ROLES)]
         victims += [Daemon(f"daemon{n}", setup, (Writer.share,)) for n in range(daemons)]
         super().__init__(journal, rng, report, audit, victims)
+
+    def before_faults(self) -> None:
+        """Or on a slow machine, kills could keep the longer operations from ever being checked."""
+        self._until(lambda: self.report.operations.keys() >= _DONE_BEFORE_FAULTS, "some operation never succeeded")
 
     def strike(self) -> None:
         up = [victim for victim in self.victims if victim.is_up]
