@@ -381,7 +381,7 @@ def test_it_shows_branches_pins_recall_redactions_usage_and_what_a_reply_answere
     usage = {"prompt_tokens": 200, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 150}}
     session.append(reply("By the water."), usage=usage)
     session.commit().wait()
-    eventually(lambda: all(hint.key != session.key for hint in runtime.engine.store.hints()))
+    eventually(lambda: [hint.kind for hint in runtime.engine.store.hints() if hint.key == session.key] == ["sieve"])
     folder = data / "users" / "default" / session.key.user / "sessions"
     before = files_of(folder)
 
