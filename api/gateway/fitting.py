@@ -13,7 +13,8 @@ So does one that has had a text redacted, since the client still has that text a
 request that brings such messages along is masked here, and then fitted in a session of its own.
 
 A context has the tool Steps that a client has left out of its history. Those may be another conversation's, if the two
-have no names and have said the same so far. So a session with such a twin is cut down to the request before it is read.
+have no names and have said the same so far. So a session with such a twin is cut down to the request before it is read,
+and `twins` sees to its reasoning.
 
 A client that rewrites its history
 ----------------------------------
@@ -54,6 +55,7 @@ from turnkeep.gateway.matching import Match, Matcher, Name
 from turnkeep.gateway.prompt import Prompt, is_reply, words_of
 from turnkeep.gateway.replies import Reply
 from turnkeep.gateway.sizes import Sizes, tokens_of
+from turnkeep.gateway.twins import with_own_reasoning
 from turnkeep.server.logs import log
 
 UNLIMITED = 2**30  # stands for the budget where none is known
@@ -204,9 +206,10 @@ class ModelCall:
             if size <= budget.limit and not (self._has_overflowed or self._is_redacted or _stays_fitted(match)):
                 self._sent = Receipt(0, size, budget.tokens, prompt.model or "", ELSEWHERE)
                 return None
-            if self._shared.matcher.has_twin(self._owner, session.id):
+            has_twin = self._shared.matcher.has_twin(self._owner, session.id)
+            if has_twin:
                 self._last_id = session.sync(prompt.messages, keep_steps=False).last_message_id
-            body = self._fitted(match, budget)
+            body = self._fitted(match, budget, has_twin=has_twin)
             if session.page(last=1, reasoning=False).message_ids[-1:] == [self._last_id]:
                 if prompt.protocol.format == "anthropic" and not match.label.fitted_from:
                     self._save(match, replace(match.label, fitted_from=len(prompt.messages)))
@@ -221,7 +224,7 @@ class ModelCall:
         learned = scale.window or scale.theirs(scale.ceiling or 0)
         return budget_for(SessionConfig(), scales, learned, None, self._prompt.model)
 
-    def _fitted(self, match: Match, budget: Budget) -> bytes:
+    def _fitted(self, match: Match, budget: Budget, *, has_twin: bool) -> bytes:
         prompt = match.prompt
         tokens = budget.tokens
         if prompt.note:
@@ -241,6 +244,8 @@ class ModelCall:
         recipe = Recipe.parse(receipt.recipe)
         assert recipe
         self._sent = receipt._replace(recipe=str(recipe._replace(missing_tools=missing_tools(prompt.tool_names))))
+        if has_twin:
+            return prompt.body_with(with_own_reasoning(context.messages, prompt))
         return prompt.body_with(context.messages)
 
     def _configured(self, match: Match, budget: Budget, *, is_new_request: bool) -> Match:

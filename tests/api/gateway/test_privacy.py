@@ -78,6 +78,32 @@ def test_conversations_that_trade_sessions_get_nothing_of_each_other(daemon, pro
         assert not [request for request in provider.requests if other in request.text]
 
 
+@pytest.mark.parametrize("format", ["responses", "anthropic"])
+def test_nor_of_each_others_reasoning(daemon, provider, format):
+    provider.script = lambda request: Reply("Done.")
+    first = Agent(daemon, format, **THINKING[format])
+    second = Agent(daemon, format, first.headers, **THINKING[format])
+    first.say(f"Check {CARD}.")
+    second.say(f"Check {CARD}.")
+    for agent in (first, second):
+        redact(agent, CARD)  # so that its requests are fitted, with nothing left out
+    second.messages = [first.messages[0], {"role": "assistant", "content": "Done."}]
+
+    first.say("Go on.")
+    first.say("And on.")
+    assert has_reasoning(provider.requests[-1].messages)
+
+    second.messages += [user("Go on."), second.messages[1], user("And on."), second.messages[1]]
+    second.say("Mine.")
+    assert second.session_ids[-1] == first.session_ids[-1]
+    assert provider.requests[-1].raw != second.sent and not has_reasoning(provider.requests[-1].messages)
+    assert not provider.rejected
+
+
+def has_reasoning(messages):
+    return "'type': 'thinking'" in str(messages) or "'type': 'reasoning'" in str(messages)
+
+
 def test_a_user_never_continues_the_default_users_session(daemon):
     nobody = Agent(daemon, headers={"x-turnkeep-user": "default", "x-turnkeep-session": "alike"})
     nobody.say("The heron is mine.")
