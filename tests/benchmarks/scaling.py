@@ -11,6 +11,7 @@ from pathlib import Path
 from timing import HEADING, alone, chat, each, in_turns, median, once, opened, scratch, within
 
 from turnkeep import Runtime
+from turnkeep.core import text_cache
 
 BUDGET = 8000
 MESSAGE_TOKENS = 135
@@ -39,13 +40,18 @@ def append_and_read(runtime, names, committed):
     return in_turns(7, lambda: mean(large, next(starts)), lambda: mean(filled(100), next(starts)))
 
 
-def first_read(folder, archives):
-    with Runtime(folder, extraction_token_budget=1) as runtime:
-        fill(runtime.session("s"), archives)
-        runtime.session("s").commit().wait(900)
-        runtime.session("s").append(chat(20))
+def first_read(folder, messages, archives):
+    """As in a process that has never seen the session, though its tokenizer is loaded."""
+    with Runtime(folder) as runtime:
+        session = runtime.session("s", token_budget=BUDGET, auto_commit_policy=None)
+        for start in range(0, messages, messages // archives):
+            session.append(chat(messages // archives, start))
+            session.commit()
+        assert session.wait(900).commit_count == archives
+        session.append(chat(20))
 
     def measure():
+        text_cache.forget_all()
         with Runtime(folder) as runtime:
             return once(runtime.session("s").context)
 
@@ -95,8 +101,10 @@ def run():
             work = f"Append plus context at 100,000 messages against 100, {'committed' if committed else 'all live'}"
             rows.append(within(work, *append_and_read(runtime, names, committed), 1.5))
     with scratch() as folder:
-        times = in_turns(21, first_read(folder / "many", 5000), first_read(folder / "few", 5))
-        rows.append(within("First read with 5,000 archives against 5", *times, 3))
+        sizes = {"many": (10_000, 5000), "few": (10_000, 5), "short": (10, 5)}
+        many, few, short = in_turns(21, *(first_read(folder / name, *size) for name, size in sizes.items()))
+        rows.append(within("First context of 10,000 messages, in 5,000 archives against 5", many, few, 3))
+        rows.append(within("  against 10 messages in 5, whose overview is nearly empty", many, short, 3))
     with opened() as runtime:
         times = in_turns(3, lambda: append_p99(runtime, names, True), lambda: append_p99(runtime, names, False))
         rows.append(within("Embedded append p99 while others commit, summarise and index", *times, 3))

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -144,11 +145,18 @@ def neighbour(port, session, has_begun, stop):
             return
 
 
-def append_p99(port, names, neighbours):
+def stranger(port, session, has_begun, stop):
+    """Keeps a core busy, and never calls the daemon."""
+    has_begun.set()
+    while not stop.is_set():
+        sum(range(100_000))
+
+
+def append_p99(port, names, neighbours, work=neighbour):
     """One append each millisecond. The neighbours are processes, so that they do not slow the client that measures."""
     context = multiprocessing.get_context("spawn")
     stop, begun = context.Event(), [context.Event() for _ in range(neighbours)]
-    others = [context.Process(target=neighbour, args=(port, next(names), event, stop), daemon=True) for event in begun]
+    others = [context.Process(target=work, args=(port, next(names), event, stop), daemon=True) for event in begun]
     for other in others:
         other.start()
     assert all(event.wait(120) for event in begun)
@@ -166,7 +174,8 @@ def append_p99(port, names, neighbours):
 def busy_and_quiet():
     names = map("s{}".format, itertools.count())
     with running(turnkeep_command, None) as (port, _, _):
-        return in_turns(3, lambda: append_p99(port, names, 2), lambda: append_p99(port, names, 0))
+        measure = partial(append_p99, port, names)
+        return in_turns(3, partial(measure, 2), partial(measure, 0), partial(measure, 2, stranger))
 
 
 def request_process_megabytes():
@@ -249,6 +258,7 @@ def run():
     memory = faster(
         "Idle memory of all processes, after one append", ours["memory"], theirs["memory"], 2.5, "{:.0f} MB".format
     )
+    busy, quiet, floor = busy_and_quiet()
     with_models = request_process_megabytes()
     verdict = "150 MB" if with_models <= 150 else "150 MB, missed"
     return [
@@ -256,5 +266,6 @@ def run():
         *rows,
         memory,
         ("Memory of the request process, with models set", f"{with_models:.0f} MB", "", "", verdict),
-        within("Append p99 while others commit, summarise and index, against quiet", *busy_and_quiet(), 2),
+        within("Append p99 while others commit, summarise and index, against quiet", busy, quiet, 2),
+        within("  floor: beside two busy loops that never call the daemon", floor, quiet),
     ]

@@ -108,8 +108,8 @@ def faster(work, ours, theirs, target=None, show=duration):
     return work, show(ours), show(theirs), f"{theirs / ours:.1f}x", verdict
 
 
-def within(work, large, small, target):
-    verdict = f"within {target:g}x" + ("" if large / small <= target else ", missed")
+def within(work, large, small, target=None):
+    verdict = "" if target is None else f"within {target:g}x" + ("" if large / small <= target else ", missed")
     return work, duration(large), duration(small), f"{large / small:.2f}x", verdict
 
 
