@@ -52,21 +52,17 @@ from turnkeep.core.context.media_cap import MediaCap
 from turnkeep.core.context.recall import Block, Blocks, Placed, Recalls, Room
 from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.context.records import Record
+from turnkeep.core.context.rendering import OPENING_TOKENS, Rendering
 from turnkeep.core.counting.tools import tools_tokens
-from turnkeep.core.formats.base import Format, Piece
+from turnkeep.core.formats.base import Format
 from turnkeep.core.formats.earlier import Earlier
-from turnkeep.core.formats.repair import call_ids, render_unit
+from turnkeep.core.formats.repair import call_ids
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message, iso_time
-from turnkeep.core.messages.parts import Opaque, Text
+from turnkeep.core.messages.parts import Opaque
 from turnkeep.core.messages.turns import Timeline, Unit
-from turnkeep.core.messages.views import native_view
 from turnkeep.core.results import Recalled
-from turnkeep.core.values import Json, cleaned, encode
-
-# The user's first message, for a provider that wants one where the context has none.
-_OPENING = "(The conversation continues.)"
-_OPENING_TOKENS = 12
+from turnkeep.core.values import Json, encode
 
 
 class Shown(Struct, frozen=True):
@@ -88,109 +84,18 @@ def _hash(*values: Any) -> str:
     return hashlib.blake2b(encode(values), digest_size=8).hexdigest()
 
 
-class _Rendering:
-    """The messages rendered so far, and all that rendering the next unit depends on.
-
-    Some chat templates refuse two messages in a row from one side. The host's own are its affair. But at a *seam*,
-    where turnkeep has added words, or left out or removed messages, two from one side become one, and the user's
-    words do not follow a tool's result without a reply between them.
-    """
-
-    def __init__(self, format: Format, uri: str, name: str, earlier: Earlier) -> None:
-        self.format, self.uri, self.earlier = format, uri, earlier
-        self.name = name  # a hash of the Window's identity and the cut
-        self.at_seam = False
-        self.last_id = ""  # of the last stored message that was added
-        self.bodies: list[Json] = []
-        self.leading = 0  # how many system messages it opens with
-        self.opened = False  # whether a user message has been added
-        self.rewrites = 0  # how often a message that had been added was changed by a later one
-        self.tokens = self.messages = self.shortened = 0
-        self.checksum = 0
-
-    def copy(self) -> "_Rendering":
-        """A rendering to which the last unit can be added without changing this one."""
-        twin = _Rendering.__new__(_Rendering)
-        twin.__dict__.update(self.__dict__, bodies=self.bodies.copy())
-        twin.earlier = self.earlier.copy()
-        return twin
-
-    def add_unit(self, unit: Unit, is_last: bool) -> None:
-        """Renders a unit at the end. It leaves `earlier.ids` alone, because a copy shares that set."""
-        self.tokens += unit.cost
-        self.messages += len(unit.messages)
-        self.shortened += sum(message.shortened for message in unit.messages)
-        if not self.format.for_provider:
-            for message in unit.messages:
-                self.add(cleaned(native_view(message, self.uri)))
-            return
-        if unit.messages[0].seq != self.earlier.last_seq + 1:
-            self.at_seam = True
-        if self.last_id in unit.messages[0].meets:
-            self.at_seam = self.earlier.has_gap = True
-        self.last_id = unit.messages[-1].id
-        bodies = render_unit(unit, self.format, self.earlier, is_last)
-        has_additions = unit.has_strays
-        if self.format.bridges and (unit.waiting or unit.has_attachments):  # stand-in results, or media that were moved
-            has_additions = True
-        for body in bodies:
-            self.at_seam |= has_additions
-            self.add(body)
-        self.at_seam |= has_additions or not bodies
-        if len(unit.messages) > 1 and not self.format.itemised:  # several replies became one, which had been shown
-            self.rewrites += max(0, sum(message.role == "assistant" for message in unit.messages) - 1)
-
-    def add_words(self, text: str) -> None:
-        """Adds text of turnkeep's own, on the user's side, sharing a message with the user's words beside it."""
-        self.earlier.depart(text)
-        self.at_seam = True
-        for body in self.format.render([Piece("user", (Text(text),))]):
-            self.add(body)
-        self.at_seam = True
-
-    def add(self, body: Json) -> None:
-        """Adds one rendered message, joined to the one before or given an opening if the provider needs that."""
-        format = self.format
-        bridge = self.at_seam and format.bridge(self.bodies, body)
-        if bridge:
-            self.add(bridge)
-        self.checksum = crc32(encode(body), self.checksum)
-        if self.bodies and format.revises(self.bodies[-1], body):
-            self.rewrites += 1
-        while self.bodies:
-            joined = format.join(self.bodies[-1], body)
-            if self.at_seam and not joined:
-                joined = format.merge(self.bodies[-1], body)
-                self.at_seam = False
-            if not joined:
-                break
-            body = joined
-            del self.bodies[-1]
-            self.rewrites += 1
-        if len(self.bodies) == self.leading and body.get("role") in ("system", "developer"):
-            self.leading += 1
-            if format.system_apart:  # it becomes part of the one system text
-                self.rewrites += 1
-        elif not self.opened:
-            self.opened = body.get("role") == "user"
-            lost_its_query = self.earlier.has_gap and len(self.bodies) == self.leading
-            if not self.opened and (lost_its_query or not format.opens(body)):
-                self.add_words(_OPENING)
-                self.tokens += _OPENING_TOKENS
-        self.at_seam = False
-        self.bodies.append(body)
-
-
 class _Tentative(Struct, frozen=True):
     """A copy of the kept rendering, with the last unit added when that had so many messages."""
 
-    rendering: _Rendering
+    rendering: Rendering
     messages: int
     blocks: tuple[Block, ...]
 
 
 class Window:
     """The contexts of one timeline, for one format, budget and set of tools."""
+
+    _fit: Fit
 
     def __init__(
         self,
@@ -215,7 +120,7 @@ class Window:
         self._timeline, self._base, self._uri = timeline, visible.base, uri
         self._reserved = self.tool_tokens
         if format.for_provider:
-            self._reserved += _OPENING_TOKENS
+            self._reserved += OPENING_TOKENS
         self._budget = self.limit - self._reserved
         self._records = Records.of(visible.base, timeline)
         self._whole = not visible.base and not visible.hidden and not timeline.revisions
@@ -234,6 +139,7 @@ class Window:
         self._recalled: tuple[Recalled, ...] = ()
         # What `_rendering` was laid out for: a cut, its mark and, if it has no tail, the number of messages.
         self._layout: tuple[Cut, object, int | None] | None = None
+        self._fitted_for: tuple[Cut, int] | None = None  # the cut of `_fit`, and what it left free for recall
         self._media = MediaCap()  # of the messages that are shown,
         self._media_size = 0  # when the timeline had this many
         self._next_unit = 0  # the first that `_rendering` does not have
@@ -332,7 +238,10 @@ class Window:
         self._layout = None  # so that an error on the way leaves nothing half made
         self._tentative = None
         cut = placed.cut
-        fitted: Fit = fit(timeline, cut, self._records, self._budget - placed.reserved, overflows, self._reserved)
+        if overflows or self._fitted_for != (cut, placed.reserved):  # otherwise only recall or media have changed
+            self._fit = fit(timeline, cut, self._records, self._budget - placed.reserved, overflows, self._reserved)
+            self._fitted_for = None if overflows else (cut, placed.reserved)
+        fitted = self._fit
         only_at_size = None
         if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
             only_at_size = len(timeline.messages)
@@ -346,9 +255,9 @@ class Window:
             self._media_size = len(timeline.messages)
         if self._media.given_way:
             name = _hash(name, self._media.given_way)
-        self._rendering = _Rendering(self.format, self._uri, name, Earlier(self.origin, pristine=self._whole))
+        self._rendering = Rendering(self.format, self._uri, name, Earlier(self.origin, pristine=self._whole))
         self._rendering.checksum = crc32(fitted.overview.text.encode())  # the native format gives it apart
-        self._fit, self._next_unit = fitted, fitted.start
+        self._next_unit = fitted.start
 
         # System messages that are older than the overview go before it, even when they are in the tail.
         head = list(fitted.head.items())
@@ -370,7 +279,7 @@ class Window:
         self._add(self._rendering, index, unit)
         self._rendering.earlier.ids.update(call_ids(unit))
 
-    def _add(self, rendering: _Rendering, index: int, unit: Unit) -> None:
+    def _add(self, rendering: Rendering, index: int, unit: Unit) -> None:
         """Renders a unit, with what was recalled for it before, and the checkpoint after if this is its anchor."""
         rewrites = None
         for block in self._shown_blocks:
