@@ -42,13 +42,18 @@ MetadataFilter = Annotated[Metadata, BeforeValidator(_parsed)]
 
 
 def title_from(text: str) -> str | None:
-    """Its first words. They are whole, since a redaction would not find part of a secret."""
+    """Its first words, on one line."""
     title = ""
     for word in text.lstrip()[: 4 * _MADE_TITLE_CHARS].split():
         if len(title) + len(word) > _MADE_TITLE_CHARS:
             break
         title += f"{word} "
     return title.strip() or None
+
+
+def opens_with(text: str, title: str) -> bool:
+    """Whether `title` is the start of `text`, but for white space and a closing ellipsis."""
+    return " ".join(text.split()).startswith(" ".join(title.rstrip(".… ").split()))
 
 
 def matches(metadata: Json, wanted: Json) -> bool:

@@ -273,7 +273,7 @@ class ModelCall:
             or not meta.config.get("title")
             or (tools and not match.label.tools and not match.compared.matched)
         ):
-            config["title"] = _title(prompt)
+            config["title"] = _title(prompt.masked(match.redactions) if match.redactions else prompt)
         if label.churn > _CHURN_OF_A_REWRITE:
             config["auto_commit_policy"] = None
         elif match.label.churn > _CHURN_OF_A_REWRITE:

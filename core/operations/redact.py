@@ -4,8 +4,9 @@ The snapshot is gone through twice. The first pass writes nothing: it finds wher
 can have the record by which an old message is known again (see `core.redaction.fingerprints`). The second is the copy.
 
 What was made from a message is made again rather than masked, since it may have the text cut short or in other words:
-an output's preview at once, and every summary from the first changed archive on by Phase 2. The copy has a new
-incarnation, so a summary that is under way is dropped, and every process forgets the contexts that it had.
+an output's preview and a title that ends within the text at once, and every summary from the first changed archive on
+by Phase 2. The copy has a new incarnation, so a summary that is under way is dropped, and every process forgets the
+contexts that it had.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from turnkeep.core.commit.tool_outputs import recounted, set_aside
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.keys import UserKey
+from turnkeep.core.labels import opens_with, title_from
 from turnkeep.core.messages.message import Message
 from turnkeep.core.operations.history import restore
 from turnkeep.core.operations.open_session import OpenSession
@@ -81,6 +83,7 @@ class _Redactor:
         self._new_outputs: dict[str, Output] = {}  # in their place
         self._first_changed_archive: int | None = None
         self._first_changed_seq = 0
+        self._remade_labels: Json = {}
         self.changed_ids: set[str] = set()
         self.found = False
 
@@ -125,9 +128,16 @@ class _Redactor:
             return False
         self._with_previews(masked, message)  # so that anything wrong is found before the copy begins
         self._fingerprinter.note(whole.body)
+        self._remake_title(whole, masked)
         self.changed_ids.add(message.id)
         self._first_changed_seq = min(self._first_changed_seq or message.seq, message.seq)
         return True
+
+    def _remake_title(self, whole: Message, masked: Message) -> None:
+        """A title that was cut from this message may have only part of the text, which no mask would find."""
+        title = self._session.state.meta.config.get("title")
+        if title and opens_with(whole.text, title) and not opens_with(masked.text, self._masker.text(title)):
+            self._remade_labels = {"title": title_from(masked.text)}
 
     def _message(self, message: Message) -> Message:
         if message.id in self.changed_ids:
@@ -210,4 +220,4 @@ class _Redactor:
 
     def _config(self, meta: SessionMeta) -> Json:
         labels = {name: self._masker.data(meta.config[name]) for name in ("title", "metadata") if name in meta.config}
-        return meta.config | labels
+        return meta.config | labels | self._remade_labels

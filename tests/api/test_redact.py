@@ -92,6 +92,24 @@ def test_escaped_and_awkward_texts_go_and_leave_valid_messages(runtime, text, fo
     assert_valid(session)
 
 
+@pytest.mark.parametrize(
+    ("title", "after"),
+    [
+        ("My card 4111 2222 33", "My card [redacted] was declined."),
+        ("My card 4111 2222…", "My card [redacted] was declined."),
+        ("My card 4111 2222 3333 4444 was", "My card [redacted] was declined."),
+        ("My card", "My card"),
+        ("Ticket 4", "Ticket 4"),
+    ],
+)
+def test_a_title_that_was_cut_from_a_message_keeps_no_part_of_the_text(runtime, data, title, after):
+    session = runtime.session("s", title=title)
+    session.append(user("My card\n4111 2222\n3333 4444 was declined."))
+    session.redact("4111 2222\n3333 4444")
+    assert session.info().title == after
+    assert not traces(data, "4111 2222")
+
+
 def test_neither_a_resend_nor_a_retry_brings_it_back(data):
     messages, ids = conversation(), list("abcd")
     with Runtime(data) as runtime, Runtime(data) as other:

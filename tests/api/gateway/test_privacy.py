@@ -40,6 +40,22 @@ def test_the_model_does_not_get_a_redacted_text_again(daemon, provider, format, 
     assert (len(agent.sessions()), agent.get("/branches")) == (1, [])
 
 
+def test_the_title_keeps_no_part_of_a_redacted_text(daemon, provider):
+    provider.script = lambda request: Reply("Noted.")
+    agent = Agent(daemon, headers={"x-turnkeep-session": "named"})
+    opening = "Hello, I tried to pay for my order twice today, and both times my card"
+    agent.say(f"{opening} 4111 2222 3333 4444 was declined.")
+    assert agent.get("")["title"] == f"{opening} 4111 2222"
+
+    redact(agent, "4111 2222 3333 4444")
+    assert agent.get("")["title"] == opening
+
+    result(daemon.http.patch(session_path("named") + "/config", json={"title": None}, headers=agent.owner))
+    agent.headers = agent.headers | {"x-turnkeep-token-budget": "5000"}  # a new setting has it make a title again
+    agent.say("Why?")
+    assert agent.get("")["title"] == opening
+
+
 def test_nor_in_a_side_request_that_brings_the_history_along(daemon, provider, format):
     agent = Agent(daemon, format, {"x-session-id": "one"}, **THINKING[format])
     provider.script = lambda request: Reply("Noted.")
