@@ -287,3 +287,61 @@ def test_it_refuses_a_missing_source_and_a_copy_into_itself(source, tmp_path):
         with pytest.raises(InvalidArgument):
             copy(source, inside)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "source"]
+
+
+def sessions_in(data):
+    with Runtime(data, summarise=False) as runtime:
+        return sorted((key.user, key.id) for key in runtime.engine.store.keys())  # noqa: SIM118
+
+
+@INTO_BOTH
+def test_a_backup_brings_back_only_what_is_asked_for(source, destination):
+    with Runtime(destination, summarise=False) as runtime:
+        for name, id in (("ada", "kept"), ("ada", "lost"), ("ada", "deleted"), ("zelda", "lost")):
+            runtime.session(id, user=name).append(user("Hello."))
+        backup(runtime, source)
+        runtime.erase_user("zelda")
+        for id in ("lost", "deleted"):
+            runtime.session(id, user="ada").delete()
+
+    report = copy(source, destination)
+    assert (report.sessions, report.already_there, len(report.not_copied)) == (0, 1, 3)
+    assert all("deleted or erased" in missed.reason for missed in report.not_copied)
+    assert sessions_in(destination) == [("ada", "kept")]
+
+    assert cli("copy", source, destination, "--user", "ada", "--session", "lost").returncode == 0
+    assert sessions_in(destination) == [("ada", "kept"), ("ada", "lost")]
+    assert copy(source, destination, user="ada").sessions == 1
+    assert ("zelda", "lost") not in sessions_in(destination)
+    assert cli("copy", source, destination, "--all").returncode == 0
+    assert sessions_in(destination) == sessions_in(source)
+
+
+@INTO_BOTH
+def test_a_backup_fills_a_new_store_but_not_one_that_was_emptied(source, destination, runtime):
+    runtime.session("s").append(user("Hello."))
+    backup(runtime, source)
+    assert copy(source, destination).sessions == 1
+    with Runtime(destination, summarise=False) as restored:
+        restored.erase_user("default")
+    assert copy(source, destination).sessions == 0
+    assert sessions_in(destination) == []
+
+
+@pytest.mark.parametrize(
+    ("choice", "error"),
+    [
+        ({"user": "nobody"}, NotFound),
+        ({"user": "default", "account": "other"}, NotFound),
+        ({"user": "default", "session_id": ""}, NotFound),
+        ({"user": ""}, InvalidArgument),
+        ({"account": "default"}, InvalidArgument),
+        ({"session_id": "s"}, InvalidArgument),
+        ({"user": "default", "everything": True}, InvalidArgument),
+    ],
+)
+def test_a_wrong_choice_of_sessions_copies_nothing(source, destination, choice, error):
+    say(source, "Hello.")
+    with pytest.raises(error):
+        copy(source, destination, **choice)
+    assert not destination.exists()
