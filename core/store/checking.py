@@ -18,11 +18,15 @@ from turnkeep.core.sync.branches import named_by, serials_of
 
 _ATTEMPTS = 3
 
+RESTORE = (
+    "The rest of the session works. If you have a backup, export what is newer, delete the session, and run "
+    "`turnkeep copy BACKUP STORE --user USER --session ID`."
+)
+
 
 class CommonCheck(ABC):
     """Most of a Check. It reads the store for itself, since an actor would trust what it remembers."""
 
-    restore: str  # the advice for what is lost
     done_name: str  # what an operator knows an archive's Done as
     _session: SessionStore
 
@@ -78,7 +82,7 @@ class CommonCheck(ABC):
         for branch in branches:
             lost = len(missing.intersection(serials_of(branch))) if missing else 0
             if lost:
-                yield Trouble(where, f"Messages of the branch {branch.id} that are missing: {lost}.", self.restore)
+                yield Trouble(where, f"Messages of the branch {branch.id} that are missing: {lost}.", RESTORE)
 
     def _repair(self, message: requests.Ask[Any]) -> Callable[[], object]:
         return partial(self._ask, self._key, message)
@@ -87,9 +91,9 @@ class CommonCheck(ABC):
         _, cause, first, last = gap
         self._lost = True
         if first is None:
-            return Trouble(where, f"{cause[0].upper()}{cause[1:]}.", self.restore)
+            return Trouble(where, f"{cause[0].upper()}{cause[1:]}.", RESTORE)
         which = f"Message {first} is" if first == last else f"Messages {first} to {last} are"
-        return Trouble(where, f"{which} missing, or changed since the checksum was written.", self.restore)
+        return Trouble(where, f"{which} missing, or changed since the checksum was written.", RESTORE)
 
     def _carried(self, log: str) -> Iterator[Trouble]:
         state = self._session.state
@@ -152,7 +156,7 @@ class CommonCheck(ABC):
                 yield Trouble(
                     path,
                     f"It starts at message {first}, but the archive before it ends at {expected.last_seq}.",
-                    self.restore,
+                    RESTORE,
                 )
             contents = archives.contents(number, reasoning=False)
             yield from (self._gap(path, gap) for gap in contents.gaps)
@@ -220,7 +224,7 @@ class CommonCheck(ABC):
                         self._place_of_output(id),
                         f"The stored output of message {message.seq} is missing "
                         "or fails its checksum. Only its preview is left.",
-                        self.restore,
+                        RESTORE,
                     )
 
     def _orphans(self, results: list[tuple[int, str]]) -> Iterator[Trouble]:

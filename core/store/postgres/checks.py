@@ -15,7 +15,6 @@ from turnkeep.core.store.troubles import Trouble, note
 
 
 class RowsCheck(CommonCheck):
-    restore = "Restore its rows from a backup, if you have one. The rest of the session works."
     done_name = "record of being summarised"
     _session: PostgresSessionStore
 

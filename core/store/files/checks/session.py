@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from turnkeep.core.keys import SessionKey, archive_id
 from turnkeep.core.store import troubles
-from turnkeep.core.store.checking import CommonCheck
+from turnkeep.core.store.checking import RESTORE, CommonCheck
 from turnkeep.core.store.files import ids
 from turnkeep.core.store.files.branches import BranchFiles
 from turnkeep.core.store.files.checks.unreadable import or_unreadable
@@ -20,11 +20,8 @@ from turnkeep.core.store.records import HintKind
 from turnkeep.core.store.troubles import Trouble, note
 from turnkeep.core.sync.branches import named_by
 
-RESTORE = "Restore the session's folder from a backup, if you have one. The rest of the session works."
-
 
 class SessionCheck(CommonCheck):
-    restore = RESTORE
     done_name = DONE
 
     def __init__(self, root: Root, key: SessionKey, ask: AskSession) -> None:
