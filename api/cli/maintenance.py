@@ -38,23 +38,17 @@ def copy(
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's. Default: everybody's.")] = None,
     account: Annotated[str | None, typer.Option(metavar="NAME", help="That user's account.")] = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only this one of that user's sessions.")] = None,
-    everything: Annotated[
-        bool, typer.Option("--all", help="From a backup, all that the destination lacks, even what it has erased.")
-    ] = False,
     as_json: common.AsJson = False,
 ) -> None:
     """Add every session of one store to another, and check it. Exits with 1 if one was not copied.
 
-    It overwrites nothing, so after a crash, run it again. A backup may hold users who have since been erased, so
-    it adds to a store that already exists only with --user or --all.
+    It overwrites nothing, so after a crash, run it again.
     """
     from turnkeep import maintenance
 
     with common.progress("Copying") as bar:
         progress = bar if sys.stderr.isatty() else _progress_in_lines()
-        report = maintenance.copy(
-            sources, destination, progress, user=user, account=account, session_id=session, everything=everything
-        )
+        report = maintenance.copy(sources, destination, progress, user=user, account=account, session_id=session)
     if as_json:
         common.print_json(report)
     else:

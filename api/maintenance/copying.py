@@ -2,9 +2,6 @@
 
 A session is loaded whole or not at all, and nothing that the destination has is ever changed. So a copy keeps no record
 of its own: after a crash it is run again, and finds out what is done by comparing.
-
-A store keeps no trace of what it has deleted or erased, so it cannot tell such a session from one that it has lost. A
-backup may still have both. That is why a backup fills only a new store, unless the caller says what is to come back.
 """
 
 import os
@@ -21,7 +18,7 @@ from turnkeep.core.operations.snapshots import snapshot_of
 from turnkeep.core.results import Reply
 from turnkeep.core.store.comparing import Checksums
 from turnkeep.core.store.interface import Approach, Store
-from turnkeep.core.store.opening import is_backup, source_at, store_at, unnamed_sessions
+from turnkeep.core.store.opening import source_at, store_at, unnamed_sessions
 from turnkeep.core.store.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -29,10 +26,6 @@ Location = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
 
 _TRIES_WITHOUT_WAITING = 3
-_MAYBE_ERASED = (
-    "it may have been deleted or erased since this backup; name it with --user and --session, or pass --all "
-    "(in Python: user, session_id, everything)"
-)
 
 
 class NotCopied(Reply):
@@ -85,32 +78,27 @@ def copy(
     user: str | None = None,
     account: str | None = None,
     session_id: str | None = None,
-    everything: bool = False,
 ) -> Copy:
     """Adds every session of one store, or of several, to another. Each is a folder or a database's URL.
 
     What is stored is read back and compared. A session that the destination has in another form stays as it is, and is
     listed in `not_copied`. `progress` is told how many sessions are done, and of how many.
 
-    `user`, with their `account`, copies only that user's sessions, and `session_id` only one of them. A backup adds
-    nothing to a store that already exists without those, or `everything`, since it may hold users who were erased.
+    `user`, with their `account`, copies only that user's sessions, and `session_id` only one of them.
     """
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
     if not sources or not all(map(os.fspath, [*sources, destination])):
         raise InvalidArgument("name at least one source and a destination, each a folder or a database's URL")
-    choice = _choose(user, account, session_id, everything)
+    choice = _choose(user, account, session_id)
     with ExitStack() as stack:
         origins = [stack.enter_context(closing(source_at(source))) for source in sources]
         if choice.owner and not any(choice.sessions_in(origins)):
             which = "no session" if session_id is None else f"no session {session_id!r}"
             raise NotFound(f"source: it has {which} of user {user!r} in account {choice.owner.account!r}")
         target = stack.enter_context(closing(store_at(destination)))
-        only_compared = []
-        if target.exists() and not (everything or choice.owner):
-            only_compared = [origin for origin in origins if is_backup(origin)]
         _open_destination(target, origins)
-        return _copy_all(origins, target, choice, only_compared, progress)
+        return _copy_all(origins, target, choice, progress)
 
 
 def copy_session(source: Store, key: SessionKey, destination: Store) -> Size:
@@ -123,30 +111,21 @@ def copy_session(source: Store, key: SessionKey, destination: Store) -> Size:
     return _with_snapshot(source, key, load)
 
 
-def _choose(user: str | None, account: str | None, session_id: str | None, everything: bool) -> _Choice:
+def _choose(user: str | None, account: str | None, session_id: str | None) -> _Choice:
     if user is None:
         if account is not None or session_id is not None:
             raise InvalidArgument("user: name one, to go with the account or the session")
         return _Choice()
-    if everything:
-        raise InvalidArgument("user: either name one or ask for all sessions, not both")
     if account is None:
         account = "default"
     return _Choice(UserKey(account, user).checked(), session_id)
 
 
-def _copy_all(
-    sources: Sequence[Store],
-    destination: Store,
-    choice: _Choice,
-    only_compared: Sequence[Store],
-    progress: Progress | None,
-) -> Copy:
-    """The sessions of the sources in `only_compared` are checked against the destination, but never added to it."""
+def _copy_all(sources: Sequence[Store], destination: Store, choice: _Choice, progress: Progress | None) -> Copy:
     report = Copy(destination=destination.location)
     total = sum(1 for _ in choice.sessions_in(sources))
     for done, (source, key) in enumerate(choice.sessions_in(sources), 1):
-        _copy_and_check(source, key, destination, report, may_add=source not in only_compared)
+        _copy_and_check(source, key, destination, report)
         if progress:
             progress(done, max(done, total))
     if choice.owner:
@@ -174,9 +153,9 @@ def _place_of(store: Store) -> str:
     return store.location + "/"
 
 
-def _copy_and_check(source: Store, key: SessionKey, destination: Store, report: Copy, *, may_add: bool) -> None:
+def _copy_and_check(source: Store, key: SessionKey, destination: Store, report: Copy) -> None:
     try:
-        reason = _with_snapshot(source, key, partial(_add, key, destination, report, may_add))
+        reason = _with_snapshot(source, key, partial(_add, key, destination, report))
     except SessionNotFound:
         return  # it was deleted meanwhile
     except (Damaged, InvalidArgument, Stale) as error:  # these concern one session, so the others can go on
@@ -186,13 +165,11 @@ def _copy_and_check(source: Store, key: SessionKey, destination: Store, report: 
         report.not_copied.append(missed)
 
 
-def _add(key: SessionKey, destination: Store, report: Copy, may_add: bool, snapshot: Snapshot) -> str | None:
+def _add(key: SessionKey, destination: Store, report: Copy, snapshot: Snapshot) -> str | None:
     """Returns why the destination does not hold the session, if it does not."""
     original = Checksums()
     watched = original.watch(snapshot)
     is_new = destination.reader(key).meta() is None
-    if is_new and not may_add:
-        return _MAYBE_ERASED
     if is_new:
         try:
             destination.load(key, watched)

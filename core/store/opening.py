@@ -56,11 +56,6 @@ def source_at(location: str | os.PathLike[str]) -> Store:
     return store
 
 
-def is_backup(store: Store) -> bool:
-    """Whether it was made by `backup_of`."""
-    return isinstance(store, FileStore) and sources.is_backup(store)
-
-
 def unnamed_sessions(store: Store) -> list[str]:
     """Where the sessions lie that `keys` cannot give, since damage has taken their ids."""
     if isinstance(store, FileStore):

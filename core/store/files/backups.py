@@ -19,7 +19,7 @@ from turnkeep.core.store.files.disk import (
 )
 from turnkeep.core.store.files.errors import disk_errors
 from turnkeep.core.store.files.layout import FORMAT, HINTS, LOCK, TRASH, USERS
-from turnkeep.core.store.files.root import BACKUP_MARKER, Root
+from turnkeep.core.store.files.root import FORMAT_MARKER, Root
 from turnkeep.core.store.files.store import FileStore
 from turnkeep.core.store.interface import Store
 
@@ -73,7 +73,7 @@ def _unfinished(disk: Disk, path: str) -> Iterator[None]:
             disk.sync_dir(path)
             disk.remove(marker)
         raise
-    replace_file(disk, marker, BACKUP_MARKER)
+    replace_file(disk, marker, FORMAT_MARKER)
 
 
 def _copy_unnamed_sessions(source: Root, destination: str) -> None:

@@ -24,7 +24,6 @@ from turnkeep.core.values import encode
 
 FORMAT_VERSION = 2
 FORMAT_MARKER = b'{"version":%d}\n' % FORMAT_VERSION
-BACKUP_MARKER = b'{"version":%d,"backup":true}\n' % FORMAT_VERSION
 
 _MAX_TEMPORARY_INDEXES = 8
 
@@ -33,7 +32,6 @@ ERASING = "erasing."  # how the name begins that a user's folder has while it is
 
 class _Format(Persistent, frozen=True):
     version: int
-    backup: bool = False
 
 
 class Place(NamedTuple):
@@ -91,11 +89,6 @@ class Root:
                 f"{FORMAT_VERSION}; upgrade turnkeep"
             )
         return found.version
-
-    def is_backup(self) -> bool:
-        """Whether the store was made as a backup of another."""
-        found = read_marker(self.disk.read(f"{self.path}/{FORMAT}"), _Format)
-        return found is not None and found.backup
 
     def _upgrade(self) -> None:
         """Version 2 only adds to version 1, so little but the marker changes. It keeps out releases that misread."""

@@ -34,11 +34,6 @@ def without_upgrade(store: FileStore) -> FileStore:
 
 
 @reports_disk_errors
-def is_backup(store: FileStore) -> bool:
-    return store.root.is_backup()
-
-
-@reports_disk_errors
 def unnamed_sessions(store: FileStore) -> list[str]:
     root = store.root
     return [place.folder for user in root.user_folders() for place in root.places(user) if place.key is None]

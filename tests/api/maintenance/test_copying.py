@@ -304,28 +304,12 @@ def test_a_backup_brings_back_only_what_is_asked_for(source, destination):
         for id in ("lost", "deleted"):
             runtime.session(id, user="ada").delete()
 
-    report = copy(source, destination)
-    assert (report.sessions, report.already_there, len(report.not_copied)) == (0, 1, 3)
-    assert all("deleted or erased" in missed.reason for missed in report.not_copied)
-    assert sessions_in(destination) == [("ada", "kept")]
-
     assert cli("copy", source, destination, "--user", "ada", "--session", "lost").returncode == 0
     assert sessions_in(destination) == [("ada", "kept"), ("ada", "lost")]
     assert copy(source, destination, user="ada").sessions == 1
     assert ("zelda", "lost") not in sessions_in(destination)
-    assert cli("copy", source, destination, "--all").returncode == 0
+    assert cli("copy", source, destination).returncode == 0
     assert sessions_in(destination) == sessions_in(source)
-
-
-@INTO_BOTH
-def test_a_backup_fills_a_new_store_but_not_one_that_was_emptied(source, destination, runtime):
-    runtime.session("s").append(user("Hello."))
-    backup(runtime, source)
-    assert copy(source, destination).sessions == 1
-    with Runtime(destination, summarise=False) as restored:
-        restored.erase_user("default")
-    assert copy(source, destination).sessions == 0
-    assert sessions_in(destination) == []
 
 
 @pytest.mark.parametrize(
@@ -337,7 +321,6 @@ def test_a_backup_fills_a_new_store_but_not_one_that_was_emptied(source, destina
         ({"user": ""}, InvalidArgument),
         ({"account": "default"}, InvalidArgument),
         ({"session_id": "s"}, InvalidArgument),
-        ({"user": "default", "everything": True}, InvalidArgument),
     ],
 )
 def test_a_wrong_choice_of_sessions_copies_nothing(source, destination, choice, error):
