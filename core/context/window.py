@@ -240,11 +240,12 @@ class Window:
         cut = placed.cut
         if overflows or self._fitted_for != (cut, placed.reserved):  # otherwise only recall or media have changed
             self._fit = fit(timeline, cut, self._records, self._budget - placed.reserved, overflows, self._reserved)
-            self._fitted_for = None if overflows else (cut, placed.reserved)
         fitted = self._fit
+        self._fitted_for = (cut, placed.reserved)
         only_at_size = None
         if 0 < fitted.start == len(timeline.units):  # with no tail to extend, it is good for these messages alone
             only_at_size = len(timeline.messages)
+            self._fitted_for = None
         name = _hash(self._identity, cut, only_at_size, placed.mark, placed.reserved)
         shows_all = cut.moved_at < 0 and not fitted.head and fitted.overview == self._records.overview
         if self._limit is not None and not shows_all:  # a new limit starts an epoch only if it may change what is shown

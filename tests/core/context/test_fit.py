@@ -116,3 +116,13 @@ def test_identifiers_of_what_is_left_out_join_the_overview():
     shown = window(timeline(chat), 1500).read()
     assert shown.omitted > 3
     assert "ZX-48213" in shown.overview and "/srv/orders/zx.json" in shown.overview
+
+
+def test_under_pins_that_barely_shorten_enough_a_window_gives_what_a_fresh_one_does():
+    messages = stored([*(system("rule " * 200) for _ in range(24)), *turns(3)])
+    for budget in range(650, 850, 50):
+        line = Timeline(messages[:24])
+        kept = window(line, budget)
+        for message in messages[24:]:
+            line.add(message)
+            assert kept.read() == window(line, budget).read()
