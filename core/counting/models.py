@@ -18,10 +18,8 @@ _MARGINS = (
 )
 
 # These count the reasoning of the Turn in hand, and discard that of earlier ones. Their successors keep all of it.
-_DISCARDING = re.compile(
-    r"\bo[134]\b|gpt-5(\.[0-5])?(?![.\d])"
-    r"|claude-3|claude-(sonnet-4([-.][05])?|opus-4([-.][01])?|haiku-4[-.]5)(?![-.]?\d\b)\b"
-)
+# Some Claude models discard theirs too, but only by default: a request may keep it, and Claude Code's requests do.
+_DISCARDING = re.compile(r"(^|[/:.]|openai-)o[134]\b|gpt-5([-.][0-5])?(?!\d|[-.]\d\d?\b)")
 
 # litellm's table gives these a limit on the input alone: the reply has room of its own beside it.
 _INPUT_ONLY_LIMITS = {272_000}

@@ -199,9 +199,8 @@ def test_reasoning_is_charged_for_as_long_as_the_model_keeps_it(runtime, tmp_pat
 
 
 def test_the_models_that_discard_their_reasoning():
-    discarding = "o3-mini openai/gpt-5 gpt-5-2025-08-07 gpt-5.2-codex claude-3-7-sonnet-latest claude-haiku-4-5"
-    discarding += " claude-sonnet-4-20250514 claude-sonnet-4-5-20250929 claude-opus-4-1"
-    keeping = "gpt-5.6-sol gpt-5.10 gpt-6 claude-opus-4-5 claude-sonnet-4-6 claude-opus-4.7 claude-opus-5 my-model"
+    discarding = "o3-mini azure/o1 ft:o4-mini openai/gpt-5 gpt-5-2025-08-07 gpt-5.2-codex databricks-gpt-5-4-mini"
+    keeping = "gpt-5.6-sol databricks-gpt-5-6-sol gpt-5.10 gpt-5-10 gpt-6 marco-o1 claude-sonnet-4-5 my-model"
     assert list(filter(discards_reasoning, [*discarding.split(), *keeping.split()])) == discarding.split()
 
 
