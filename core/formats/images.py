@@ -2,6 +2,8 @@
 
 Tools make such images, as a screenshot of a long page, an SVG, or a JPEG saved under a PNG's name. So a wrong type is
 put right, and any other such image gives way to a notice. OpenAI scales a large image down, and Anthropic does not.
+
+In OpenAI's chat format, litellm also takes other kinds of file in an `image_url`. Those are left alone.
 """
 
 from turnkeep.core.formats.base import text_at
@@ -12,6 +14,7 @@ IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _MOST_ANTHROPIC_CHARS = 10 * 2**20  # of base64
 _LONGEST_ANTHROPIC_SIDE = 8000
 _OTHER_TYPE = "it is no JPEG, PNG, GIF or WebP"
+_OTHER_FILES = ("data:application/pdf", "data:text/plain", "data:audio/", "data:video/")
 _BASE64 = ";base64,"
 _MARKUP = ("PD94bW", "PHN2Zy", "PCFET0", "PCFkb2", "PGh0bW")  # how XML, SVG and a web page begin, in base64
 
@@ -41,6 +44,8 @@ def _usable(block: Json) -> Json:
             return with_usable_images(block)
         case "image" if text_at(block.get("source"), "type") == "base64":
             return _for_anthropic(block)
+        case "image_url" if _holds_another_file(block):
+            return block
         case "image_url" if isinstance(block.get("image_url"), dict):
             url = usable_url(text_at(block["image_url"], "url"))
             return {**block, "image_url": {**block["image_url"], "url": url}} if url else _notice(_OTHER_TYPE)
@@ -49,6 +54,11 @@ def _usable(block: Json) -> Json:
             text_type = "text" if block["type"] == "image_url" else "input_text"
             return {**block, "image_url": url} if url else _notice(_OTHER_TYPE, text_type)
     return block
+
+
+def _holds_another_file(block: Json) -> bool:
+    url = text_at(block, "image_url") or text_at(block.get("image_url"), "url")
+    return url.startswith(_OTHER_FILES)
 
 
 def _for_anthropic(block: Json) -> Json:

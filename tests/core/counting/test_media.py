@@ -166,6 +166,14 @@ def test_an_image_that_openai_refuses_does_not_end_the_session(runtime, format, 
     assert list(session.history()) == chat
 
 
+@pytest.mark.parametrize("type", ["application/pdf", "text/plain", "audio/mp3", "video/mp4"])
+def test_another_kind_of_file_in_an_image_url_is_kept_since_litellm_takes_it(runtime, type):
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": f"data:{type};base64,JVBERi0x"}}]}
+    session = runtime.session("s")
+    session.append(message)
+    assert session.context().messages == [message]
+
+
 def test_a_tools_image_from_another_format_reaches_an_openai_chat_model(runtime):
     session = runtime.session("s", format="anthropic")
     session.append([{"role": "user", "content": "Look."}, *screenshot(1, png(9, 9))])
