@@ -176,7 +176,7 @@ class ModelCall:
         """None for a chore that needs no session."""
         prompt = self._prompt.with_pinned_opening(self._given or UNLIMITED)
         if self._name:
-            match = self._shared.matcher.named(self._owner, self._name, prompt)
+            match = self._named(self._name, prompt)
             if matching.takes(match, self._name):
                 return match
             if match.redactions:
@@ -186,6 +186,14 @@ class ModelCall:
             if matching.is_chore(match) and not self._is_redacted and self._fits_unaided():
                 return None
         return self._shared.matcher.unnamed(self._owner, prompt)
+
+    def _named(self, name: Name, prompt: Prompt) -> Match:
+        try:
+            return self._shared.matcher.named(self._owner, name, prompt)
+        except TurnkeepError:  # the request may now be relayed as it is, unless that would undo a redaction
+            meta = self._shared.engine.store.reader(self._owner.session(name.session_id)).meta()
+            self._is_redacted = bool(meta and meta.redactions)
+            raise
 
     def _fits_unaided(self) -> bool:
         limit = self._budget(()).limit

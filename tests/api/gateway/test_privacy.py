@@ -9,6 +9,9 @@ import pytest
 from support.daemon import result, session_path
 from support.fake_provider import Reply, plausible
 from support.gateway import PROVIDER_KEY, Agent, answers_to, file_text, gateway, user, working
+from turnkeep.gateway.prompt import Prompt
+from turnkeep.gateway.protocols import PROTOCOLS
+from turnkeep.gateway.twins import with_own_reasoning
 
 CARD = "4111222233334444"
 THINKING = {
@@ -72,6 +75,14 @@ def test_nor_in_a_side_request_that_brings_the_history_along(daemon, provider, f
     assert provider.requests[-1].raw == side.sent
 
 
+def test_nor_beside_a_message_that_turnkeep_cannot_read(daemon, provider, format):
+    agent = Agent(daemon, format, {"x-turnkeep-session": "named"})
+    agent.say(f"My card is {CARD}.")
+    redact(agent, CARD)
+    response = agent.post([*agent.messages, {"role": "narrator", "content": "Later."}, user("Go on.")])
+    assert response.status_code == 400 and len(provider.requests) == 1 and not provider.rejected
+
+
 @pytest.mark.parametrize("with_steps", [True, False])
 def test_conversations_that_trade_sessions_get_nothing_of_each_other(daemon, provider, format, with_steps):
     first = Agent(daemon, format, **THINKING[format])
@@ -114,6 +125,30 @@ def test_nor_of_each_others_reasoning(daemon, provider, format):
     assert second.session_ids[-1] == first.session_ids[-1]
     assert provider.requests[-1].raw != second.sent and not has_reasoning(provider.requests[-1].messages)
     assert not provider.rejected
+
+
+def thinking(seal):
+    return {"type": "thinking", "thinking": "", "signature": seal}
+
+
+DONE = {"role": "assistant", "content": [{"type": "text", "text": "Done."}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "reply"),
+    [
+        ("/v1/messages", lambda seal: [{"role": "assistant", "content": [thinking(seal), *DONE["content"]]}]),
+        ("/v1/messages", lambda seal: [{"role": "assistant", "content": [thinking(seal)]}]),
+        ("/v1/chat/completions", lambda seal: [DONE | {"thinking_blocks": [thinking(seal)]}]),
+        ("/v1/responses", lambda seal: [{"type": "reasoning", "summary": [], "encrypted_content": seal}, DONE]),
+    ],
+)
+def test_reasoning_that_shows_no_words_and_has_no_id_is_told_apart_by_what_is_sealed(path, reply):
+    protocol = PROTOCOLS[path]
+    own = [user("Go on."), *reply("egret"), user("And on.")]
+    prompt = Prompt.of(protocol, {protocol.messages_field: own})
+    kept = with_own_reasoning([user("Check."), *reply("heron"), *own], prompt)
+    assert kept[-len(own) :] == own and "heron" not in str(kept) and all(kept)
 
 
 def has_reasoning(messages):
