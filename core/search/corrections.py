@@ -53,10 +53,11 @@ def corrections_of(index: Index, scope: ranking.Scope, found: Sequence[Found]) -
     far = _on_the_same_subject(index, scope, best)
     # A correction may have been put right in its turn.
     near = _following(index, scope, [*facts, *(later for ones in far.values() for later in ones)])
-    corrections = {}
-    for fact in facts:
+    corrections: dict[int, list[Found]] = {}
+    for fact in sorted(facts, key=_age, reverse=True):
         later = {one.id: one for one in far.get(fact.id, ())}
         later |= {one.id: one for id in (fact.id, *later) for one in near[id]}
+        later |= {one.id: one for id in later for one in corrections.get(id, ())}  # of those that match the query too
         corrections[fact.id] = sorted(later.values(), key=_age, reverse=True)
     return corrections
 

@@ -210,6 +210,21 @@ def test_a_fact_is_recalled_with_its_correction_or_not_at_all(runtime, first, be
             assert OLD_PLACE not in block or " red " in block
 
 
+def test_a_correction_is_not_recalled_without_its_own_correction(runtime):
+    session = runtime.session("s", token_budget=1000, auto_commit_policy=None)
+    moves = [
+        "I moved the spare key from the blue pot to the cedar shed.",
+        "I moved it from the cedar shed to the attic.",
+    ]
+    messages = [message for text in (OLD_PLACE, *moves) for message in (user(text), *small_talk(15))]
+    session.append([*messages, *small_talk(25)], created_at=["2024-05-01T10:00:00Z"] * (len(messages) + 50))
+    [block] = blocks(ask(session, "Where is the spare key?"))
+    assert "attic" in block
+    for budget in range(150, 1000, 10):
+        for block in blocks(session.context(token_budget=budget)):
+            assert "spare key" not in block or "attic" in block
+
+
 def test_of_a_message_that_is_said_twice_the_later_is_recalled(runtime):
     session = runtime.session("s", token_budget=1000)
     on, off = reply("Maintenance mode is on."), reply("Maintenance mode is off.")
