@@ -55,8 +55,9 @@ def found(searchable, query):
     return sorted(hit.snippet for hit in searchable.search(query, 1000))
 
 
-def elsewhere(data, code):
-    script = f"import os, sys, turnkeep\nruntime = turnkeep.Runtime(sys.argv[1])\ns = runtime.session('s')\n{code}"
+def elsewhere(data, code, adopt=True):
+    opening = f"import os, sys, turnkeep\nruntime = turnkeep.Runtime(sys.argv[1], adopt={adopt})"
+    script = f"{opening}\ns = runtime.session('s')\n{code}"
     return subprocess.run([sys.executable, "-c", script, data], check=True, capture_output=True, text=True).stdout
 
 
@@ -275,7 +276,7 @@ def test_the_checksums_of_a_deleted_session_go_in_the_background(runtime, index,
 def test_a_sweep_removes_the_checksums_that_a_process_died_too_soon_to_remove(data, index):
     with Runtime(data, adopt=False) as runtime:
         with_a_large_index(runtime)
-    elsewhere(data, "s.delete()\nos._exit(0)")
+    elsewhere(data, "s.delete()\nos._exit(0)", adopt=False)  # or its own sweep might come in time
     assert has_checksum(index)
     with Runtime(data):
         eventually(lambda: not has_checksum(index))
