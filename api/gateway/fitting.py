@@ -10,7 +10,7 @@ provider refuses a request. Thinking that was signed after a fitted context is v
 conversation that holds some stays fitted, whatever its budget becomes.
 
 So does one that has had a text redacted, since the client still has that text and the session has the mask. A side
-request that brings such messages along is masked here, and then fitted in a session of its own.
+request, or a new start, that brings such messages along is masked here, and then fitted in a session of its own.
 
 A context has the tool Steps that a client has left out of its history. Those may be another conversation's, if the two
 have no names and have said the same so far. So a session with such a twin is cut down to the request before it is read,
@@ -25,7 +25,7 @@ and automatic commits wait while that is high. Contexts are then cut with no sum
 import logging
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.labels import title_from
 from turnkeep.core.policies import SessionConfig
 from turnkeep.core.results import Synced
+from turnkeep.core.store.records import Redaction
 from turnkeep.core.values import Json
 from turnkeep.engine import Engine
 from turnkeep.gateway import matching
@@ -108,7 +109,7 @@ class ModelCall:
         self._failure: TurnkeepError | None = None  # of the store
         self._has_overflowed = False
         self._is_redacted = False  # the client's own body may hold a text that was redacted
-        self._is_masked_here = False  # it is a side request that did
+        self._is_masked_here = False  # it did, and belongs to another session than the redacted one
 
     @property
     def session_id(self) -> str | None:
@@ -179,13 +180,23 @@ class ModelCall:
             match = self._named(self._name, prompt)
             if matching.takes(match, self._name):
                 return match
-            if match.redactions:
-                masked = prompt.masked(match.redactions)
-                self._is_redacted = self._is_masked_here = masked.messages != prompt.messages
-                prompt = masked
+            prompt = self._masked(prompt, match.redactions)
             if matching.is_chore(match) and not self._is_redacted and self._fits_unaided():
                 return None
-        return self._shared.matcher.unnamed(self._owner, prompt)
+        matcher = self._shared.matcher
+        match = matcher.unnamed(self._owner, prompt)
+        masked = self._masked(prompt, matcher.inherited_redactions(self._owner, match))
+        if masked is prompt:
+            return match
+        return matcher.unnamed(self._owner, masked)
+
+    def _masked(self, prompt: Prompt, redactions: Sequence[Redaction]) -> Prompt:
+        """With another session's masks. It is `prompt` itself if that has none of their texts."""
+        masked = prompt.masked(redactions) if redactions else prompt
+        if masked.messages == prompt.messages:
+            return prompt
+        self._is_redacted = self._is_masked_here = True
+        return masked
 
     def _named(self, name: Name, prompt: Prompt) -> Match:
         try:

@@ -140,11 +140,20 @@ class Matcher:
         opening = id.rpartition("-")[0] + "-"
         return len(list(self._alike(owner, opening, 2))) > 1
 
+    def inherited_redactions(self, owner: UserKey, match: Match) -> list[Redaction]:
+        """Those of the newest sessions that open as an unnamed request does, if it has gone to none of them.
+
+        It may be a new start of one of those conversations, as when the first reply is regenerated.
+        """
+        opening = _opening_of(match.prompt)
+        if match.redactions or (match.session.id.startswith(opening) and not match.has_alike):
+            return []
+        metas = (self._engine.store.reader(owner.session(id)).meta() for id in self._alike(owner, opening, _LATEST))
+        return [redaction for meta in metas if meta for redaction in meta.redactions]
+
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
-        format = prompt.protocol.format
-        query = next((message for message in prompt.messages if message.get("role") == "user"), prompt.messages[0])
-        opening = f"{_UNNAMED}{digest(_form(query, format).marks)}-"
+        opening = _opening_of(prompt)
         first_reply = first_reply_of(prompt, [])
         key = (owner, opening, first_reply)
 
@@ -255,6 +264,12 @@ def possible_note(prompt: Prompt) -> str:
 def note_of(message: Json) -> str:
     words = words_of(message)
     return digest(message.get("role"), words[:_NOTE_CHARS]) if words else ""
+
+
+def _opening_of(prompt: Prompt) -> str:
+    """How the ids begin of the unnamed sessions that open as this does."""
+    query = next((message for message in prompt.messages if message.get("role") == "user"), prompt.messages[0])
+    return f"{_UNNAMED}{digest(_form(query, prompt.protocol.format).marks)}-"
 
 
 def _empty(session: Session, prompt: Prompt) -> Match:

@@ -194,3 +194,19 @@ def test_a_program_that_can_only_set_its_api_key_uses_a_daemon_with_keys(tmp_pat
 def test_a_daemon_without_keys_keeps_its_part_of_a_joined_key_too(daemon, provider):
     Agent(daemon, headers={"authorization": f"Bearer turnkeep:unneeded:{PROVIDER_KEY}"}).say("Hello")
     assert provider.requests[-1].headers["authorization"] == f"Bearer {PROVIDER_KEY}"
+
+
+def test_nor_when_an_unnamed_conversation_starts_again(daemon, provider, format):
+    provider.script = lambda request: Reply("Noted.")
+    agent = Agent(daemon, format)
+    agent.say(f"My card is {CARD}.")
+    agent.say("Thanks.")
+    redact(agent, CARD)
+
+    provider.script = lambda request: Reply("I have it.")
+    again = Agent(daemon, format, agent.headers)
+    for words in (f"My card is {CARD}.", "Pay with it.", "Goodbye."):
+        again.say(words)
+        assert "My card is [redacted]." in provider.requests[-1].text and CARD not in provider.requests[-1].text
+    assert len(set(again.session_ids)) == 1 and len(again.history()) == 6
+    assert CARD not in str(again.history()) and not provider.rejected
