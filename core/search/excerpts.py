@@ -4,9 +4,13 @@ Every token that is recalled is paid for in full, and brings the next jump of th
 that may bear on it, and any other message only the few passages that match it well. Such a message gets a tool's
 output only if it names something in it: old output is long, and often out of date.
 
+A query about order A1707 is worded like every earlier one about another order. So only a couple of passages are taken
+that have such a *rival* of its identifiers, and none of its own.
+
 A message is chosen only together with what may correct it: see `corrections`.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
@@ -38,6 +42,9 @@ _BEST_WHOLE = 2  # but for so many of the best for a question, where there is ro
 _LONG_EXCERPTS = 4
 _LEAST_NAME_CHARS = 4
 _NAMED_CHARS = 4000  # of a query, in which identifiers are looked for
+_NUMBERED = re.compile(r"[A-Za-z][_-]?\d{3}|\d{5}")  # as a record's id is, and a year or a day is not
+_MOST_IDS = 20
+_MOST_RIVALS = 2
 _LEAST_RARITY = 0.3  # of the rarest word of a query, as `ranking` measures it
 
 
@@ -61,10 +68,10 @@ def choose(
     least = _LEAST if is_question else _GOOD
     if not found or found[0].score < _LEAST_BEST or not _is_telling(found[0].weights, sought):
         return {}
-    found = [one for one in found if one.score >= least]
+    names = _identifiers(query)
+    found = _without_most_rivals([one for one in found if one.score >= least], names)
     corrections = corrections_of(index, scopes[0], found)
     choice = _Choice(own_id, cursors, room.tokens)
-    names = _identifiers(query)
     long_ones = 0
     for one in found:
         if choice.left <= 0 or len(choice.chosen) >= most:
@@ -151,6 +158,25 @@ def _identifiers(query: str) -> list[str]:
     """Its paths, codes and names from a program. A page of output has some of any plain words, by chance."""
     words = dict.fromkeys(word for word, _ in words_in(query[:_NAMED_CHARS]) if len(word) >= _LEAST_NAME_CHARS)
     return [word for word in words if split(word)[1] or any(map(str.isdigit, word))]
+
+
+def _without_most_rivals(found: list[Found], names: list[str]) -> list[Found]:
+    ids = [name for name in names if _NUMBERED.search(name)]
+    if not ids:
+        return found
+    shapes = "|".join({re.sub(r"\d", r"\\d", re.escape(id)) for id in ids[:_MOST_IDS]})
+    alike = re.compile(rf"(?<![A-Za-z\d])(?:{shapes})(?![A-Za-z\d])", re.IGNORECASE)
+    own = {id.lower() for id in ids}
+    kept = []
+    rivals = 0
+    for one in found:
+        mentioned = {id.lower() for id in alike.findall(one.text)}
+        is_rival = bool(mentioned) and mentioned.isdisjoint(own)
+        if is_rival:
+            rivals += 1
+        if not is_rival or rivals <= _MOST_RIVALS:
+            kept.append(one)
+    return kept
 
 
 def _is_telling(weights: dict[str, float], sought: Sought) -> bool:

@@ -464,3 +464,15 @@ def test_a_read_only_store_gives_the_same_context_without_complaint(tmp_path, mo
     assert FACT in blocks(first)[0] and not caplog.records
     with Runtime(tmp_path) as runtime:
         assert first == second == runtime.session("s").context(format=format)
+
+
+@pytest.mark.parametrize(("order", "own"), [("A1707", 0), ("A1021", 1)])
+def test_a_question_on_one_order_does_not_recall_all_the_others(runtime, order, own):
+    session = runtime.session("s", token_budget=1500)
+    for number in range(1000, 1700, 7):
+        item = ("desk", "lamp", "rug")[number % 3]
+        session.append([user(f"Where is my {item}, order A{number}?"), reply(f"Order A{number}, a {item}, shipped.")])
+    session.append(small_talk(40))
+    block = "".join(blocks(ask(session, f"Where is my lamp, order {order}?")))
+    assert block.count(order) >= own
+    assert block.count(" A1") - block.count(order) <= 6  # two, and what may correct them
