@@ -1,7 +1,6 @@
 """An acknowledged message that is lost is reported, by every runtime and for good."""
 
 import os
-import shutil
 
 import pytest
 
@@ -32,7 +31,8 @@ def delete_the_log(folder):
 
 
 def delete_the_history(folder):
-    shutil.rmtree(folder / "history")
+    """In one step: a runtime that sees an archive's files go one by one writes there meanwhile."""
+    (folder / "history").rename(folder.parents[4] / "deleted")
 
 
 def lost(gaps):
