@@ -95,7 +95,8 @@ class Watcher:
     def _wait_for_reader(self) -> None:
         """watchdog leaks its descriptors if it is stopped before its first read. Any event shows that it has read."""
         seen = threading.Event()
-        with suppress(OSError), tempfile.TemporaryDirectory(prefix="turnkeep-") as folder:
+        # A runtime that was dropped may be closing while the process exits, and cleans up, on another thread.
+        with suppress(OSError), tempfile.TemporaryDirectory(prefix="turnkeep-", ignore_cleanup_errors=True) as folder:
             place = Watchable(folder, ("",))
             if self._start(place, _Handler(place, lambda name: seen.set(), seen.set)):
                 with open(f"{folder}/event", "x"):
