@@ -267,7 +267,8 @@ class Blocks:
             cut = advance(plain, timeline, last, budget, self._words_tokens)
             if not cut.squeezed and fits(cut, timeline, last, budget):
                 shown = self._block(anchor, cut, (), block.tokens) or block  # the new cut may leave out better ones
-                return Placed(cut, (shown,), shown.tokens, block.tokens, mark=(last, shown.text))
+                reserved = 0 if cut == plain else block.tokens  # where the cut can stay, so can its overview
+                return Placed(cut, (shown,), shown.tokens, reserved, mark=(last, shown.text))
         return Placed(plain, mark=(last, ""))
 
     def _is_about_to_jump(self, plain: Cut, last: int) -> bool:

@@ -110,7 +110,7 @@ def size_of(quotes: Iterable[Quote]) -> int:
     return sum(cost(quote.lines + "\n") for quote in quotes)
 
 
-@remembered(500_000)  # twice the most that an overview stores
+@remembered(1_500_000)  # a full overview, and the messages that a long backlog adds to it
 def _sentences(text: str) -> tuple[_Sentence, ...]:
     sentences = tuple(map(_read, sentences_of(text)))
     size = sum(sentence.tokens for sentence in sentences)
@@ -127,7 +127,7 @@ def _read(text: str) -> _Sentence:
     size = tokens.count(f" {words}")
     if words == OMITTED or words.startswith(PASTED):
         return _Sentence(text, size, (), 0, False)
-    terms = tuple(dict.fromkeys(_terms(lowered)))
+    terms = tuple(map(_shared, dict.fromkeys(_terms(lowered))))
     reverses = bool(cues.REVERSING.search(lowered))
     form = min(1, len(terms) / 4) * min(1, 40 / size) ** 0.5
     code = sum(len(run) for run in _ASCII_RUN.findall(words) if not run.isalpha() and _SYMBOL.search(run[:100]))
@@ -139,6 +139,12 @@ def _read(text: str) -> _Sentence:
     if reverses or cues.LASTING.search(lowered):
         form *= _CUE_FACTOR
     return _Sentence(text, size, terms, form, reverses)
+
+
+@remembered(1_000_000)
+def _shared(term: str) -> str:
+    """One copy for all the sentences that have it. `sys.intern` would keep a redacted word for ever."""
+    return term
 
 
 def _terms(lowered: str) -> list[str]:

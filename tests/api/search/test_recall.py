@@ -476,3 +476,20 @@ def test_a_question_on_one_order_does_not_recall_all_the_others(runtime, order, 
     block = "".join(blocks(ask(session, f"Where is my lamp, order {order}?")))
     assert block.count(order) >= own
     assert block.count(" A1") - block.count(order) <= 6  # two, and what may correct them
+
+
+def test_a_block_that_takes_the_place_of_another_leaves_the_overview_as_it_was(runtime):
+    session = runtime.session("s", token_budget=4000, auto_commit_policy=None)
+    for number in range(300):
+        said = f"T{7000 + number}: {'very ' * (number % 7 * 12)}slow export of shop S{number}00, order A{number}17."
+        session.append([user(said), reply("I have made a note of that, and will look into it later today.")])
+    replacements = 0
+    before = session.context()
+    for number in range(40):
+        context = ask(session, f"What was T{7000 + number} about?")
+        session.append(reply("An export."))
+        if context.epoch != before.epoch and context.stats.omitted_messages == before.stats.omitted_messages:
+            replacements += 1
+            assert context.latest_archive_overview == before.latest_archive_overview
+        before = context
+    assert replacements
