@@ -71,7 +71,7 @@ class SqliteIndex:
         self._db = db
         self._clock = clock
         self._vectors = Vectors(db)
-        self._sizes: dict[Span, int] = {}  # for estimates, so they need not follow a change
+        self._lengths: dict[Span, dict[int, int]] = {}  # for estimates, so they need not follow a change
         self.is_purged = False  # once committed, the file has to be replaced with a copy
 
     @property
@@ -144,15 +144,17 @@ class SqliteIndex:
         return len(found)
 
     def count(self, term: str, span: Span, at_most: int = -1) -> int:
-        """A common term is taken to be as dense in the whole span as it is among the span's last passages."""
+        """A common term is taken to be as dense in the whole span as it is among the span's last messages."""
         matches = "SELECT rowid AS id FROM words WHERE words MATCH ? AND rowid BETWEEN ? AND ? ORDER BY 1 DESC LIMIT ?"
-        limit = _COUNTED if at_most < 0 else at_most
+        is_estimate = at_most < 0 and not unpack(span.first)[0]  # memories are few
+        limit = _COUNTED if is_estimate else at_most
         found, first = self._one(f"SELECT count(*), min(id) FROM ({matches})", _checksums(term), *span, limit)
-        if at_most >= 0 or found < limit:
+        if not is_estimate or found < limit:
             return int(found)
-        if span not in self._sizes:
-            self._sizes[span] = self._size(span)
-        return int(found * self._sizes[span] // max(found, self._size(Span(first, span.last))))
+        lengths = self._lengths_in(span)
+        _, first_number, first_place, _ = unpack(first)
+        covered = sum(length for number, length in lengths.items() if number >= first_number) - (first_place - 1)
+        return int(max(found, found * sum(lengths.values()) // max(1, covered)))
 
     def counts(self, terms: Sequence[str], span: Span, at_most: int = -1) -> list[int]:
         return [self.count(term, span, at_most) for term in terms]
@@ -219,8 +221,13 @@ class SqliteIndex:
         """It counts no further than that."""
         return bool(self._one("SELECT count(*) FROM (SELECT 1 FROM passages LIMIT ?)", passages + 1)[0] <= passages)
 
-    def _size(self, span: Span) -> int:
-        return int(self._one("SELECT count(*) FROM passages WHERE id BETWEEN ? AND ?", *span)[0])
+    def _lengths_in(self, span: Span) -> dict[int, int]:
+        """How many messages each of its sessions has, by their numbers."""
+        if span not in self._lengths:
+            query = "SELECT group_concat(cursor) FROM cursors WHERE number BETWEEN ? AND ?"
+            row = self._one(query, unpack(span.first)[1], unpack(span.last)[1])
+            self._lengths[span] = {cursor.number: cursor.seq for cursor in _cursors(f"[{row[0] or ''}]")}
+        return self._lengths[span]
 
     def _insert(self, into: str, rows: Sequence[tuple[object, ...]]) -> None:
         marks = f"({','.join('?' * len(rows[0]))})"

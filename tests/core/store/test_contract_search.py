@@ -221,6 +221,7 @@ def test_a_peek_gives_the_cursors_and_passages_that_there_are(search, cursor):
 def test_the_count_of_a_common_term_is_about_right(search):
     terms = [f"every {'half' * (n % 2)} {'rare' * (n % 50 == 0)}" for n in range(6000)]
     with search.open() as index:
-        add_session(search, index, KEY.id, terms)
+        add_session(search, index, KEY.id, terms[:4500])
+        add_session(search, index, "t", terms[4500:])
     with search.open() as index:
         assert index.counts(["every", "half", "rare"], MESSAGES) == pytest.approx([6000, 3000, 120], rel=0.35)
