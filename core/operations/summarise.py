@@ -81,7 +81,7 @@ def make_call(
         summariser = BuiltinSummariser()
     elif call.model:
         on_start()
-    job = _job(call, clock.paced(messages), carried)
+    job = _job(call, messages, carried, clock)
     try:
         return Answer(call, _summarise(summariser, job, attempt.trial_shrink), gaps)
     except SummaryFailed as failure:
@@ -121,7 +121,7 @@ def _summarise(summariser: Summariser, job: Job, trial_shrink: int) -> Outcome:
         return trial
 
 
-def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...]) -> Job:
+def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...], clock: Clock) -> Job:
     last = call.attempt.archives[-1].meta
     base = call.coverage.base
     anchor = None
@@ -131,7 +131,7 @@ def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...]) 
     if base and anchor and base.meta.anchor == anchor.seq:  # the same Turn was cut last time too
         checkpoint = base.done.checkpoint
     return Job(
-        messages=messages,
+        messages=clock.paced(messages),
         carried=carried,
         overview=base.overview if base else "",
         anchor=anchor,
@@ -140,6 +140,7 @@ def _job(call: Call, messages: Sequence[Message], carried: tuple[Message, ...]) 
         memory_types=call.memory_types,
         shrink=call.attempt.shrink,
         token_budget=call.token_budget,
+        clock=clock,
     )
 
 

@@ -31,6 +31,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from turnkeep.core.clock import Clock
 from turnkeep.core.messages import tokens
 from turnkeep.core.summary import cues
 from turnkeep.core.summary.ledger import cost
@@ -82,7 +83,7 @@ class _Sentence(NamedTuple):
     reverses: bool
 
 
-def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = False) -> str:
+def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = False, clock: Clock | None = None) -> str:
     """The section of quotes within `max_tokens`, or nothing. `incomplete` says that some have been left out before."""
     if not quotes:
         return ""
@@ -91,7 +92,7 @@ def write_quotes(quotes: Sequence[Quote], max_tokens: int, incomplete: bool = Fa
         text = "\n".join([*heading, *(quote.lines for quote in quotes)])
         if cost(text) <= max_tokens:
             return text
-    said = _Said(quotes)
+    said = _Said(quotes, clock or Clock())
     room = max_tokens - tokens.count(f"{HEADING}\n{INCOMPLETE}\n")
     while room > 0:
         chosen = said.choose(room)
@@ -162,13 +163,14 @@ def _without_needless_question(quote: Quote) -> Quote:
 class _Said:
     """All the sentences of some quotes, numbered in order."""
 
-    def __init__(self, quotes: Sequence[Quote]) -> None:
+    def __init__(self, quotes: Sequence[Quote], clock: Clock) -> None:
+        self._paced = clock.paced
         self.quotes = list(map(_without_needless_question, quotes))
         self.sentences: list[_Sentence] = []
         self.quote_of: list[int] = []  # for each sentence
         self.spans: list[range] = []  # for each quote, its sentences
         self.holders: defaultdict[str, list[int]] = defaultdict(list)  # for each term, the sentences that have it
-        for place, quote in enumerate(quotes):
+        for place, quote in enumerate(self._paced(quotes)):
             first = len(self.sentences)
             for sentence in _sentences(quote.text):
                 for term in sentence.terms:
@@ -178,15 +180,17 @@ class _Said:
             self.spans.append(range(first, len(self.sentences)))
         total = len(self.sentences) + 1
         self.rarity = {term: math.log(total / len(holders)) for term, holders in self.holders.items()}
-        self.by_worth = sorted(range(len(self.sentences)), key=self._worth)[::-1]
+        numbers = range(len(self.sentences))
+        worths = list(map(self._worth, self._paced(numbers)))
+        self.by_worth = sorted(numbers, key=worths.__getitem__)[::-1]
         self._ties: dict[int, tuple[list[int], list[int]]] = {}
 
     def choose(self, room: int) -> list[Quote]:
         """The quotes, cut down to about `room` tokens."""
         system = [span for span, quote in zip(self.spans, self.quotes, strict=True) if quote.speaker == "System"]
-        rounds: list[tuple[Iterable[int], float, int]] = [
-            ((number for span in reversed(system) for number in span), _SYSTEM_SHARE, _MISSES),
-            ((number for span in reversed(self.spans) for number in span), _NEWEST_SHARE, 1),
+        rounds: list[tuple[Sequence[int], float, int]] = [
+            ([number for span in reversed(system) for number in span], _SYSTEM_SHARE, _MISSES),
+            ([number for span in reversed(self.spans) for number in span], _NEWEST_SHARE, 1),
             (self._first_request(), max(_FIRST_SHARE, min(0.5, 40 / room)), 1),
             (self.by_worth, 1, _MISSES),
         ]
@@ -196,7 +200,7 @@ class _Said:
         for candidates, share, patience in rounds:
             allowed = min(left, int(room * share))
             misses = 0
-            for number in candidates:
+            for number in self._paced(candidates):
                 group, needed = self._group(number, kept, opened, allowed)
                 if needed > allowed:
                     misses += 1
@@ -209,7 +213,7 @@ class _Said:
                 opened.update(self.quote_of[member] for member in group)
                 allowed -= needed
                 left -= needed
-        return [self._cut_down(place, kept) for place in sorted(opened)]
+        return [self._cut_down(place, kept) for place in self._paced(sorted(opened))]
 
     def _first_request(self) -> range:
         """A greeting or a command such as `/model` may come before it."""

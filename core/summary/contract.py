@@ -1,9 +1,10 @@
 """What Phase 2 is given, what it hands back, and how it fails."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from turnkeep.core.clock import Clock
 from turnkeep.core.messages.message import Message
 from turnkeep.core.persistent import Persistent
 
@@ -23,6 +24,7 @@ class Job:
     memory_types: tuple[str, ...] = ()  # none: extract no memories
     shrink: int = 0  # how many times to halve the excerpts, after the model refused longer ones
     token_budget: int = 0  # the session's: the greater it is, the more of the user's words are stored
+    clock: Clock = field(default_factory=Clock, compare=False)  # which paces the long loops
 
 
 class Memory(Persistent, frozen=True):

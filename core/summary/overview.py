@@ -116,7 +116,8 @@ def written(job: Job, sections: Sections, label: str = "") -> str:
         values.add_message(message)
     earlier.add_to(values)
     words_tokens = min(max(int(job.token_budget * WORDS_SHARE), LEAST_WORDS_TOKENS), MOST_WORDS_TOKENS)
-    words = write_quotes([*earlier.quotes, *quotes_in(messages, earlier.asked)], words_tokens, earlier.incomplete)
+    said = [*earlier.quotes, *quotes_in(messages, earlier.asked)]
+    words = write_quotes(said, words_tokens, earlier.incomplete, job.clock)
     parts = [part for part in (words, render(sections, NOTES_TOKENS), values.render(LEDGER_TOKENS)) if part]
     return "\n\n".join([label, *(parts or [NOTHING])]).lstrip()
 
