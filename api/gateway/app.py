@@ -4,8 +4,8 @@
 2. The provider is called. If it says "too long", the session learns from that, and a shorter request follows.
 3. The answer is relayed as it comes, but for its last event, which waits until the reply is stored.
 
-A request that holds no conversation skips all that touches the store. If the client hangs up, whatever is under way
-is cancelled.
+Any other request is only passed on, with `masks` over what was redacted from its messages. If the client hangs up,
+whatever is under way is cancelled.
 """
 
 import asyncio
@@ -24,9 +24,10 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.values import decode, encode
 from turnkeep.engine import Engine
 from turnkeep.gateway.fitting import UNLIMITED, ModelCall, Shared
-from turnkeep.gateway.matching import Matcher, name_in
+from turnkeep.gateway.masks import Masks
+from turnkeep.gateway.matching import Matcher, Name, name_in
 from turnkeep.gateway.prompt import Prompt
-from turnkeep.gateway.protocols import PREFIX, PROTOCOLS, NoWebSocket, Protocol, vendor_of
+from turnkeep.gateway.protocols import PREFIX, PROTOCOLS, NoWebSocket, Protocol, family_of, vendor_of
 from turnkeep.gateway.replies import MAX_ANSWER_BYTES, Reply, StreamReader, whole_reply
 from turnkeep.gateway.settings import GatewaySettings
 from turnkeep.gateway.sizes import Sizes
@@ -50,7 +51,8 @@ class Gateway:
     """An ASGI application for all under `/v1/`. It lives on the event loop."""
 
     def __init__(self, engine: Engine, lanes: Lanes, settings: GatewaySettings) -> None:
-        self.shared = Shared(engine, Matcher(engine), Sizes())
+        matcher = Matcher(engine)
+        self.shared = Shared(engine, matcher, Sizes(), Masks(matcher))
         self.lanes = lanes
         self.settings = settings
         self.upstream = Upstream()
@@ -100,7 +102,12 @@ class _Relay:
         if self._scope["query_string"]:
             rest += "?" + self._scope["query_string"].decode("latin-1")
         protocol = PROTOCOLS.get(path) if method == "POST" else None
+        family = family_of(path) if method == "POST" and self._body else None
+        if (protocol or family) and self._headers.get(b"content-encoding", b"identity") != b"identity":
+            raise InvalidArgument("the gateway reads no compressed body; turn compression off in the client")
         body = await self._prepare(protocol) if protocol else self._body
+        if family and (self._call is None or self._call.is_unread):
+            body = await self._masked(family)
 
         for tries_left in reversed(range(_SHORTER_TRIES + 1)):
             async with self._gateway.upstream.call(method, root, rest, self._scope["headers"], body) as answer:
@@ -134,8 +141,6 @@ class _Relay:
     async def _prepare(self, protocol: Protocol) -> bytes:
         budget = _budget_in(self._headers) or self._gateway.settings.token_budget
         name = name_in(self._headers)
-        if self._headers.get(b"content-encoding", b"identity") != b"identity":
-            raise InvalidArgument("the gateway reads no compressed body; turn compression off in the client")
         if name:
             self._lane = name.session_id
 
@@ -157,7 +162,7 @@ class _Relay:
             await asyncio.wait((preparing,), timeout=_STORE_SECONDS)
             if not preparing.done():
                 with suppress(TurnkeepError):  # one that needs fitting waits on
-                    self._call = await asyncio.to_thread(self._call_without_store, protocol, budget)
+                    self._call = await asyncio.to_thread(self._call_without_store, protocol, name, budget)
                     return self._body
             self._call, fitted = await preparing
         finally:
@@ -167,12 +172,21 @@ class _Relay:
         self._session_id = self._call.session_id if self._call else None
         return fitted or self._body
 
-    def _call_without_store(self, protocol: Protocol, budget: int | None) -> ModelCall | None:
+    async def _masked(self, protocol: Protocol) -> bytes:
+        """The body of a request that is only passed on."""
+        masked = partial(self._gateway.shared.masks.passed_on, self._owner, name_in(self._headers), protocol)
+        try:
+            async with asyncio.timeout(_STORE_SECONDS):
+                return await self._in_lane(partial(masked, self._body, look=True))
+        except TimeoutError:
+            return await asyncio.to_thread(masked, self._body, look=False)
+
+    def _call_without_store(self, protocol: Protocol, name: Name | None, budget: int | None) -> ModelCall | None:
         """For a store that is slow to answer. Raises StoreDown if the request needs it."""
         prompt = _prompt_in(protocol, self._body)
         if prompt is None:
             return None
-        call = ModelCall(self._gateway.shared, self._owner, None, prompt, budget, threading.Event())
+        call = ModelCall(self._gateway.shared, self._owner, name, prompt, budget, threading.Event())
         call.go_without_store(Timeout(f"it has not answered in {_STORE_SECONDS} seconds"))
         return call
 

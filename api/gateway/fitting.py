@@ -52,6 +52,7 @@ from turnkeep.core.values import Json
 from turnkeep.engine import Engine
 from turnkeep.gateway import matching
 from turnkeep.gateway.label import UNANSWERED, Label
+from turnkeep.gateway.masks import Masks
 from turnkeep.gateway.matching import Match, Matcher, Name
 from turnkeep.gateway.prompt import Prompt, is_reply, words_of
 from turnkeep.gateway.replies import Reply
@@ -84,6 +85,7 @@ class Shared(NamedTuple):
     engine: Engine
     matcher: Matcher
     sizes: Sizes
+    masks: Masks
 
 
 class ModelCall:
@@ -110,6 +112,7 @@ class ModelCall:
         self._has_overflowed = False
         self._is_redacted = False  # the client's own body may hold a text that was redacted
         self._is_masked_here = False  # it did, and belongs to another session than the redacted one
+        self.is_unread = False  # it has a message that no session takes
 
     @property
     def session_id(self) -> str | None:
@@ -128,6 +131,7 @@ class ModelCall:
             self._match = None
             if self._is_redacted:
                 raise
+            self.is_unread = True
             log(logging.WARNING, "a request is relayed unread", cause=error.message.partition(", got")[0])
             return None
         except TurnkeepError as error:
@@ -137,6 +141,7 @@ class ModelCall:
 
     def go_without_store(self, cause: TurnkeepError) -> None:
         """Raises StoreDown unless the request can be sent as it is."""
+        self._masked(self._prompt, self._shared.masks.remembered(self._owner, self._name, self._prompt))
         if self._has_overflowed or self._is_redacted or not self._fits_unaided():
             raise _store_down(cause)
         self._failure = cause
@@ -192,6 +197,7 @@ class ModelCall:
 
     def _masked(self, prompt: Prompt, redactions: Sequence[Redaction]) -> Prompt:
         """With another session's masks. It is `prompt` itself if that has none of their texts."""
+        self._shared.masks.remember(self._owner, self._name, self._prompt, redactions)
         masked = prompt.masked(redactions) if redactions else prompt
         if masked.messages == prompt.messages:
             return prompt
@@ -213,6 +219,7 @@ class ModelCall:
     def _prepare(self, match: Match) -> bytes | None:
         if match.redactions:
             self._is_redacted = True
+            self._shared.masks.remember(self._owner, self._name, self._prompt, match.redactions)
         budget = self._budget(match.meta.scales if match.meta else ())
         if self._match is None:
             match = _with_note_noticed(match)

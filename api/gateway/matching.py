@@ -10,6 +10,9 @@ such as for a title, under the same name. So a request takes the named session o
 not is treated as if it had no name, unless it is a *chore*: a single question, without the conversation's tools. That
 is left unstored.
 
+A client forks a conversation by sending its history under a new name. If that history has had a text redacted, the
+session is forked too, so that the new one has the masks.
+
 Without one
 -----------
 Such sessions have ids that begin with a digest of their first query, and then sort from the newest. So those that open
@@ -21,12 +24,13 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import IntEnum
 from itertools import islice, takewhile
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from turnkeep.core.errors import InvalidArgument, SessionNotFound
+from turnkeep.core.errors import AlreadyExists, InvalidArgument, SessionNotFound
 from turnkeep.core.formats.base import text_at
 from turnkeep.core.keys import MAX_NAME_CHARS, UserKey
 from turnkeep.core.messages.drafts import drafts_of
@@ -57,6 +61,7 @@ _UNNAMED = "chat-"
 _MOST_ALIKE = 2000  # sessions that open alike, among which a request is looked for
 _MOST_COMPARED = 64  # of those, once their first replies have ruled out the rest
 _LATEST = 8
+_MOST_ORIGINS = 64  # of the latest sessions, among which the origin of a fork is looked for
 _LAST_MESSAGES = 32  # of a request, in which a session's newest reply is looked for
 _SYSTEM_CHARS = 100
 _NOTE_CHARS = 20
@@ -131,7 +136,30 @@ class Matcher:
 
     def named(self, owner: UserKey, name: Name, prompt: Prompt) -> Match:
         """How the request stands to the session that it names. `takes` says whether it belongs there."""
+        match = self._look(owner, name.session_id, prompt)
+        origin = None if match.meta else self._redacted_origin(owner, prompt)
+        if origin is None:
+            return match
+        with suppress(AlreadyExists):  # another request has just made it
+            origin.session.fork(name.session_id, up_to_message_id=origin.compared.message_ids[-1])
         return self._look(owner, name.session_id, prompt)
+
+    def redactions_for(self, owner: UserKey, name: Name | None, prompt: Prompt | None) -> list[Redaction]:
+        """Those of the session that a request would go to. It stores nothing."""
+        meta = self._engine.store.reader(owner.session(name.session_id)).meta() if name else None
+        if meta:
+            return list(meta.redactions)
+        if prompt is None:
+            return []
+        with suppress(InvalidArgument):
+            if name:
+                origin = self._redacted_origin(owner, prompt)
+                return list(origin.redactions) if origin else []
+            match = self.unnamed(owner, prompt)
+            return [*match.redactions, *self.inherited_redactions(owner, match)]
+        with suppress(InvalidArgument):  # it has a message that cannot be read, so only its opening can tell
+            return self._redactions_of_alike(owner, opening_of(prompt), _MOST_COMPARED)
+        return []
 
     def has_twin(self, owner: UserKey, id: str) -> bool:
         """Whether the session has no name, and another opens as it does. Their conversations may have traded them."""
@@ -145,15 +173,14 @@ class Matcher:
 
         It may be a new start of one of those conversations, as when the first reply is regenerated.
         """
-        opening = _opening_of(match.prompt)
+        opening = opening_of(match.prompt)
         if match.redactions or (match.session.id.startswith(opening) and not match.has_alike):
             return []
-        metas = (self._engine.store.reader(owner.session(id)).meta() for id in self._alike(owner, opening, _LATEST))
-        return [redaction for meta in metas if meta for redaction in meta.redactions]
+        return self._redactions_of_alike(owner, opening, _LATEST)
 
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
-        opening = _opening_of(prompt)
+        opening = opening_of(prompt)
         first_reply = first_reply_of(prompt, [])
         key = (owner, opening, first_reply)
 
@@ -180,6 +207,23 @@ class Matcher:
         if prompt.first_reply is not None:
             self._found[key] = best.session.id
         return best
+
+    def _redactions_of_alike(self, owner: UserKey, opening: str, most: int) -> list[Redaction]:
+        metas = (self._engine.store.reader(owner.session(id)).meta() for id in self._alike(owner, opening, most))
+        return [redaction for meta in metas if meta for redaction in meta.redactions]
+
+    def _redacted_origin(self, owner: UserKey, prompt: Prompt) -> Match | None:
+        """The session whose history the request brings along, if the request holds a text that was redacted there."""
+        if prompt.first_reply is None:
+            return None
+        store = self._engine.store
+        for listed in list(islice(store.recent(owner), _MOST_ORIGINS)):
+            meta = store.reader(owner.session(listed.id)).meta()
+            if meta and meta.redactions and prompt.masked(meta.redactions).messages != prompt.messages:
+                match = self._look(owner, listed.id, prompt)
+                if match.compared.matched > prompt.first_reply:
+                    return match
+        return None
 
     def _candidates(self, owner: UserKey, opening: str, first_reply: str, prompt: Prompt) -> Iterator[str]:
         store = self._engine.store
@@ -266,7 +310,7 @@ def note_of(message: Json) -> str:
     return digest(message.get("role"), words[:_NOTE_CHARS]) if words else ""
 
 
-def _opening_of(prompt: Prompt) -> str:
+def opening_of(prompt: Prompt) -> str:
     """How the ids begin of the unnamed sessions that open as this does."""
     query = next((message for message in prompt.messages if message.get("role") == "user"), prompt.messages[0])
     return f"{_UNNAMED}{digest(_form(query, prompt.protocol.format).marks)}-"

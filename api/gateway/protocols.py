@@ -28,6 +28,9 @@ PROTOCOLS = {
     "/v1/messages": Protocol("anthropic", "messages", "system", "text"),
 }
 
+# How the paths begin of the requests that may hold messages, such as one to count their tokens.
+_FAMILIES = PROTOCOLS | {"/v1/conversations": PROTOCOLS["/v1/responses"]}
+
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -59,6 +62,11 @@ def vendor_of(path: str, headers: Headers) -> Vendor:
     if path not in PROTOCOLS and b"anthropic-version" in headers:
         return "anthropic"
     return "openai"
+
+
+def family_of(path: str) -> Protocol | None:
+    """The API in whose format a request may hold messages."""
+    return next((protocol for start, protocol in _FAMILIES.items() if path.startswith(start)), None)
 
 
 def needs_metering(path: str, headers: Headers) -> bool:

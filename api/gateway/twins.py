@@ -20,15 +20,15 @@ from turnkeep.gateway.prompt import Prompt, is_reply
 def with_own_reasoning(context: list[Json], prompt: Prompt) -> list[Json]:
     format = prompt.protocol.format
     if format == "responses":
-        return _with_own_items(context, {name for item in prompt.messages for name in _names(item)})
+        return with_own_items(context, {name for item in prompt.messages for name in _names(item)})
     own: set[str] | None = None  # it takes a pass over the whole request, which most contexts do not need
     kept = []
     for body in context:
-        message = _parsed(body, format)
+        message = parsed(body, format)
         thoughts = _thoughts(message)
         if thoughts and not message.calls:
             if own is None:
-                own = {text for sent in prompt.messages for text in _thoughts(_parsed(sent, format))}
+                own = {text for sent in prompt.messages for text in _thoughts(parsed(sent, format))}
             if not thoughts <= own:
                 body = message.without_reasoning().body
         if body:  # or it was nothing but reasoning
@@ -36,7 +36,7 @@ def with_own_reasoning(context: list[Json], prompt: Prompt) -> list[Json]:
     return kept
 
 
-def _with_own_items(context: list[Json], own_names: set[str]) -> list[Json]:
+def with_own_items(context: list[Json], own_names: set[str]) -> list[Json]:
     """The items that follow a dropped one lose their ids, which the provider would refuse without it."""
     kept = []
     follows_dropped = False
@@ -58,7 +58,7 @@ def _names(item: Json) -> set[str]:
     return {text_at(item, "id"), text_at(item, "encrypted_content")} - {""}
 
 
-def _parsed(body: Json, format: FormatName) -> Message:
+def parsed(body: Json, format: FormatName) -> Message:
     role, parts = FORMATS[format].parse(body)
     return Message(0, "", role, format, body, 0, 0).with_parts(parts)
 

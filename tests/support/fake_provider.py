@@ -80,7 +80,7 @@ class FakeProvider:
         self.forget()
 
     def forget(self):
-        self.others = []  # the method, path and headers of each request that was for no model
+        self.others = []  # the method, path and body of each request that was for no model
         self._items = {}  # of Responses, by id
         self.requests = []  # those that were accepted
         self.rejected = []  # why each of the others was not
@@ -344,7 +344,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         last = self.path.partition("?")[0].rpartition("/")[2]
         if last not in _FORMATS or self.command != "POST":
-            provider.others.append((self.command, self.path, headers))
+            provider.others.append((self.command, self.path, raw))
             self._answer(
                 200 if last in _OTHER_ANSWERS else 404, [json.dumps(_OTHER_ANSWERS.get(last, _error("no route")))]
             )

@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 
+from support import provider_rules
 from support.daemon import result, session_path
-from support.fake_provider import Reply, plausible
+from support.fake_provider import THOUGHT, Reply, plausible
 from support.gateway import PROVIDER_KEY, Agent, answers_to, file_text, gateway, user, working
 from turnkeep.gateway.prompt import Prompt
 from turnkeep.gateway.protocols import PROTOCOLS
@@ -210,3 +211,105 @@ def test_nor_when_an_unnamed_conversation_starts_again(daemon, provider, format)
         assert "My card is [redacted]." in provider.requests[-1].text and CARD not in provider.requests[-1].text
     assert len(set(again.session_ids)) == 1 and len(again.history()) == 6
     assert CARD not in str(again.history()) and not provider.rejected
+
+
+NAMES = [{}, {"x-claude-code-session-id": "one"}]
+
+
+def with_a_redacted_card(daemon, provider, format, headers):
+    provider.script = lambda request: Reply("Noted.")
+    agent = Agent(daemon, format, headers, **THINKING[format])
+    for words in ("Hello.", f"My card is {CARD}.", "Thanks."):
+        agent.say(words)
+    redact(agent, CARD)
+    return agent
+
+
+def passed_on(agent, provider, path, body):
+    """What the provider gets."""
+    agent.sent = json.dumps(body, indent=1).encode()
+    agent.daemon.http.post(path, content=agent.sent, headers=agent.headers)
+    return provider.others[-1][2]
+
+
+@pytest.mark.parametrize("headers", NAMES)
+@pytest.mark.parametrize(
+    ("format", "path"),
+    [
+        ("anthropic", "/v1/messages/count_tokens"),
+        ("responses", "/v1/responses/input_tokens"),
+        ("responses", "/v1/responses/compact"),
+    ],
+)
+def test_nor_in_a_request_that_is_only_passed_on(daemon, provider, format, path, headers):
+    agent = with_a_redacted_card(daemon, provider, format, headers)
+    before = agent.history()
+
+    got = passed_on(agent, provider, path, agent.body()).decode()
+    assert "My card is [redacted]." in got and CARD not in got and got.count("Noted.") == 3
+    assert [number for number in (1, 2, 3) if f"{THOUGHT} {number}" in got] == [1]
+    assert (len(agent.sessions()), agent.history()) == (1, before)
+
+    assert passed_on(agent, provider, path, agent.body(agent.messages[:1])) == agent.sent
+    assert (
+        passed_on(Agent(daemon, format, headers), provider, path, agent.body())
+        == json.dumps(agent.body(), indent=1).encode()
+    )
+
+
+def test_nor_in_a_batch_or_in_what_the_provider_is_to_keep(daemon, provider):
+    agent = with_a_redacted_card(daemon, provider, "responses", {"x-turnkeep-session": "named"})
+    card = user(f"My card is {CARD}.")
+    for path, body in (
+        ("/v1/messages/batches", {"requests": [{"custom_id": "a", "params": {"messages": [card]}}]}),
+        ("/v1/conversations", {"items": [card]}),
+    ):
+        assert json.loads(passed_on(agent, provider, path, body)) == json.loads(
+            json.dumps(body).replace(CARD, "[redacted]")
+        )
+    for given in ([card], card["content"]):
+        body = agent.body(given) | {"previous_response_id": "resp_1"}
+        daemon.http.post("/v1/responses", json=body, headers=agent.headers).raise_for_status()
+        assert provider.requests[-1].messages == [user("My card is [redacted].")]
+
+
+def test_nor_in_an_unnamed_request_that_turnkeep_cannot_read(daemon, provider, format, monkeypatch):
+    agent = with_a_redacted_card(daemon, provider, format, {})
+    monkeypatch.setattr(provider_rules, "check", lambda *_: None)  # a provider that knows more roles
+    strange = {"role": "narrator", "content": "Later."}
+    assert agent.post([*agent.messages, strange, user("Go on.")]).status_code == 200
+    got = provider.requests[-1]
+    assert "My card is [redacted]." in got.text and CARD not in got.text and strange in got.messages
+
+
+def test_nor_when_the_client_forks_the_conversation(daemon, provider, format):
+    agent = with_a_redacted_card(daemon, provider, format, {"x-claude-code-session-id": "one"})
+    before = agent.history()
+    fork = Agent(daemon, format, agent.headers | {"x-claude-code-session-id": "two"}, **THINKING[format])
+    fork.messages = agent.messages.copy()
+    if format == "anthropic":
+        assert CARD.encode() not in passed_on(fork, provider, "/v1/messages/count_tokens", fork.body())
+    for words in ("Pay with it.", "Goodbye."):
+        fork.say(words)
+        assert "My card is [redacted]." in provider.requests[-1].text and CARD not in provider.requests[-1].text
+    assert fork.session_ids == ["claude-code-two"] * 2 and not provider.rejected
+    assert CARD not in str(fork.history()) and str(fork.history()).count("Noted.") == 5
+    assert (agent.history(), fork.get("/branches")) == (before, [])
+
+
+def test_nor_while_the_store_is_down(tmp_path):
+    with gateway(tmp_path / "data") as (daemon, provider):
+        ada = {"x-turnkeep-user": "ada"}
+        agents = [with_a_redacted_card(daemon, provider, "anthropic", ada | name) for name in NAMES]
+        for agent in agents:
+            agent.say("Go on.")
+        [folder] = daemon.data.glob("**/ada")
+        folder.rename(tmp_path / "aside")
+        folder.touch()  # no session can be made under a file
+        provider.forget()
+
+        for agent in agents:
+            assert agent.post([*agent.messages, user("And now?")]).status_code == 503
+            assert CARD.encode() not in passed_on(agent, provider, "/v1/messages/count_tokens", agent.body())
+        assert not provider.requests + provider.rejected
+        Agent(daemon, "anthropic", ada).say("Hello.")

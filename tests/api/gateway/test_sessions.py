@@ -10,6 +10,7 @@ from support.fake_provider import Reply
 from support.gateway import Agent, answers_to, file_text, history, user, working
 from turnkeep.core.keys import UserKey
 from turnkeep.gateway.fitting import ModelCall, Shared
+from turnkeep.gateway.masks import Masks
 from turnkeep.gateway.matching import Matcher, Name
 from turnkeep.gateway.prompt import Prompt
 from turnkeep.gateway.protocols import PROTOCOLS
@@ -219,7 +220,8 @@ def test_summaries_resume_once_the_history_holds_still(daemon, provider):
 
 def test_a_request_that_nobody_waits_for_undoes_no_later_one(runtime):
     """As when the store was silent, and a request that had gone on without it is taken up at last."""
-    shared, owner = Shared(runtime.engine, Matcher(runtime.engine), Sizes()), UserKey("default", "default")
+    matcher = Matcher(runtime.engine)
+    shared, owner = Shared(runtime.engine, matcher, Sizes(), Masks(matcher)), UserKey("default", "default")
     messages = [user("Hello"), assistant("Hi."), user("Go on")]
     abandoned = threading.Event()
     for sent in (messages, messages[:1]):
