@@ -24,6 +24,7 @@ from turnkeep.core.formats.base import (
     opaque,
     placeholder,
     result_text,
+    text_at,
 )
 from turnkeep.core.formats.images import with_usable_images
 from turnkeep.core.formats.parsing import (
@@ -48,6 +49,8 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks")
+_NOT_IN_A_NAME = re.compile(r"[\s<|\\/>]")  # OpenAI refuses these in a message's `name`
+_LONGEST_NAME = 64
 
 BRIDGE = "(continued)"  # so short that a Step's charge for its call and its result covers it
 
@@ -64,8 +67,8 @@ class OpenAIChat(Format):
     bridges = True
     known_fields = field_sets(
         "type cache_control",
-        message="role content tool_calls tool_call_id function_call refusal provider_specific_fields pinned created_at "
-        + " ".join(_REASONING_FIELDS),
+        message="role content tool_calls tool_call_id function_call refusal audio provider_specific_fields "
+        "pinned created_at " + " ".join(_REASONING_FIELDS),
         provider_specific_fields="thought_signature thought_signatures signature " + " ".join(_REASONING_FIELDS),
         tool_calls="id index function custom provider_specific_fields extra_content",
         function="name arguments provider_specific_fields",
@@ -97,7 +100,7 @@ class OpenAIChat(Format):
         if type(content) is str and len(body) == 2:
             return role, (Text(content),)
         if role == "assistant":
-            said = () if content in (None, "") else content_parts(content, ("content",), _block)
+            said = _spoken(body) if content in (None, "") else content_parts(content, ("content",), _block)
             return role, (*_reasoning(body), *said, *_refusal(body), *_calls(body))
         if content is None:
             raise InvalidArgument(f"content: a {role} message needs content")
@@ -118,7 +121,7 @@ class OpenAIChat(Format):
         return messages
 
     def sendable(self, body: Json) -> Json:
-        return with_usable_images(super().sendable(body))
+        return _with_usable_name(with_usable_images(super().sendable(body)))
 
     def join(self, earlier: Json, later: Json) -> Json | None:
         # Gemini refuses a call that follows a separate assistant message.
@@ -182,6 +185,21 @@ def _reasoning(body: Json) -> Iterator[Reasoning]:
         yield from (_thought(extra[k], ("provider_specific_fields", k)) for k in _REASONING_FIELDS if extra.get(k))
 
 
+def _transcript(body: Json) -> str:
+    """The words of a spoken reply. They are sent as text, since a provider refuses the sound's id once it expires."""
+    return text_at(body.get("audio"), "transcript")
+
+
+def _spoken(body: Json) -> tuple[Text | Media, ...]:
+    """What a reply said aloud: its transcript, or else the sound that the provider keeps under an id."""
+    transcript = _transcript(body)
+    if transcript:
+        return (Text(transcript),)
+    if text_at(body.get("audio"), "id"):
+        return (Media("audio"),)
+    return ()
+
+
 def _refusal(body: Json) -> tuple[Text, ...]:
     refusal = optional_text(body, "refusal")
     return (Text(refusal),) if refusal else ()
@@ -214,6 +232,15 @@ def _result(body: Json) -> Result:
     return Result(call_id, text, slots, optional_text(body, "name"), attachments=attachments, source=body)
 
 
+def _with_usable_name(message: Json) -> Json:
+    name = message.get("name")
+    if not isinstance(name, str):
+        return message
+    if not name:
+        return {key: value for key, value in message.items() if key != "name"}
+    return {**message, "name": _NOT_IN_A_NAME.sub("_", name)[:_LONGEST_NAME]}
+
+
 def _with_own_media(piece: Piece) -> Piece:
     """The piece with blocks of this format for its results' images and PDFs, so that a context can move them."""
     if piece.role != "tool" or not any(type(part) is Result and part.attachments for part in piece.parts):
@@ -235,7 +262,7 @@ def _build(piece: Piece) -> list[Json]:
         return []
     body = piece.body
     calls = [_build_call(part) for part in piece.parts if isinstance(part, Call)]
-    if piece.intact and body and body.get("tool_calls") == (calls or None):
+    if piece.intact and body and body.get("tool_calls") == (calls or None) and not _transcript(body):
         return [body]
     blocks = list(filter(None, (_build_block(part, piece.role) for part in piece.parts)))
     if not blocks and not calls:
@@ -249,14 +276,14 @@ def _build(piece: Piece) -> list[Json]:
 
 
 def _other_fields(body: Json, parts: Sequence[Part]) -> Json:
-    """What a rebuilt message keeps of the stored one: all but its calls, and its reasoning as `parts` have it."""
+    """What a rebuilt message keeps of the stored one: all but what it says, and its reasoning as `parts` have it."""
     kept = {part.path: part for part in parts if isinstance(part, Reasoning)}
     for thought in list(_reasoning(body)):
         if thought.path not in kept:
             body = removed(body, thought.path)
         elif kept[thought.path].text != thought.text:
             body = replaced(body, thought.path, kept[thought.path].text)
-    return {key: value for key, value in body.items() if key not in ("tool_calls", "function_call", "refusal")}
+    return {key: value for key, value in body.items() if key not in ("tool_calls", "function_call", "refusal", "audio")}
 
 
 def _build_block(part: Part, role: Role) -> Json | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from turnkeep.core.formats.base import arguments_object, is_shown
+from turnkeep.core.formats.base import arguments_object, is_shown, text_at
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Call, Media, Opaque, Part, Result, Role, Text
 from turnkeep.core.values import Json, encode
@@ -56,7 +56,10 @@ def form_of(role: Role, parts: tuple[Part, ...], body: Json) -> Form:
     calls = [_call(part) for part in parts if type(part) is Call]
     results = [_result(part) for part in parts if type(part) is Result]
     said = []
-    if words or attached or (role != "assistant" and body and not results):
+    sound_id = text_at(body.get("audio"), "id")
+    if sound_id and not body.get("content"):  # a spoken reply comes back without its transcript
+        said.append(_mark(role, sound_id))
+    elif words or attached or (role != "assistant" and body and not results):
         said.append(_mark(role, words, attached))
     if role == "assistant":
         return Form((*said, *calls, *results), role, False, bool(calls or results), words, item_id)

@@ -68,6 +68,8 @@ class OpenAI:
         ]
         thinking = [{"type": "thinking", "thinking": SECRET, "signature": "c2ln"}]
         extra = dict(some(rng, ("reasoning_content", SECRET), ("thinking_blocks", thinking))) | bookkeeping(rng)
+        if rng.random() < 0.1:
+            extra |= {"name": "Front desk", "audio": {"id": "audio_1", "data": PIXELS, "transcript": words(rng)}}
         return [{"role": "assistant", "content": rng.choice([None, words(rng)]), "tool_calls": calls, **extra}]
 
     def results(self, rng, ids):

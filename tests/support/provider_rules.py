@@ -100,6 +100,9 @@ def check_openai(messages):
         role = message.get("role")
         require(role in ("system", "developer", "user", "assistant", "tool"), at, f"unknown role {role!r}")
         check_fields(message, CHAT_FIELDS, at)
+        check_fields(message.get("audio") or {}, {"id"}, at)
+        name = message.get("name")
+        require(name is None or re.fullmatch(r"[^\s<|\\/>]{1,64}", name), at, f"unusable name {name!r}")
         for block in blocks_of(message.get("content")):
             foreign = ("tool_use", "tool_result", "image", "input_text", "output_text", "input_image", "input_file")
             require(block.get("type") not in (None, *foreign), at, f"a block of type {block.get('type')}")
@@ -114,7 +117,8 @@ def check_openai(messages):
             calls = message.get("tool_calls")
             require(calls != [], at, "empty tool_calls")
             require(not calls or role == "assistant", at, f"calls in a {role} message")
-            require(calls or message.get("content") or message.get("refusal"), at, "neither content nor calls")
+            said = message.get("content") or message.get("refusal") or message.get("audio")
+            require(calls or said, at, "neither content nor calls")
             require(not calls or previous != "assistant", at, "Gemini: a call after a separate assistant message")
             require(not calls or begun, at, "Gemini: a call before any user message")
             for call in calls or []:

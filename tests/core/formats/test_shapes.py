@@ -290,3 +290,33 @@ def test_messages_without_words_are_kept(runtime, format, chat):
 def test_the_checker_refuses_each_shape(format, messages, breach):
     with pytest.raises(AssertionError, match=breach):
         check(format, messages)
+
+
+def test_a_speakers_name_is_sent_as_the_provider_takes_it(runtime):
+    names = ["Zoë Smith", "crew/lead", "李雷", "n" * 70, ""]
+    messages = [{"role": "user", "name": name, "content": "Hello."} for name in names]
+    session = holding(runtime, "openai", messages)
+    assert [message.get("name") for message in sent(session)] == ["Zoë_Smith", "crew_lead", "李雷", "n" * 64, None]
+    assert list(session.history()) == messages
+
+
+SOUND = {"id": "audio_1", "data": "UklGRiQ7" * 20_000, "expires_at": 1, "transcript": "The ferry leaves at nine."}
+SPOKEN = [ASK, {"role": "assistant", "content": None, "audio": SOUND}, user("From where?")]
+SPOKEN_BY_ID = [ASK, {"role": "assistant", "audio": {"id": "audio_1"}}, user("From where?")]
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_a_spoken_reply_is_sent_as_its_transcript(runtime, format):
+    session = holding(runtime, "openai", SPOKEN)
+    messages = sent(session, 100, format=format)
+    assert len(messages) == 3 and SOUND["transcript"] in json.dumps(messages[1]) and "audio" not in messages[1]
+    assert list(session.history()) == SPOKEN
+
+
+def test_a_spoken_reply_without_a_transcript_is_sent_by_its_id_and_is_the_same_reply(runtime):
+    by_id = holding(runtime, "openai", SPOKEN_BY_ID)
+    assert sent(by_id) == SPOKEN_BY_ID
+    assert "[audio not shown]" in json.dumps(sent(by_id, format="anthropic")[1])
+    whole = holding(runtime, "openai", SPOKEN)
+    assert whole.sync(SPOKEN_BY_ID).branch_id is None
+    assert list(whole.history()) == SPOKEN
