@@ -13,7 +13,9 @@ TOO_LONG = re.compile(
     r"|input token count.{0,40}exceeds|tokens exceeds? the (configured )?limit|token count of \d+ exceeds"
     r"|request[_ ](entity )?too[_ ]large|exceeded model token limit|reduce the length of the messages"
     r"|longer than the model's context length|`inputs` tokens \+ `max_new_tokens`|context length of only"
-    r"|range of input length should be|too many tokens: ",
+    r"|range of input length should be|too many tokens: |prompt exceeds max length|maximum allowed input length"
+    r"|configured context size is|greater than the context length|context window exceeds limit"
+    r"|'(messages|input)': array too long",
     re.IGNORECASE,
 )
 
@@ -30,6 +32,7 @@ _INPUT = _patterns(
     r"context limit: #",
     r"n_prompt_tokens\W{1,5}#",
     r"(?:request|prompt) \((?:length )?#",
+    r"(?:input length \(?|prompt has )#(?:\)? exceeds| tokens)",
 )
 _TOTAL = _patterns(r"requested:? (?:about |a total of )?#(?![\d,]* output)")
 _REPLY = _patterns(
@@ -42,6 +45,7 @@ _WINDOW = _patterns(
     r"(?:context|prompt|model) (?:length|size|window) (?:is only|of only|is|of|\() ?#",
     r"context limit: \d+ \+ \d+ > #",
     r"(?:tokens allowed \(?|limit of |token limit: |must be <= |\(TPM\): Limit |should be \[1, )#",
+    r"allowed input length of #",
     r"n_ctx\W{1,5}#",
 )
 

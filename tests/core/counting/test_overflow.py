@@ -54,6 +54,13 @@ REFUSALS = [
         "request (9000 tokens) exceeds the available context size (8192 tokens), try increasing it",
         (9000, 8192, None),
     ),
+    (400, "Input length 131393 exceeds the maximum allowed input length of 131040 tokens.", (131393, 131040, None)),
+    (400, "Input length (265330) exceeds model's maximum context length (262144).", (265330, 262144, None)),
+    (400, "Prompt has 256468 tokens, but the configured context size is 256000 tokens", (256468, 256000, None)),
+    (400, "Prompt exceeds max length", (None, None, None)),
+    (400, "invalid params, context window exceeds limit", (None, None, None)),
+    (400, "The number of tokens to keep is greater than the context length", (None, None, None)),
+    (400, "Invalid 'messages': array too long. Expected an array with maximum length 2048.", (None, None, None)),
 ]
 
 
@@ -74,10 +81,11 @@ def test_a_refusal_gives_its_figures_as_a_body_or_behind_an_exception(status, me
         (429, "Too many tokens, please wait before trying again."),
         (400, "max_tokens: 100000 > 64000, which is the maximum allowed number of output tokens"),
         (400, "Invalid 'tools[0].function.name': string too long."),
+        (400, "Invalid 'tools': array too long. Expected an array with maximum length 128."),
         (401, "Incorrect API key provided."),
         (500, "1," * 100_000),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_other_errors_are_not_taken_for_one(status, message):
     assert overflow_of(message, status) is None
