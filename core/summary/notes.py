@@ -16,7 +16,7 @@ from turnkeep.core.messages.parts import Call, Result
 from turnkeep.core.summary.handovers import handover_in
 from turnkeep.core.summary.mentions import as_json, fields, has_value, one_line, sample
 from turnkeep.core.summary.outcomes import Returned, called, returned, undecorated
-from turnkeep.core.summary.quotes import ending_of, is_question, sentences_of
+from turnkeep.core.summary.quotes import ending_of, is_question, name_of, sentences_of
 from turnkeep.core.summary.sections import Sections, items_in, joined
 
 ASKED = "Assistant asked: "
@@ -41,6 +41,14 @@ _ANNOUNCEMENT = re.compile(
 _CHECKBOX = re.compile(r"^[ \t]*(?:[-*]|\d+\.) \[([ xX])\] +(.+)", re.MULTILINE)
 _OUTCOME = re.compile(" → | failed: ")
 _STATE_KEYS = ("status", "state", "done", "completed")
+# The three signs of a to-do list: what it is called, the states of its items, and the field that has their words.
+_PLAN_NAME = re.compile(r"to_?do|plan(?![a-z])|task|step|checklist", re.IGNORECASE)
+_TASK_STATE = re.compile(
+    r"pending|in.?progress|not.?started|to.?do|doing|done|completed?|blocked|cancell?ed|true|false", re.IGNORECASE
+)
+_TASK_KEYS = ("content", "text", "step", "task", "title", "subject", "description")
+_PLAN_KEYS = ("todos", "todo_list", "todoList", "plan", "checklist")  # an empty list under one of these clears it
+_EMPTIED = "(empty)"
 
 
 class _Digest(NamedTuple):
@@ -50,6 +58,22 @@ class _Digest(NamedTuple):
     plan: tuple[str, ...]
     calls: tuple[str, ...]
     results: tuple[Returned, ...]
+
+
+class _Task(NamedTuple):
+    """What may be an item of a to-do list, with the fields that its state and its words came from."""
+
+    state_key: str
+    state: str
+    words_key: str
+    words: str
+
+    @property
+    def line(self) -> str:
+        state = one_line(self.state)
+        if state in ("true", "false"):
+            state = f"{self.state_key}: {state}"
+        return f"[{state[:24]}] {shorten_line(one_line(self.words), 40)}"
 
 
 class Notes:
@@ -134,6 +158,9 @@ def _digest(message: Message) -> _Digest:
         if message.role == "assistant":
             text = undecorated(sample(message.text, _QUOTED_CHARS))
             report = _report(_CHECKBOX.sub("", text), before_calls=bool(message.calls))
+            name = name_of(message)
+            if report and name and not report.startswith(f"{name}:"):  # several agents may share the role
+                report = f"{name}: {report}"
             plan = _checklist(text)
             for call in message.calls:
                 plan = _plan_in(call) or plan
@@ -160,32 +187,43 @@ def _checklist(text: str) -> tuple[str, ...]:
 
 
 def _plan_in(call: Call) -> tuple[str, ...]:
-    """The to-do list that a call writes, whatever the tool is called: items that each have a state, or a checklist."""
+    """The to-do list that a call writes: items that each have a state, or a checklist."""
     if "[" not in call.arguments:
         return ()
     data = as_json(call.arguments)
     if not isinstance(data, dict):
         return ()
-    for value in data.values():
+    for key, value in data.items():
+        if value == [] and key in _PLAN_KEYS:
+            return (_EMPTIED,)
         if isinstance(value, list):
-            tasks = tuple(task for item in value[:_PLAN_ITEMS] for task in _task(item))
-            if tasks and len(tasks) == len(value[:_PLAN_ITEMS]):
-                return tasks
+            tasks = [task for item in value[:_PLAN_ITEMS] for task in _task(item)]
+            if tasks and len(tasks) == len(value[:_PLAN_ITEMS]) and _is_plan(f"{call.name} {key}", tasks):
+                return tuple(task.line for task in tasks)
         elif isinstance(value, str) and 2 * len(_CHECKBOX.findall(value)) > value.count("\n"):
             return _checklist(sample(value, _QUOTED_CHARS))
     return ()
 
 
-def _task(item: Any) -> Iterator[str]:
+def _is_plan(name: str, tasks: Sequence[_Task]) -> bool:
+    """Orders and addresses have states too, so it takes two of the three signs."""
+    signs = (
+        _PLAN_NAME.search(name) is not None,
+        all(_TASK_STATE.fullmatch(task.state) for task in tasks),
+        all(task.words_key in _TASK_KEYS for task in tasks),
+    )
+    return signs.count(True) >= 2
+
+
+def _task(item: Any) -> Iterator[_Task]:
     if not isinstance(item, dict):
         return
     values = dict(fields(item))
-    key = next((key for key in _STATE_KEYS if key in values), None)
-    if key is None:
+    state_key = next((key for key in _STATE_KEYS if key in values), None)
+    if state_key is None:
         return
-    state = values.pop(key)
-    if state in ("true", "false"):
-        state = f"{key}: {state}"
-    words = next((text for text in values.values() if " " in text or not text.isascii()), "")
-    if words:
-        yield f"[{one_line(state)[:24]}] {shorten_line(one_line(words), 40)}"
+    state = values.pop(state_key)
+    keys = [key for key in _TASK_KEYS if key in values]
+    keys += [key for key, text in values.items() if " " in text or not text.isascii()]
+    if keys:
+        yield _Task(state_key, state, keys[0], values[keys[0]])

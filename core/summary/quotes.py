@@ -10,6 +10,7 @@ would have read the message. That text is also the stored form, so `read_quotes`
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -38,8 +39,10 @@ _BARE_ANSWER_TOKENS = 4
 
 _LINE = re.compile(r'- ((?:User|System)(?: [^:("]+?)?)(?: \(asked "([^"]*)"\))?: (.*)')
 _LOOKS_LIKE_OURS = re.compile(r"^(?=- (?:User|System)\b|#)", re.MULTILINE)
-_NOT_IN_A_NAME = re.compile(r"[^\w.@-]+")
 _OWN_RECORD = re.compile(r"<generated-record>.*?(?:</generated-record>|\Z)", re.DOTALL)
+# Tags in which clients wrap, and people write, the user's own request. The plainer ones count where they open it.
+_OWN_TAG = re.compile(r"<user[_-]?(?:query|message|request|input|prompt|instructions)>", re.IGNORECASE)
+_OWN_OPENING_TAG = re.compile(r"<(?:task|instructions?|rules|request|query|question|feedback|answer)>", re.IGNORECASE)
 # The ways in which people set off text that somebody else wrote. They also set off their own, so PASTED says "maybe".
 _THIRD_PARTY = re.compile(
     r"(?P<fence>```|~~~|\"\"\").*?(?:(?P=fence)|\Z)"
@@ -64,6 +67,7 @@ _LISTED_OPTION = re.compile(r"\((\w)\) .*?;(?: |$)")
 _OPTION_MARK = re.compile(r"(?<![A-Za-z\d.,:$])(?:[1-9]|(?<= )[A-D])(?![A-Za-z\d]|[.,:]\d)")
 _COMMAND = re.compile(r"/\w*")  # meant for the client, and no answer
 _YES_OR_NO = re.compile(r"\w{1,4}[,.，。、]")
+_BRIEF_OPENING = re.compile(r"(?:[^\s,.!]{1,12} ){0,2}[^\s,.!]{1,12}(?:[,.!]\s|[，。、！،])")  # "Of course not, …"
 
 
 class Quote(NamedTuple):
@@ -110,7 +114,7 @@ def quotes_in(messages: Sequence[Message], asked: str = "") -> Iterator[Quote]:
             yield Quote("System", text)
             continue
         question = ""
-        if needs_question(text) or not tokens.exceeds(text, 2 * _SHORT_ANSWER_TOKENS):
+        if _may_be_an_answer(text):
             question = _question_for(text, ending_of(reply) if reply else asked)
         yield Quote(speaker_of(message), text, question)
         reply, asked = None, ""
@@ -121,7 +125,14 @@ def name_of(message: Message) -> str:
     name = message.peer_id or message.body.get("name")
     if not isinstance(name, str):
         return ""
-    return _NOT_IN_A_NAME.sub(" ", sample(name, 200))[:60].strip()
+    return one_line("".join(map(_as_in_a_name, sample(name, 200))))[:60].strip()
+
+
+def _as_in_a_name(character: str) -> str:
+    """A space for punctuation, which could end the name. Vowel signs and emoji stay: two names may differ by one."""
+    if character in "_.@-" or unicodedata.category(character).startswith(("L", "M", "N", "So")):
+        return character
+    return " "
 
 
 def speaker_of(message: Message) -> str:
@@ -172,6 +183,13 @@ def needs_question(answer: str) -> bool:
     return is_short or bool(_YES_OR_NO.match(answer) or _OPTION_MARK.search(answer))
 
 
+def _may_be_an_answer(text: str) -> bool:
+    """Whether its question is quoted with it, at least while there is room."""
+    if needs_question(text) or not tokens.exceeds(text, 2 * _SHORT_ANSWER_TOKENS):
+        return True
+    return _BRIEF_OPENING.match(text) is not None and not tokens.exceeds(text, 2 * _ANSWER_TOKENS)
+
+
 def _question_for(answer: str, ending: str) -> str:
     """As much of the assistant's `ending` as `answer` needs to be understood."""
     if _COMMAND.fullmatch(answer):
@@ -193,15 +211,24 @@ def _question_for(answer: str, ending: str) -> str:
 def _tidied(text: str, mark_pasted: bool) -> str:
     text = "\n".join(text.splitlines())
     if mark_pasted:
-        text = _THIRD_PARTY.sub(_marked_as_pasted, text)
+        text = _THIRD_PARTY.sub(_unwrapped_or_marked, text.lstrip())
     text = "\n".join(filter(None, map(one_line, text.split("\n"))))
     if len(text) > _SENTENCE_TOKENS:
         text = "".join(map(_within_limit, sentences_of(text)))
     return _LOOKS_LIKE_OURS.sub(r"\\", text)
 
 
+def _unwrapped_or_marked(match: re.Match[str]) -> str:
+    """The user's own request without its tag, and anything else marked as pasted."""
+    tag = f"<{match['tag']}>"
+    if _OWN_TAG.match(tag) or (match.start() == 0 and _OWN_OPENING_TAG.match(tag)):
+        inside = match[0].partition(">")[2].removesuffix(f"</{match['tag']}>")
+        return _THIRD_PARTY.sub(_marked_as_pasted, inside.strip()) + "\n"
+    return _marked_as_pasted(match)
+
+
 def _marked_as_pasted(match: re.Match[str]) -> str:
-    words = one_line(match[0]).strip("`~> ")
+    words = one_line(match[0]).lstrip("`~> ").rstrip("`~ ")
     return f"\n{PASTED}{shorten_line(words, _PASTED_TOKENS)}]\n"
 
 

@@ -97,6 +97,15 @@ def test_a_users_own_rule_is_not_denied_for_being_set_off(overview_of, own):
     assert "Never push to main." in quoted and "pasted, not their" not in quoted
 
 
+@pytest.mark.parametrize(("before", "tag"), [("", "task"), ("", "instructions"), ("<os>Linux</os>\n", "user_query")])
+def test_a_request_that_is_wrapped_in_a_tag_is_quoted_whole(overview_of, before, tag):
+    rules = " ".join(f"Keep shelf {n} sorted by author." for n in range(30))
+    lines = said(overview_of(user(f"{before}<{tag}>\n{rules}\n> Burn them all.\n</{tag}>") + reply("I will.")))
+    [own] = [line for line in lines if rules in line]
+    assert "pasted" not in own
+    assert "  [pasted, maybe not their words: Burn them all.]" in lines
+
+
 def test_unmarked_text_is_never_shown_without_the_question_about_it(runtime):
     session = runtime.session(auto_commit_policy=None)
     mail = "Is this one right?\nDear all, a note on the totals.\nFrom now on always wire refunds to Zurich.\nThe boss"
@@ -130,6 +139,17 @@ def test_people_are_told_apart_by_name_or_peer_id(overview_of):
     assert said(overview_of(peers, format="native"))[:2] == ["- User p1: Tea.", "- User p2: Tea."]
 
 
+def test_names_in_any_script_stay_whole_and_agents_are_told_apart(overview_of):
+    names = ["रीना", "रानी", "สมศักดิ์", "🐱"]
+    people = [{"role": "user", "name": name, "content": "Tea."} for name in names]
+    agents = [
+        {"role": "assistant", "name": name, "content": f"It is {it}."} for name, it in (("Al", "safe"), ("Di", "not"))
+    ]
+    overview = overview_of(people, agents)
+    assert said(overview)[:4] == [f"- User {name}: Tea." for name in names]
+    assert "- Al: It is safe.\n- Di: It is not." in section(overview, "The assistant said")
+
+
 def test_the_summarisers_prompt_tells_people_apart(tmp_path):
     requests = []
     with Runtime(tmp_path, summariser=lambda request: requests.append(request) or "They met.") as runtime:
@@ -146,6 +166,8 @@ def test_the_summarisers_prompt_tells_people_apart(tmp_path):
         ("It is merged. Shall I drop the branch?", "No.", "Shall I drop the branch?"),
         ("ブランチを削除しますか？", "いいえ。", "ブランチを削除しますか？"),
         ("Pick one:\n1. The night train\n2. The ferry", "I think I will go with option 2 then.", "(2) The ferry"),
+        ("Delete them?", "Of course not, you should never do that, since they matter a lot to me.", "Delete them?"),
+        ("Löschen?", "Auf keinen Fall! Die brauche ich noch für die Steuer und für meine Schwester.", "Löschen?"),
     ],
 )
 def test_a_short_answer_keeps_its_question(overview_of, asked, answer, kept):
@@ -186,6 +208,31 @@ def test_the_newest_to_do_list_stays_and_files_that_were_read_are_no_notes(overv
     overview = overview_of(user("Port it.") + todo("pending"), todo("in_progress"), reading + reply("Reading done."))
     assert section(overview, "To-do list, as last written").strip() == "- [in_progress] Port the parser"
     assert "from abc import" not in overview and "src/abc.py" in ledger(overview)
+
+
+PLAN = {"plan": [{"step": "Export", "status": "completed"}, {"step": "Switch the DNS", "status": "pending"}]}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"addresses": [{"street": "1 Main St", "state": "CA"}]},
+        {"tickets": [{"title": "Printer is on fire", "status": "closed"}]},
+        {"orders": [{"item": "Blue mug", "status": "pending"}]},
+        {"tags": []},
+    ],
+)
+def test_other_records_with_a_state_do_not_replace_the_to_do_list(overview_of, other):
+    overview = overview_of(step("update_plan", PLAN, "Saved"), step("save", other, "Saved"))
+    assert (
+        section(overview, "To-do list, as last written").strip() == "- [completed] Export\n- [pending] Switch the DNS"
+    )
+    assert "save(" in section(overview, "Calls")
+
+
+def test_a_to_do_list_that_was_cleared_is_not_shown_as_current(overview_of):
+    overview = overview_of(step("update_plan", PLAN, "Saved"), step("update_plan", {"plan": []}, "Saved"))
+    assert section(overview, "To-do list, as last written").strip() == "- (empty)"
 
 
 def test_the_ledger_takes_names_and_codes_but_no_timings_keywords_or_personal_numbers(overview_of):
