@@ -61,7 +61,9 @@ class TurnkeepSession(SessionABC):
         self._model: str | None = None
         self._config: RunConfig | None = None  # the host's, if it has called `arguments`
         self._limit: int | None = None  # on the history that its runs are given
-        self._may_reshape = False
+        self._has_filter = False
+        self._may_reshape = False  # it has one, or one may lie behind a `Handoff`, which does not show its agent
+        self._starting_agent: Agent[Any] | None = None
         self._resumed: Run | None = None  # a run that never read the session
         self._asking: Agent[Any] | None = None  # whose request was filtered last, which may be an agent run as a tool
 
@@ -70,13 +72,14 @@ class TurnkeepSession(SessionABC):
         config = self._config = run_config or RunConfig()
         self._model = self._model_of(agent)
         copies: dict[int, Agent[Any]] = {}
-        starting_agent = self._equipped(agent, copies)
+        starting_agent = self._starting_agent = self._equipped(agent, copies)
         handoffs = [target for twin in copies.values() for target in twin.handoffs if isinstance(target, Handoff)]
         settings = (self.session_settings or SessionSettings()).resolve(config.session_settings)
         self._limit = settings.limit
         filters = [config.session_input_callback, config.handoff_input_filter, config.nest_handoff_history]
         filters += [target.input_filter or target.nest_handoff_history for target in handoffs]
-        self._may_reshape = self._limit is not None or any(filters)
+        self._has_filter = self._limit is not None or any(filters)
+        self._may_reshape = self._has_filter or bool(handoffs)
 
         config = replace(config, call_model_input_filter=self.filter)
         if self._retry_of(agent).max_retries != 0:
@@ -89,7 +92,7 @@ class TurnkeepSession(SessionABC):
     async def get_items(self, limit: int | None = None) -> list[Any]:
         """The last `limit` items exactly as they were added. Without a limit, the context.
 
-        A run whose input the host reshapes gets the whole history, so that its filter sees all that it must change.
+        A run whose input the host may reshape gets the whole history, so that a filter sees all that it must change.
         """
         if limit is None and self.session_settings:
             limit = self.session_settings.limit
@@ -146,12 +149,19 @@ class TurnkeepSession(SessionABC):
             return await self._hosts_filter(data, data.model_data)
         if isinstance(data.agent.hooks, StepHooks):
             data.agent.hooks.current = self._current  # a run that resumes may have the agents of another session
-        run.follow(data.model_data.input, data.agent, may_reshape=self._may_reshape or self._config is None)
+        run.follow(data.model_data.input, data.agent, may_reshape=self._may_have_reshaped(run, data.agent))
         if run.agent is not data.agent:
             run.agent, run.schemas = data.agent, await schemas_of(data)
         self._model = self._model_of(data.agent)
         run.request, run.sent, run.has_tightened = data, None, False
         return await self._fitted(run, data)
+
+    def _may_have_reshaped(self, run: Run, agent: Agent[Any]) -> bool:
+        """Whether the host may have changed this call's input. Otherwise any change is the SDK's own tidying."""
+        if self._config is None or self._has_filter:
+            return True
+        is_first_call = run.agent is None and run is not self._resumed and agent is self._starting_agent
+        return self._may_reshape and not is_first_call
 
     async def _run_of(self, data: CallModelData[Any]) -> Run | None:
         """The run that this request belongs to. None if it is another conversation's."""
@@ -159,8 +169,8 @@ class TurnkeepSession(SessionABC):
         if isinstance(data.agent.hooks, StepHooks):
             if run:
                 return run
-        elif self._config is not None and run and run.agent:
-            return None
+        elif run and run.agent and isinstance(run.agent.hooks, StepHooks):
+            return None  # otherwise the run may have the host's own agents, as a saved one has behind a `Handoff`
         elif run and (run.added or run.goes_on(items, data.agent)):
             return run
         elif [*map(marks_of, items[-1:])] != [*map(marks_of, await self._access.in_thread(lambda: self._tail(1)))]:

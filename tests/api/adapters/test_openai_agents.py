@@ -144,6 +144,29 @@ def test_a_run_that_waited_for_approval_resumes_from_its_saved_state(runtime, ke
     assert said_in(kept.session) == audit_of(14)
 
 
+def test_a_saved_run_that_resumes_behind_a_handoff_still_fits(runtime, kept):
+    async def wanted(_, arguments, __):
+        return arguments["number"] == 9
+
+    async def main(agent):
+        paused = await Runner.run(input=QUERY, max_turns=100, **kept.arguments(agent))
+        arguments = TurnkeepSession(runtime.session("s")).arguments(agent)
+        state = await RunState.from_json(arguments["starting_agent"], paused.to_state().to_json())
+        state.approve(*state.get_interruptions())
+        return await Runner.run(input=state, max_turns=100, **arguments)
+
+    def script(request):
+        if "transfer_to_auditor" in request.tool_names:
+            return Reply(calls=[("transfer_to_auditor", {})])
+        return Audit(14)(request)
+
+    with FakeProvider(window=3000, script=script) as provider:
+        auditor = agents_agent(provider, tools=[function_tool(inspect_shelf, needs_approval=wanted)])
+        desk = agents_agent(provider, name="desk", handoffs=[handoff(auditor)])
+        assert asyncio.run(main(desk)).final_output == DONE
+    assert said_in(kept.session)[3:] == audit_of(14)[1:]
+
+
 def test_the_hosts_own_callback_and_filter_still_act(kept):
     def last_word(data):
         data.model_data.instructions = "FILTERED"
@@ -182,7 +205,7 @@ def masking(data):
 
 
 @pytest.mark.parametrize("filler", [0, 30])
-@pytest.mark.parametrize("way", ["handoff", "callback"])
+@pytest.mark.parametrize("way", ["handoff", "second handoff", "callback"])
 def test_what_a_filter_redacts_has_no_way_round(runtime, kept, way, filler):
     call = {"type": "function_call", "call_id": "a", "name": "card", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": "a", "output": f"The card is {CARD}."}
@@ -192,17 +215,32 @@ def test_what_a_filter_redacts_has_no_way_round(runtime, kept, way, filler):
         kept.session.append(turn, format="responses")
     kept.session.wait()
     replies = [Reply(calls=[("search_history", {"q": "card"})]), Reply(DONE)]
-    replies[:0] = [Reply(calls=[("transfer_to_auditor", {})])] * (way == "handoff")
+    replies[:0] = [Reply(calls=[("transfer_to_auditor", {})])] * (way != "callback")
+    replies[:0] = [Reply(calls=[("transfer_to_desk", {})])] * (way == "second handoff")
     with FakeProvider(3000, in_turn(*replies)) as provider:
         agent, config = agents_agent(provider), None
-        if way == "handoff":
-            agent = agents_agent(provider, name="desk", handoffs=[handoff(agent, input_filter=masking)])
-        else:
+        if way == "callback":
             config = RunConfig(session_input_callback=lambda history, new: [*without_the_card(history), *new])
+        else:
+            agent = agents_agent(provider, name="desk", handoffs=[handoff(agent, input_filter=masking)])
+        if way == "second handoff":
+            agent = agents_agent(provider, name="door", handoffs=[handoff(agent)])
         run(kept, agent, "Which card?", config)
     assert not any("4111" in request.text for request in provider.requests[-2:])
     assert "[card]" in provider.requests[-1].results[-1]
     assert [entry.session_id for entry in runtime.sessions()] == ["s"]
+
+
+def test_a_handoff_without_a_filter_keeps_the_overview_though_the_sdk_drops_an_unanswered_call(kept):
+    call = {"type": "function_call", "call_id": "a", "name": "card", "arguments": "{}"}
+    kept.session.append([{"role": "user", "content": "Find my card."}, call], format="responses")
+    for number in range(40):
+        turn = [{"role": "user", "content": f"Next {number}."}, {"role": "assistant", "content": "word " * 150}]
+        kept.session.append(turn, format="responses")
+    kept.session.wait()
+    with FakeProvider(3000, in_turn(Reply(calls=[("transfer_to_auditor", {})]), Reply(DONE))) as provider:
+        run(kept, agents_agent(provider, name="desk", handoffs=[handoff(agents_agent(provider))]), QUERY)
+    assert ["Find my card." in request.text for request in provider.requests] == [True, True]
 
 
 def test_a_filtered_run_asks_the_store_about_no_other_session(runtime, kept, monkeypatch):
