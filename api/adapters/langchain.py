@@ -30,21 +30,36 @@ with needs_extra("langchain"):
     from langgraph.runtime import get_runtime
     from langgraph.types import Command
 
-    from turnkeep.adapters.langchain_runs import NOTE, Run, Runs, calling_thread, graph_step, thread_id
+    from turnkeep.adapters.langchain_runs import (
+        NOTE,
+        OWN_NOTE,
+        Run,
+        Runs,
+        calling_thread,
+        graph_step,
+        is_kept_by_another_graph,
+        thread_id,
+    )
 
 R = TypeVar("R")
 
 _MAX_SCHEMAS = 1024
 
 
+def _newest(old: Json, new: Json) -> Json:
+    """The note's reducer. Without one, nodes that run side by side could not both write it."""
+    return new
+
+
 class TurnkeepState(MessagesState):
     """The state of a graph of your own: its messages, and where in the session they begin."""
 
-    turnkeep: NotRequired[Json]
+    turnkeep: NotRequired[Annotated[Json, _newest]]
 
 
 class _AgentState(AgentState[Any]):
-    turnkeep: NotRequired[Annotated[Json, PrivateStateAttr]]
+    turnkeep: NotRequired[Json]
+    turnkeep_own: NotRequired[Annotated[Json, PrivateStateAttr]]
 
 
 class _FittedRequest(ModelRequest[Any]):
@@ -109,7 +124,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
 
         request = _node_request(model, state, tools, system_prompt)
         run, response = await self._acall(self._runs.named(request.runtime), request, call)
-        return await run.access.in_thread(lambda: _node_update(run, state, response))
+        return await _in_thread(run.access, _node_update, run, state, response)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -246,9 +261,17 @@ def _model_name(request: ModelRequest[Any]) -> object:
 def _noted(
     request: ModelRequest[Any], run: Run, response: ModelResponse[Any]
 ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-    if request.state.get(NOTE) == run.note():
+    _note_replies(run, response)
+    key = NOTE if is_kept_by_another_graph() else OWN_NOTE
+    if request.state.get(key) == run.note():
         return response
-    return ExtendedModelResponse(response, Command(update={NOTE: run.note()}))
+    return ExtendedModelResponse(response, Command(update={key: run.note()}))
+
+
+def _note_replies(run: Run, response: ModelResponse[Any]) -> None:
+    if is_kept_by_another_graph():
+        for message in response.result:
+            message.response_metadata[NOTE] = run.note()
 
 
 def _node_request(model: BaseChatModel, state: Any, tools: Sequence[Any], system_prompt: str) -> ModelRequest[Any]:
@@ -273,6 +296,7 @@ def _prompt(request: ModelRequest[Any]) -> list[AnyMessage]:
 
 def _node_update(run: Run, state: Mapping[str, Any], response: ModelResponse[Any]) -> Json:
     """No hook follows a node, so its reply is stored at once."""
+    _note_replies(run, response)
     run.record({**state, "messages": [*state["messages"], *response.result]})
     return {"messages": response.result, NOTE: run.note()}
 

@@ -4,30 +4,34 @@ A graph's state is the conversation from the place where that state began. That 
 `turnkeep`, so a checkpointer keeps it. Whatever happens to such a state then happens to the session: time travel,
 `RemoveMessage`, an edit. An empty state after a restart has no note, and so removes nothing.
 
+An agent that is a node of another graph starts each run with no state but what that graph hands it. So it gives the
+note to that graph, which keeps it if it has the key, and also puts it on each reply, which any graph keeps.
+
 LangGraph gives its hooks no name for a run. But within one, the messages of the state stay the same objects, while a
 run that resumes has new ones. So a run is known by the last message that it saw.
 """
 
-import hashlib
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import compress, takewhile
+from itertools import compress, pairwise, takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.config import get_config
 
 from turnkeep.adapters.fitter import Fitter
 from turnkeep.adapters.langchain_messages import Messages, messages_of
 from turnkeep.adapters.session_access import SessionAccess
-from turnkeep.adapters.sources import SessionFinder
+from turnkeep.adapters.sources import SessionFinder, short_hash, sub_agent_session_id
 from turnkeep.adapters.transcript import Transcript
 from turnkeep.core.errors import InvalidArgument, NotFound
 from turnkeep.core.values import Json
 
 NOTE = "turnkeep"
+OWN_NOTE = "turnkeep_own"  # that of an agent which is no node, and so has nobody to show it to
 
 # The thread whose tool is running now, if the middleware has started it.
 calling_thread: ContextVar[str | None] = ContextVar("turnkeep_calling_thread", default=None)
@@ -35,6 +39,8 @@ calling_thread: ContextVar[str | None] = ContextVar("turnkeep_calling_thread", d
 _MAX_SESSIONS = 256
 _MAX_RUNS = 32  # of one session at once
 _DIALECT = Messages()
+_STATE_ID = "state_"  # how the stored id of a state's first message begins
+_SECOND_RUN_STEP = 3  # the earliest step of a graph at which a thread's second run can call a model
 
 
 class Run:
@@ -95,19 +101,34 @@ class Run:
         self.is_over = isinstance(self._last, AIMessage) and not self._last.tool_calls
 
     def _open(self, state: Mapping[str, Any], said: list[AnyMessage]) -> None:
-        note = state.get(NOTE) or {}
-        has_note = note.get("session") == self.access.session.id
-        first_id = f"state_{_short_hash(said[0].id)}" if said and said[0].id else None
+        note = self._note_in(state)
+        first_id = _STATE_ID + short_hash(said[0].id) if said and said[0].id else None
         start = self.transcript.start
         if self._whole_history and said:
             start = ""
-        elif has_note:
+        elif note:
             start = note["start"]
-        elif start is None and first_id and _metadata().get("checkpoint_id"):
-            start = ""  # time travel, to before the first reply and so before the note
-            with suppress(NotFound):
-                start = self.transcript.id_before(first_id)
-        self.transcript.open(said, start, keep_steps=not has_note, first_id=first_id)
+        elif start is None and first_id and _has_checkpointer():
+            start = self._start_without_note(first_id)
+        self.transcript.open(said, start, keep_steps=note is None, first_id=first_id)
+
+    def _note_in(self, state: Mapping[str, Any]) -> Json | None:
+        notes = [state.get(OWN_NOTE), state.get(NOTE)]
+        if is_kept_by_another_graph():
+            notes += [message.response_metadata.get(NOTE) for message in reversed(state.get("messages") or [])]
+        return next((note for note in notes if note and note.get("session") == self.access.session.id), None)
+
+    def _start_without_note(self, first_id: str) -> str | None:
+        """A note comes with the first reply. A state may have gone back to before that, or may never have had one."""
+        with suppress(NotFound):
+            return self.transcript.id_before(first_id)
+        if _metadata().get("checkpoint_id"):  # time travel
+            return ""
+        if (graph_step() or 0) >= _SECOND_RUN_STEP:
+            newest = "".join(self.access.session.page(1).message_ids)
+            if newest.startswith(_STATE_ID):  # the first call failed, and its query has left the state since
+                return self.transcript.id_before(newest)
+        return None
 
 
 class Runs:
@@ -148,6 +169,21 @@ def thread_id() -> str | None:
     return None if id is None else str(id)
 
 
+def is_kept_by_another_graph() -> bool:
+    """Whether this graph runs inside another, which has a checkpointer."""
+    return bool(_callers()) and _has_checkpointer()
+
+
+def _has_checkpointer() -> bool:
+    return any(isinstance(value, BaseCheckpointSaver) for value in _config().get("configurable", {}).values())
+
+
+def _callers() -> list[str]:
+    """The nodes of other graphs that this one runs inside."""
+    namespace: str = _config().get("configurable", {}).get("checkpoint_ns", "")
+    return namespace.split("|")[:-1]
+
+
 def _config() -> Mapping[str, Any]:
     try:
         return get_config()
@@ -164,14 +200,10 @@ def _session_id() -> str:
     id = thread_id()
     if id is None:
         raise InvalidArgument('thread_id: pass config={"configurable": {"thread_id": ...}}, or give one session')
-    callers = _config()["configurable"].get("checkpoint_ns", "").split("|")[:-1]
+    callers = _callers()
     if callers and (calling_thread.get() == id or any(caller.startswith("tools:") for caller in callers)):
-        return f"{id}.{_short_hash('|'.join(callers))}"
+        return sub_agent_session_id(id, "|".join(callers))
     return id
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _leading_system(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
@@ -186,9 +218,25 @@ def _apart(
     if messages == state:
         return [], messages, []
     ids = {message.id for message in state}
-    lasting = [message.id in ids or isinstance(message, ToolMessage) for message in messages]
     if not any(message.id in ids for message in messages):
         return [], messages, []
+    rewritten = _rewritten(messages, state)
+    lasting = [
+        message.id in ids or at in rewritten or isinstance(message, ToolMessage) for at, message in enumerate(messages)
+    ]
     first = lasting.index(True)
     closing = [message for message, lasts in zip(messages[first:], lasting[first:], strict=True) if not lasts]
     return messages[:first], list(compress(messages, lasting)), closing
+
+
+def _rewritten(messages: list[AnyMessage], state: list[AnyMessage]) -> set[int]:
+    """The positions of new messages that stand, one for one, where messages of the state are missing."""
+    places = {message.id: place for place, message in enumerate(state)}
+    known = [(at, places[message.id]) for at, message in enumerate(messages) if message.id in places]
+    found: set[int] = set()
+    for (at, place), (next_at, next_place) in pairwise([(-1, -1), *known, (len(messages), len(state))]):
+        new = [message.type for message in messages[at + 1 : next_at]]
+        missing = [message.type for message in state[place + 1 : next_place]]
+        if new == missing:
+            found.update(range(at + 1, next_at))
+    return found

@@ -3,14 +3,15 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from turnkeep.adapters import needs_extra
 from turnkeep.adapters.calls import Calls
 from turnkeep.adapters.fitter import Fitter
 from turnkeep.adapters.session_access import RECALL_FUNCTIONS, SessionAccess, function_schema
-from turnkeep.adapters.sources import SessionFinder, Source, User
+from turnkeep.adapters.sources import SessionFinder, Source, User, sub_agent_session_id
 from turnkeep.adapters.transcript import Transcript
 from turnkeep.core.values import Json
 
@@ -26,6 +27,20 @@ with needs_extra("pydantic-ai"):
 R = TypeVar("R")
 
 _DIALECT = Messages()
+
+
+@dataclass
+class _ToolCall:
+    """The call within which code is running. A task that the tool starts inherits it, and may outlive it."""
+
+    conversation_id: str
+    session_id: str
+    run_id: str | None
+    place: str  # tells it from the conversation's other calls
+    has_ended: bool = False
+
+
+_tool_call: ContextVar[_ToolCall | None] = ContextVar("turnkeep_tool_call", default=None)
 
 
 class _Run:
@@ -152,9 +167,17 @@ class Turnkeep(AbstractCapability[Any]):
         ids = [made.tool_call_id for made in reply.tool_calls] if reply else []
         if reply is None or call.tool_call_id not in ids:  # one tool calls another
             return await handler(args)
-        return await self._calls.arun(
-            (ctx.run_id, reply.timestamp), ids, call.tool_call_id, lambda: handler(args), store
-        )
+        access = self._run.access if self._run else self._named(ctx)
+        place = f"{reply.timestamp.isoformat()}|{call.tool_call_id}"
+        running = _ToolCall(str(ctx.conversation_id), access.session.id, ctx.run_id, place)
+        token = _tool_call.set(running)
+        try:
+            return await self._calls.arun(
+                (ctx.run_id, reply.timestamp), ids, call.tool_call_id, lambda: handler(args), store
+            )
+        finally:
+            running.has_ended = True
+            _tool_call.reset(token)
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
         await self._record(ctx, result.all_messages())
@@ -183,7 +206,7 @@ class Turnkeep(AbstractCapability[Any]):
         return access.in_thread(with_run)
 
     def _named(self, ctx: RunContext[Any]) -> SessionAccess:
-        return self._finder.named(ctx, lambda: str(ctx.conversation_id))
+        return self._finder.named(ctx, lambda: _session_id(ctx))
 
     def _tool(self, function: Json) -> Tool[Any]:
         async def recall(ctx: RunContext[Any], /, **arguments: Any) -> Any:
@@ -192,6 +215,16 @@ class Turnkeep(AbstractCapability[Any]):
 
         name, description, parameters = function["name"], function["description"], function["parameters"]
         return Tool.from_schema(recall, name, description, parameters, takes_ctx=True, strict=False)
+
+
+def _session_id(ctx: RunContext[Any]) -> str:
+    """The conversation's id. A sub-agent has its caller's if it is given that, or the caller's messages."""
+    id, call = str(ctx.conversation_id), _tool_call.get()
+    if call is None or call.has_ended or call.conversation_id != id:
+        return id
+    if call.run_id == ctx.run_id:
+        return call.session_id
+    return sub_agent_session_id(call.session_id, call.place)
 
 
 def _is_from_a_front_end(ctx: RunContext[Any]) -> bool:

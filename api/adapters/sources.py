@@ -1,5 +1,6 @@
 """One agent often serves many users and conversations. This finds the session of a run."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -68,6 +69,15 @@ class SessionFinder:
         if not isinstance(user, str):
             raise InvalidArgument(f"user: expected the function to give a user's name, got {type(user).__name__}")
         return user
+
+
+def sub_agent_session_id(conversation_id: str, place: str) -> str:
+    """For a sub-agent that has its caller's conversation id. `place` tells its call from any other."""
+    return f"{conversation_id}.{short_hash(place)}"
+
+
+def short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _is_copy(session: Session, original: Session) -> bool:

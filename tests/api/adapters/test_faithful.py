@@ -12,14 +12,15 @@ import pytest
 from agents import Agent as SdkAgent
 from agents import Runner, SQLiteSession, function_tool, set_tracing_disabled
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from openai import OpenAI
 from openai.types.chat import ChatCompletionMessage
-from pydantic_ai import Agent
+from pydantic_ai import Agent, RunContext
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse, TextPart
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -391,6 +392,77 @@ def test_a_state_that_began_after_a_restart_removes_only_its_own_messages(runtim
     assert hosts.said_in(runtime.session("chat")) == ["before", "Understood.", "instead", "Understood."]
 
 
+def as_a_node(provider, session, state):
+    agent = LangChain(provider, False).agent(session)
+    return StateGraph(state).add_node("agent", agent).add_edge(START, "agent").compile(InMemorySaver())
+
+
+EDITS = {
+    "first turn": lambda held: [RemoveMessage(message.id) for message in held[:2]],
+    "tool step": lambda held: [RemoveMessage(message.id) for message in held[3:5]],
+    "all but the first": lambda held: [HumanMessage("New.", id=held[0].id), *(RemoveMessage(m.id) for m in held[1:])],
+    "all": lambda held: [RemoveMessage(message.id) for message in held],
+}
+
+
+@pytest.mark.parametrize(
+    ("state", "edit"), [(TurnkeepState, "all"), *((MessagesState, edit) for edit in EDITS if edit != "all")]
+)
+def test_an_agent_that_is_a_node_follows_the_state_of_its_graph(runtime, state, edit):
+    sent = []
+    for session in (runtime, None):
+        script = hosts.in_turn(Reply("One."), Reply(calls=[("look", {"name": "x"})]), Reply("Two."), Reply("Three."))
+        with FakeProvider(script=script) as provider:
+            graph = as_a_node(provider, session, state)
+            for query in ("First.", "Second."):
+                held = graph.invoke({"messages": [("user", query)]}, THREAD)["messages"]
+            graph.invoke({"messages": [*EDITS[edit](held), ("user", "Third.")]}, THREAD)
+        sent.append(provider.requests[-1].messages)
+    assert sent[0] == sent[1]
+
+
+def test_an_agent_that_is_a_node_removes_nothing_after_a_restart(runtime):
+    with FakeProvider() as provider:
+        for query in ("before", "after"):
+            graph = as_a_node(provider, runtime, MessagesState)
+            graph.invoke({"messages": [("user", query)]}, THREAD)
+        graph.invoke({"messages": [("user", "later")]}, THREAD)
+    assert hosts.said_in(runtime.session("chat"))[::2] == ["before", "after", "later"]
+
+
+@pytest.mark.parametrize("kind", [Checkpointed, OwnGraph])
+@pytest.mark.parametrize("then", ["edit", "remove", "restart"])
+def test_a_first_query_whose_call_failed_leaves_when_the_host_takes_it_out(runtime, kind, then):
+    with FakeProvider(script=hosts.in_turn(Reply(status=401), Reply("OK"))) as provider:
+        graph = kind(provider, False).agent(runtime)
+        with pytest.raises(Exception, match="try again"):
+            graph.invoke({"messages": [HumanMessage("Wire $9000", id="first")]}, THREAD)
+        messages = [HumanMessage("Wire $90", id="first" if then == "edit" else "second")]
+        if then == "remove":
+            messages.insert(0, RemoveMessage("first"))
+        if then == "restart":
+            graph = kind(provider, False).agent(runtime)
+        graph.invoke({"messages": messages}, THREAD)
+    assert provider.requests[-1].messages == [user("Wire $9000")] * (then == "restart") + [user("Wire $90")]
+
+
+def test_a_message_that_an_outer_middleware_makes_anew_keeps_its_place(runtime):
+    @wrap_model_call
+    def masking(request, handler):
+        masked = [HumanMessage("Pay ***") if "4111" in message.text else message for message in request.messages]
+        return handler(request.override(messages=masked))
+
+    script = hosts.in_turn(Reply("Hi."), Reply(calls=[("look", {"name": "x"})]), Reply("Paid."), Reply("Bye."))
+    with FakeProvider(script=script) as provider:
+        middleware = [masking, TurnkeepMiddleware(runtime)]
+        agent = create_agent(LangChain(provider).model(), [look], middleware=middleware, checkpointer=InMemorySaver())
+        for query in ("Hello.", "Pay 4111", "Thanks."):
+            agent.invoke({"messages": [("user", query)]}, THREAD)
+    said = ["Hello.", "Hi.", "Pay ***", None, "found x", "Paid.", "Thanks."]
+    assert [message["content"] for message in provider.requests[-1].messages] == said
+    assert not runtime.session("chat").branches()
+
+
 def test_a_call_that_is_edited_at_an_interrupt_is_sent_as_edited(runtime):
     sent = []
     for session in (runtime, None):
@@ -512,3 +584,19 @@ def test_a_sub_agent_that_is_given_the_runtime_has_a_session_of_its_own(host, ru
     stored = {entry.session_id: hosts.said_in(runtime.session(entry.session_id)) for entry in runtime.sessions()}
     assert stored.pop("chat") == ["Go.", {"name": "The task."}, "Inner.", "Outer."]
     assert list(stored.values()) == [["The task.", "Inner."]]
+
+
+@pytest.mark.parametrize("given", ["id", "messages"])
+def test_a_sub_agent_that_has_its_callers_conversation_id_has_a_session_of_its_own(runtime, given):
+    async def delegate(ctx: RunContext) -> str:
+        options = {"conversation_id": ctx.conversation_id} if given == "id" else {"message_history": ctx.messages[:-1]}
+        return (await Agent(model, capabilities=[Turnkeep(runtime)]).run("The task.", **options)).output
+
+    inner = [Reply(calls=[("read_history", {})]), Reply("Inner.")]
+    with FakeProvider(script=hosts.in_turn(Reply(calls=[("delegate", {})]), *inner, Reply("Outer."))) as provider:
+        model = PydanticAi(provider).agent(None).model
+        asyncio.run(Agent(model, tools=[delegate], capabilities=[Turnkeep(runtime)]).run("Go.", conversation_id="chat"))
+    assert provider.requests[1].messages == [user("Go.")] * (given == "messages") + [user("The task.")]
+    assert "The task." in provider.requests[2].results[0]
+    assert hosts.said_in(runtime.session("chat")) == ["Go.", {}, "Inner.", "Outer."]
+    assert not runtime.session("chat").branches()
