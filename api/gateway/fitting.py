@@ -193,7 +193,8 @@ class ModelCall:
         masked = self._masked(prompt, matcher.inherited_redactions(self._owner, match))
         if masked is prompt:
             return match
-        return matcher.unnamed(self._owner, masked)
+        own = matcher.unnamed(self._owner, masked)
+        return own._replace(label=replace(own.label, masks_from=own.label.masks_from or match.label.masks_from))
 
     def _masked(self, prompt: Prompt, redactions: Sequence[Redaction]) -> Prompt:
         """With another session's masks. It is `prompt` itself if that has none of their texts."""

@@ -12,7 +12,7 @@ UNANSWERED = "none"
 
 
 class Label(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Its strings are digests, so it holds none of the conversation's text."""
+    """Its strings are digests and ids, so it holds none of the conversation's text."""
 
     system: str = ""  # of how the agent's system prompt begins
     tools: str = ""  # of the names of its tools
@@ -21,6 +21,7 @@ class Label(msgspec.Struct, frozen=True, omit_defaults=True):
     churn: int = 0  # rises when the client rewrites its history, and falls when it does not
     budget: int = 0  # the last that was given to the session to plan commits by
     fitted_from: int = 0  # how many messages the first fitted request had, where thinking may be signed
+    masks_from: str = ""  # the session from which this one's messages came, if they have had a text redacted there
 
     @classmethod
     def of(cls, metadata: Json) -> "Label":

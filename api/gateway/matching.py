@@ -18,6 +18,7 @@ Without one
 Such sessions have ids that begin with a digest of their first query, and then sort from the newest. So those that open
 as a request does are one range of ids, in any store and for any replica. `_rank` says how well it continues each.
 If it continues none, the user's latest sessions are tried too, for a client that rewrites even its opening.
+A new session that takes over redacted messages from one of those, as after a compaction, names it in its label.
 """
 
 import re
@@ -29,6 +30,8 @@ from enum import IntEnum
 from itertools import islice, takewhile
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
+
+from msgspec.structs import replace
 
 from turnkeep.core.errors import AlreadyExists, InvalidArgument, SessionNotFound
 from turnkeep.core.formats.base import text_at
@@ -169,14 +172,16 @@ class Matcher:
         return len(list(self._alike(owner, opening, 2))) > 1
 
     def inherited_redactions(self, owner: UserKey, match: Match) -> list[Redaction]:
-        """Those of the newest sessions that open as an unnamed request does, if it has gone to none of them.
+        """Those that an unnamed request needs from other sessions than its own.
 
-        It may be a new start of one of those conversations, as when the first reply is regenerated.
+        They are those of the session that its label names. If it has gone to none of the sessions that open as it does,
+        they are the newest of those too. It may be a new start of one, as when the first reply is regenerated.
         """
+        found = self._redactions_of(owner, match.label.masks_from) if match.label.masks_from else []
         opening = opening_of(match.prompt)
         if match.redactions or (match.session.id.startswith(opening) and not match.has_alike):
-            return []
-        return self._redactions_of_alike(owner, opening, _LATEST)
+            return found
+        return found + self._redactions_of_alike(owner, opening, _LATEST)
 
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
@@ -201,29 +206,43 @@ class Matcher:
         if best is None:
             has_alike = any(self._alike(owner, opening, 1))
             newest_first = f"{2**44 - time.time_ns() // 10**6:011x}{secrets.token_hex(4)}"
-            return _empty(self._handle(owner, opening + newest_first, prompt), prompt)._replace(has_alike=has_alike)
+            new = _empty(self._handle(owner, opening + newest_first, prompt), prompt)
+            return self._with_origin(owner, new._replace(has_alike=has_alike))
         if len(self._found) >= _MOST_REMEMBERED:
             self._found = {}
         if prompt.first_reply is not None:
             self._found[key] = best.session.id
+        if best_rank[0] == _Rank.REWRITES:
+            return self._with_origin(owner, best)
         return best
 
+    def _with_origin(self, owner: UserKey, match: Match) -> Match:
+        """For a request whose history is not its session's. That may have come from one with redactions."""
+        if match.redactions or match.label.masks_from:
+            return match
+        origin = next(self._redacted_in(owner, match.prompt, _LATEST), "")
+        return match._replace(label=replace(match.label, masks_from=origin))
+
     def _redactions_of_alike(self, owner: UserKey, opening: str, most: int) -> list[Redaction]:
-        metas = (self._engine.store.reader(owner.session(id)).meta() for id in self._alike(owner, opening, most))
-        return [redaction for meta in metas if meta for redaction in meta.redactions]
+        return [one for id in self._alike(owner, opening, most) for one in self._redactions_of(owner, id)]
+
+    def _redactions_of(self, owner: UserKey, id: str) -> list[Redaction]:
+        meta = self._engine.store.reader(owner.session(id)).meta()
+        return list(meta.redactions) if meta else []
+
+    def _redacted_in(self, owner: UserKey, prompt: Prompt, most: int) -> Iterator[str]:
+        """Of the `most` latest sessions, those whose redactions cover some of the history that the request brings."""
+        if prompt.first_reply is None:
+            return
+        for listed in list(islice(self._engine.store.recent(owner), most)):
+            redactions = self._redactions_of(owner, listed.id)
+            if redactions and prompt.masked(redactions).messages != prompt.messages:
+                yield listed.id
 
     def _redacted_origin(self, owner: UserKey, prompt: Prompt) -> Match | None:
         """The session whose history the request brings along, if the request holds a text that was redacted there."""
-        if prompt.first_reply is None:
-            return None
-        store = self._engine.store
-        for listed in list(islice(store.recent(owner), _MOST_ORIGINS)):
-            meta = store.reader(owner.session(listed.id)).meta()
-            if meta and meta.redactions and prompt.masked(meta.redactions).messages != prompt.messages:
-                match = self._look(owner, listed.id, prompt)
-                if match.compared.matched > prompt.first_reply:
-                    return match
-        return None
+        matches = (self._look(owner, id, prompt) for id in self._redacted_in(owner, prompt, _MOST_ORIGINS))
+        return next((match for match in matches if match.compared.matched > (prompt.first_reply or 0)), None)
 
     def _candidates(self, owner: UserKey, opening: str, first_reply: str, prompt: Prompt) -> Iterator[str]:
         store = self._engine.store

@@ -313,3 +313,19 @@ def test_nor_while_the_store_is_down(tmp_path):
             assert CARD.encode() not in passed_on(agent, provider, "/v1/messages/count_tokens", agent.body())
         assert not provider.requests + provider.rejected
         Agent(daemon, "anthropic", ada).say("Hello.")
+
+
+@pytest.mark.parametrize("summary", [[], [user("So far: a greeting."), {"role": "assistant", "content": "I see."}]])
+def test_nor_when_an_unnamed_client_compacts_and_keeps_that_message(daemon, provider, format, summary):
+    agent = with_a_redacted_card(daemon, provider, format, {})
+    agent.messages = [*summary, user(f"My card is {CARD}."), {"role": "assistant", "content": "I have it."}]
+    agent.session_ids.clear()
+    for words in ("Pay with it.", "Again.", "Goodbye."):
+        provider.script = lambda request, words=words: Reply(f"{words} Done.")
+        agent.say(words)
+        assert "My card is [redacted]." in provider.requests[-1].text and CARD not in provider.requests[-1].text
+        provider.script = plausible
+        for number in range(4):  # the redacted session does not stay among the latest
+            Agent(daemon, format, agent.headers).say(f"Elsewhere {len(agent.messages)}.{number}")
+    assert len(set(agent.session_ids)) == 1 and agent.get("/branches") == []
+    assert CARD not in str(agent.history()) and not provider.rejected
