@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from turnkeep.core.context.shorten.middle import NOTICE, items_of, without_middle
 from turnkeep.core.context.shorten.text import shorten_text
+from turnkeep.core.formats.base import is_shown, placeholder
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import (
@@ -169,13 +170,14 @@ def _shorten_part(part: Part, budget: int, notice: str) -> Part | None:
         case Reasoning() | Extra():
             return None  # a provider takes it whole or not at all
         case Media():
-            return Text(notice)
+            return Text(f"{placeholder(part)} {notice}" if is_shown(part) else notice)
         case Text():
             return replace(part, text=within(part.text, budget - 1) or notice, thought="")
         case Opaque():
             return Text(within(part.text, budget - 1))
         case Result():
-            text = f"{part.text}\n{notice}" if part.attachments else part.text
+            media = [placeholder(inner) for inner in part.attachments if isinstance(inner, Media)]
+            text = "\n".join([part.text, *media, notice]) if part.attachments else part.text
             return replace(part, text=within(text, budget - TOOL_TOKENS), slots=(), attachments=())
         case Call():
             room = budget

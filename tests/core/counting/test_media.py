@@ -213,3 +213,14 @@ def test_the_agent_gets_an_archived_attachment_back(runtime, format):
     assert encoded(png(7, 7)) in ask(message_id="m", attachment=2)
     assert "has 2 attachments" in ask(message_id="m", attachment=3)
     assert "needs message_id" in ask(attachment=1)
+
+
+@pytest.mark.parametrize("format", ["openai", "responses", "anthropic"])
+def test_a_file_that_is_over_the_budget_is_named_in_its_notice(runtime, format):
+    file = {"filename": "lease.pdf", "file_data": f"data:application/pdf;base64,{encoded(pdf(90))}"}
+    content = [{"type": "text", "text": "When does it end?"}, {"type": "file", "file": file}]
+    session = runtime.session(token_budget=4000)
+    session.append({"role": "user", "content": content}, ids=["lease"])
+    shown = json.dumps(session.context(format=format).messages, ensure_ascii=False)
+    assert "When does it end?" in shown
+    assert "[file not shown: lease.pdf] [… shortened; read_history has all of message lease …]" in shown
