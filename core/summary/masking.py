@@ -89,7 +89,10 @@ _SECRET_PASS = re.compile(
 )
 _SECRET_KEY = re.compile(r"(?:api|access|secret|private|account|signing|encryption|master|auth|subscription)[_ -]?$")
 _PLAIN_TOKEN = re.compile(r"(?:page|next|continuation|pagination|sync|cursor|idempotency)[_-]?$")
+_NAMED_SSN = re.compile(r"(?:(?<![a-z])ssn|social[ _-]?security)[^\d\n]{0,24}+(\d{3}[ .]?\d\d[ .]?\d{4})(?!\d)")
 _SCHEMES = (
+    ("ssn", _NAMED_SSN),
+    ("social", _NAMED_SSN),
     ("curl", _LOGIN),
     ("bearer ", re.compile(r"bearer ([a-z0-9_.~+/=-]{16,})")),
     ("authorization", re.compile(r"""authorization\\?["']?: ?\\?["']?(?:basic|token|bearer) ([a-z0-9_.~+/=-]{8,})""")),

@@ -36,12 +36,18 @@ class Mention(NamedTuple):
 
 
 _LETTER = r"0-9A-Za-z_\u00c0-\u052f"  # not scripts without spaces, where a value touches the words around it
+# Cards, accounts and telephones are written in groups. One group alone would be a false value.
+_DIGIT_GROUPS = r"\d{1,5}(?: \d{2,5}){2,7}|\d{4} \d{6} \d{4,5}"
+_GROUPS = re.compile(
+    rf"{_DIGIT_GROUPS}|\+\d{{1,3}}(?: \d{{1,10}}){{1,6}}|[A-Z]{{2}}\d\d(?: [A-Z0-9]{{4}}){{2,7}}(?: \d{{1,3}})?"
+)
 _CANDIDATE = re.compile(
     r"https?://[^\s\"'`<>()\[\]{}\\\u3000-\u303f\uff00-\uffef]++"
     rf"|(?<![{_LETTER}])(?:"
     rf"[{_LETTER}~.-]{{0,40}}+/(?=[{_LETTER}./-]{{0,120}}+[\u3040-\ud7af])[\w/-]{{1,120}}+\.[A-Za-z][A-Za-z0-9]{{0,5}}"
     r"|(?<=['\"`])~?/[^\s'\"`]{1,160} [^\n'\"`]{1,80}\.\w{1,5}(?=['\"`])"
     r"|[A-Za-z]:\\[\w\\.-]++"
+    rf"|(?:{_GROUPS.pattern})(?![{_LETTER}]|[./:@+-][{_LETTER}])"
     rf"|(?![A-Za-z][a-z]*+(?:[^{_LETTER}./:@+-]|$))[~.#$/]{{0,3}}+[{_LETTER}][{_LETTER}./:@+-]*+)"
 )
 _LINE_NUMBER = re.compile(r"(?<=[A-Za-z])(?::\d+)+(?:[:-].*)?$")
@@ -61,7 +67,7 @@ _SHAPES = {
          r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times, progress, counts, base64
     "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
     "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
-    "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}", 0.4),
+    "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}|" + _DIGIT_GROUPS, 0.4),
     "path": (r".*[/\\].*\.\w{1,8}|(?:[~.]{0,2}/|[A-Za-z]:\\).+[/\\].+", 1.0),
     "folder": (r".*\w[/\\].*", 0.5),
     "file": (r"[\w.-]*\.(?:[cChH]|[cm]?[jt]sx?|py[i]?|rs|go|rb|sh|md|rst|txt|json[lc]?|ya?ml|toml|ini|cfg|conf|lock|env"
@@ -311,6 +317,8 @@ def _is_one_value(text: str) -> bool:
     if len(text) > MAX_VALUE_CHARS or not text.isprintable() or "`" in text:
         return False
     if " " in text:
+        if _GROUPS.fullmatch(text):
+            return True
         return text.startswith(("/", "~/")) and shape_of(text)[0] == "path" and " -" not in text and " /" not in text
     return text.isascii() or len(text) <= 8 or shape_of(text)[0] in ("path", "file", "url")
 

@@ -42,6 +42,28 @@ def test_a_value_is_found_with_its_exact_spelling(text, value):
     assert value in values_in(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("Charged to card 4111 1111 1111 1120.", {"4111 1111 1111 1120"}),
+        ("Charged to card 3782 822463 10005, at once", {"3782 822463 10005"}),
+        ("Pay GB29 NWBK 6016 1331 9268 19 by Friday", {"GB29 NWBK 6016 1331 9268 19"}),
+        ("Call +44 20 7946 0958.", {"+44 20 7946 0958"}),
+        ('{"tracking_number": "9400 1000 0000 12"}', {"9400 1000 0000 12"}),
+        ("ended: 481516 481517 481518", {"481516", "481517", "481518"}),
+        ("12 40 10.0.0.12", {"10.0.0.12"}),
+    ],
+)
+def test_a_number_written_in_groups_is_one_value(text, values):
+    assert set(values_in(text)) == values
+
+
+def test_a_number_written_in_groups_is_read_back_whole():
+    later = Ledger()
+    later.add_earlier(rendered(chat(user("Use card 4111 1111 1111 1120 for it.")), 200).splitlines()[1:])
+    assert later.render(200) == "## Ledger\n- Used: card: `4111 1111 1111 1120`"
+
+
 def test_ordinary_prose_has_no_values():
     assert values_in("Well, it's a one-way trip, i.e. there and/or back, on the 20th. Thanks!") == ()
 

@@ -129,3 +129,10 @@ def test_nothing_derived_holds_a_credential(credential):
     ]
     assert requests
     assert not leaks(repr([derived, requests]))
+
+
+@pytest.mark.parametrize("text", ["My SSN is {}.", "social security number: {}", '{{"user_ssn": "{}"}}'])
+@pytest.mark.parametrize("number", ["078 05 1120", "078051120", "078.05.1120"])
+def test_a_social_security_number_is_masked_after_its_name_however_it_is_spaced(text, number):
+    assert mask(text.format(number)) == text.format(MASK)
+    assert mask(f"className {number}") == f"className {number}"
