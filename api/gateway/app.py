@@ -24,13 +24,11 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.values import decode, encode
 from turnkeep.engine import Engine
 from turnkeep.gateway.fitting import UNLIMITED, ModelCall, Shared
-from turnkeep.gateway.masks import Masks
-from turnkeep.gateway.matching import Matcher, Name, name_in
+from turnkeep.gateway.names import Name, name_in
 from turnkeep.gateway.prompt import Prompt
 from turnkeep.gateway.protocols import PREFIX, PROTOCOLS, NoWebSocket, Protocol, family_of, vendor_of
 from turnkeep.gateway.replies import MAX_ANSWER_BYTES, Reply, StreamReader, whole_reply
 from turnkeep.gateway.settings import GatewaySettings
-from turnkeep.gateway.sizes import Sizes
 from turnkeep.gateway.upstream import HeaderList, Upstream, relayed_headers
 from turnkeep.server.identity import CALLER, Headers
 from turnkeep.server.limits import JsonMeter
@@ -51,8 +49,7 @@ class Gateway:
     """An ASGI application for all under `/v1/`. It lives on the event loop."""
 
     def __init__(self, engine: Engine, lanes: Lanes, settings: GatewaySettings) -> None:
-        matcher = Matcher(engine)
-        self.shared = Shared(engine, matcher, Sizes(), Masks(matcher))
+        self.shared = Shared.of(engine)
         self.lanes = lanes
         self.settings = settings
         self.upstream = Upstream()

@@ -53,7 +53,9 @@ from turnkeep.engine import Engine
 from turnkeep.gateway import matching
 from turnkeep.gateway.label import UNANSWERED, Label
 from turnkeep.gateway.masks import Masks
-from turnkeep.gateway.matching import Match, Matcher, Name
+from turnkeep.gateway.matching import Match, Matcher
+from turnkeep.gateway.names import Name
+from turnkeep.gateway.origins import Origins
 from turnkeep.gateway.prompt import Prompt, is_reply, words_of
 from turnkeep.gateway.replies import Reply
 from turnkeep.gateway.sizes import Sizes, tokens_of
@@ -84,8 +86,15 @@ class Shared(NamedTuple):
 
     engine: Engine
     matcher: Matcher
+    origins: Origins
     sizes: Sizes
     masks: Masks
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Shared":
+        matcher = Matcher(engine)
+        origins = Origins(engine.store, matcher)
+        return cls(engine, matcher, origins, Sizes(), Masks(origins))
 
 
 class ModelCall:
@@ -188,12 +197,12 @@ class ModelCall:
             prompt = self._masked(prompt, match.redactions)
             if matching.is_chore(match) and not self._is_redacted and self._fits_unaided():
                 return None
-        matcher = self._shared.matcher
-        match = matcher.unnamed(self._owner, prompt)
-        masked = self._masked(prompt, matcher.inherited_redactions(self._owner, match))
+        origins = self._shared.origins
+        match = origins.unnamed(self._owner, prompt)
+        masked = self._masked(prompt, origins.inherited_redactions(self._owner, match))
         if masked is prompt:
             return match
-        own = matcher.unnamed(self._owner, masked)
+        own = origins.unnamed(self._owner, masked)
         return own._replace(label=replace(own.label, masks_from=own.label.masks_from or match.label.masks_from))
 
     def _masked(self, prompt: Prompt, redactions: Sequence[Redaction]) -> Prompt:
@@ -207,7 +216,7 @@ class ModelCall:
 
     def _named(self, name: Name, prompt: Prompt) -> Match:
         try:
-            return self._shared.matcher.named(self._owner, name, prompt)
+            return self._shared.origins.named(self._owner, name, prompt)
         except TurnkeepError:  # the request may now be relayed as it is, unless that would undo a redaction
             meta = self._shared.engine.store.reader(self._owner.session(name.session_id)).meta()
             self._is_redacted = bool(meta and meta.redactions)

@@ -19,7 +19,9 @@ from turnkeep.core.keys import UserKey
 from turnkeep.core.redaction.fingerprints import Recogniser, signed_texts
 from turnkeep.core.store.records import Redaction
 from turnkeep.core.values import Json, decode, encode
-from turnkeep.gateway.matching import Matcher, Name, opening_of
+from turnkeep.gateway.matching import opening_of
+from turnkeep.gateway.names import Name
+from turnkeep.gateway.origins import Origins
 from turnkeep.gateway.prompt import Prompt
 from turnkeep.gateway.protocols import Protocol
 from turnkeep.gateway.twins import parsed, with_own_items
@@ -32,8 +34,8 @@ _MOST_REMEMBERED = 10_000  # sessions
 class Masks:
     """Threads may share it."""
 
-    def __init__(self, matcher: Matcher) -> None:
-        self._matcher = matcher
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
         self._met: dict[tuple[UserKey, str], dict[str, Redaction]] = {}  # by `_key`, and then by salt
 
     def remember(self, owner: UserKey, name: Name | None, prompt: Prompt | None, found: Sequence[Redaction]) -> None:
@@ -63,7 +65,7 @@ class Masks:
 
     def _redactions(self, owner: UserKey, name: Name | None, prompt: Prompt | None) -> Sequence[Redaction]:
         try:
-            found = self._matcher.redactions_for(owner, name, prompt)
+            found = self._origins.redactions_for(owner, name, prompt)
         except TurnkeepError:
             return self.remembered(owner, name, prompt)
         self.remember(owner, name, prompt, found)

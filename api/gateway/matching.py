@@ -10,32 +10,24 @@ such as for a title, under the same name. So a request takes the named session o
 not is treated as if it had no name, unless it is a *chore*: a single question, without the conversation's tools. That
 is left unstored.
 
-A client forks a conversation by sending its history under a new name. If that history has had a text redacted, the
-session is forked too, so that the new one has the masks.
-
 Without one
 -----------
 Such sessions have ids that begin with a digest of their first query, and then sort from the newest. So those that open
 as a request does are one range of ids, in any store and for any replica. `_rank` says how well it continues each.
 If it continues none, the user's latest sessions are tried too, for a client that rewrites even its opening.
-A new session that takes over redacted messages from one of those, as after a compaction, names it in its label.
 """
 
 import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import IntEnum
 from itertools import islice, takewhile
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes
 
-from msgspec.structs import replace
-
-from turnkeep.core.errors import AlreadyExists, InvalidArgument, SessionNotFound
+from turnkeep.core.errors import SessionNotFound
 from turnkeep.core.formats.base import text_at
-from turnkeep.core.keys import MAX_NAME_CHARS, UserKey
+from turnkeep.core.keys import UserKey
 from turnkeep.core.messages.drafts import drafts_of
 from turnkeep.core.results import Compared
 from turnkeep.core.store.records import Redaction, SessionMeta
@@ -43,55 +35,22 @@ from turnkeep.core.sync.normal_form import Form, form_of
 from turnkeep.core.values import Json
 from turnkeep.engine import Engine
 from turnkeep.gateway.label import UNANSWERED, Label, digest
+from turnkeep.gateway.names import Name
 from turnkeep.gateway.prompt import Prompt, is_reply, words_of
 from turnkeep.runtime import Sessions
-from turnkeep.server.identity import Headers
 from turnkeep.session import Session
 
 REPLY_ID = "reply_"  # how the ids of replies that the gateway relayed begin
 
-# The headers in which clients name a conversation, and the prefix of its session's id. The first that is sent counts.
-_CLIENT_IDS = (
-    (b"x-claude-code-session-id", "claude-code"),
-    (b"thread-id", "codex"),
-    (b"x-session-id", "client"),
-    (b"session-id", "client"),
-    (b"session_id", "client"),
-)
-_SUB_AGENT = b"x-claude-code-agent-id"
 _UNNAMED = "chat-"
 
 _MOST_ALIKE = 2000  # sessions that open alike, among which a request is looked for
 _MOST_COMPARED = 64  # of those, once their first replies have ruled out the rest
 _LATEST = 8
-_MOST_ORIGINS = 64  # of the latest sessions, among which the origin of a fork is looked for
 _LAST_MESSAGES = 32  # of a request, in which a session's newest reply is looked for
 _SYSTEM_CHARS = 100
 _NOTE_CHARS = 20
 _MOST_REMEMBERED = 10_000
-
-
-class Name(NamedTuple):
-    session_id: str
-    is_chosen: bool  # by the user, and not by their client
-
-
-def name_in(headers: Headers) -> Name | None:
-    """Raises InvalidArgument for a bad `X-Turnkeep-Session`."""
-    agent = headers.get(_SUB_AGENT, b"").decode("latin-1")[:200]
-    suffix = f"-{agent}" if agent else ""
-    if b"x-turnkeep-session" in headers:
-        try:
-            id = unquote_to_bytes(headers[b"x-turnkeep-session"]).decode()
-        except UnicodeDecodeError:
-            id = ""
-        if not id or len(id + suffix) > MAX_NAME_CHARS:
-            raise InvalidArgument(f"X-Turnkeep-Session: expected 1 to {MAX_NAME_CHARS} characters in UTF-8")
-        return Name(id + suffix, is_chosen=True)
-    for header, prefix in _CLIENT_IDS:
-        if headers.get(header):
-            return Name(f"{prefix}-{headers[header].decode('latin-1')[:200]}{suffix}", is_chosen=False)
-    return None
 
 
 class Match(NamedTuple):
@@ -103,6 +62,7 @@ class Match(NamedTuple):
     prompt: Prompt  # with its passing note set apart, if the session's client sends one
     compared: Compared
     has_alike: bool = False  # it is new, and other sessions open as it does
+    brings_other_history: bool = False  # the request has no name, and what it opens with is not in the session
 
     @property
     def redactions(self) -> tuple[Redaction, ...]:
@@ -137,51 +97,12 @@ class Matcher:
         self._engine = engine
         self._found: dict[tuple[UserKey, str, str], str] = {}  # by opening and first reply; only ever tried first
 
-    def named(self, owner: UserKey, name: Name, prompt: Prompt) -> Match:
-        """How the request stands to the session that it names. `takes` says whether it belongs there."""
-        match = self._look(owner, name.session_id, prompt)
-        origin = None if match.meta else self._redacted_origin(owner, prompt)
-        if origin is None:
-            return match
-        with suppress(AlreadyExists):  # another request has just made it
-            origin.session.fork(name.session_id, up_to_message_id=origin.compared.message_ids[-1])
-        return self._look(owner, name.session_id, prompt)
-
-    def redactions_for(self, owner: UserKey, name: Name | None, prompt: Prompt | None) -> list[Redaction]:
-        """Those of the session that a request would go to. It stores nothing."""
-        meta = self._engine.store.reader(owner.session(name.session_id)).meta() if name else None
-        if meta:
-            return list(meta.redactions)
-        if prompt is None:
-            return []
-        with suppress(InvalidArgument):
-            if name:
-                origin = self._redacted_origin(owner, prompt)
-                return list(origin.redactions) if origin else []
-            match = self.unnamed(owner, prompt)
-            return [*match.redactions, *self.inherited_redactions(owner, match)]
-        with suppress(InvalidArgument):  # it has a message that cannot be read, so only its opening can tell
-            return self._redactions_of_alike(owner, opening_of(prompt), _MOST_COMPARED)
-        return []
-
     def has_twin(self, owner: UserKey, id: str) -> bool:
         """Whether the session has no name, and another opens as it does. Their conversations may have traded them."""
         if not id.startswith(_UNNAMED):
             return False
         opening = id.rpartition("-")[0] + "-"
-        return len(list(self._alike(owner, opening, 2))) > 1
-
-    def inherited_redactions(self, owner: UserKey, match: Match) -> list[Redaction]:
-        """Those that an unnamed request needs from other sessions than its own.
-
-        They are those of the session that its label names. If it has gone to none of the sessions that open as it does,
-        they are the newest of those too. It may be a new start of one, as when the first reply is regenerated.
-        """
-        found = self._redactions_of(owner, match.label.masks_from) if match.label.masks_from else []
-        opening = opening_of(match.prompt)
-        if match.redactions or (match.session.id.startswith(opening) and not match.has_alike):
-            return found
-        return found + self._redactions_of_alike(owner, opening, _LATEST)
+        return len(list(self.alike(owner, opening, 2))) > 1
 
     def unnamed(self, owner: UserKey, prompt: Prompt) -> Match:
         """The session that the request continues, or a new one."""
@@ -197,52 +118,22 @@ class Matcher:
             if best and not id.startswith(opening) and id != self._found.get(key):
                 break
             tried.add(id)
-            match = self._look(owner, id, prompt)
+            match = self.look(owner, id, prompt)
             rank = (_rank(match), match.compared.matched)
             if rank[0] and rank > best_rank:
                 best, best_rank = match, rank
             if rank[0] == _Rank.FOLLOWS or len(tried) == _MOST_COMPARED:
                 break
         if best is None:
-            has_alike = any(self._alike(owner, opening, 1))
+            has_alike = any(self.alike(owner, opening, 1))
             newest_first = f"{2**44 - time.time_ns() // 10**6:011x}{secrets.token_hex(4)}"
             new = _empty(self._handle(owner, opening + newest_first, prompt), prompt)
-            return self._with_origin(owner, new._replace(has_alike=has_alike))
+            return new._replace(has_alike=has_alike, brings_other_history=True)
         if len(self._found) >= _MOST_REMEMBERED:
             self._found = {}
         if prompt.first_reply is not None:
             self._found[key] = best.session.id
-        if best_rank[0] == _Rank.REWRITES:
-            return self._with_origin(owner, best)
-        return best
-
-    def _with_origin(self, owner: UserKey, match: Match) -> Match:
-        """For a request whose history is not its session's. That may have come from one with redactions."""
-        if match.redactions or match.label.masks_from:
-            return match
-        origin = next(self._redacted_in(owner, match.prompt, _LATEST), "")
-        return match._replace(label=replace(match.label, masks_from=origin))
-
-    def _redactions_of_alike(self, owner: UserKey, opening: str, most: int) -> list[Redaction]:
-        return [one for id in self._alike(owner, opening, most) for one in self._redactions_of(owner, id)]
-
-    def _redactions_of(self, owner: UserKey, id: str) -> list[Redaction]:
-        meta = self._engine.store.reader(owner.session(id)).meta()
-        return list(meta.redactions) if meta else []
-
-    def _redacted_in(self, owner: UserKey, prompt: Prompt, most: int) -> Iterator[str]:
-        """Of the `most` latest sessions, those whose redactions cover some of the history that the request brings."""
-        if prompt.first_reply is None:
-            return
-        for listed in list(islice(self._engine.store.recent(owner), most)):
-            redactions = self._redactions_of(owner, listed.id)
-            if redactions and prompt.masked(redactions).messages != prompt.messages:
-                yield listed.id
-
-    def _redacted_origin(self, owner: UserKey, prompt: Prompt) -> Match | None:
-        """The session whose history the request brings along, if the request holds a text that was redacted there."""
-        matches = (self._look(owner, id, prompt) for id in self._redacted_in(owner, prompt, _MOST_ORIGINS))
-        return next((match for match in matches if match.compared.matched > (prompt.first_reply or 0)), None)
+        return best._replace(brings_other_history=best_rank[0] == _Rank.REWRITES)
 
     def _candidates(self, owner: UserKey, opening: str, first_reply: str, prompt: Prompt) -> Iterator[str]:
         store = self._engine.store
@@ -251,7 +142,7 @@ class Matcher:
             yield remembered
         is_first = prompt.first_reply is None
         unlabelled, similar = [], []
-        for id in self._alike(owner, opening, _LATEST if is_first else _MOST_ALIKE):
+        for id in self.alike(owner, opening, _LATEST if is_first else _MOST_ALIKE):
             listed = store.listed(owner.session(id))
             known = Label.of(listed.metadata).first_reply if listed else ""
             if known == UNANSWERED or (known and known.split()[-1:] == first_reply.split()[-1:]):
@@ -265,7 +156,7 @@ class Matcher:
             latest = islice(store.recent(owner), _LATEST)
             yield from [listed.id for listed in latest if listed.id.startswith(_UNNAMED)]
 
-    def _alike(self, owner: UserKey, opening: str, most: int) -> Iterator[str]:
+    def alike(self, owner: UserKey, opening: str, most: int) -> Iterator[str]:
         """The ids that begin with `opening`. There are seldom many, so it asks for a few first."""
         after = opening
         for limit in (min(most, _LATEST), most - _LATEST):
@@ -280,7 +171,8 @@ class Matcher:
         sessions = Sessions(self._engine, user=owner.user, account=owner.account)
         return sessions.session(id, format=prompt.protocol.format, create=False)
 
-    def _look(self, owner: UserKey, id: str, prompt: Prompt) -> Match:
+    def look(self, owner: UserKey, id: str, prompt: Prompt) -> Match:
+        """How the request stands to one session. If it names that, `takes` says whether it belongs there."""
         session = self._handle(owner, id, prompt)
         try:
             meta = self._engine.store.reader(session.key).meta()

@@ -10,11 +10,9 @@ from support.fake_provider import Reply
 from support.gateway import Agent, answers_to, file_text, history, user, working
 from turnkeep.core.keys import UserKey
 from turnkeep.gateway.fitting import ModelCall, Shared
-from turnkeep.gateway.masks import Masks
-from turnkeep.gateway.matching import Matcher, Name
+from turnkeep.gateway.names import Name
 from turnkeep.gateway.prompt import Prompt
 from turnkeep.gateway.protocols import PROTOCOLS
-from turnkeep.gateway.sizes import Sizes
 
 BUDGET = {"x-turnkeep-token-budget": "4000"}
 NAMES = [{}, {"x-session-id": "s1"}, {"x-turnkeep-session": "mine"}]
@@ -220,8 +218,7 @@ def test_summaries_resume_once_the_history_holds_still(daemon, provider):
 
 def test_a_request_that_nobody_waits_for_undoes_no_later_one(runtime):
     """As when the store was silent, and a request that had gone on without it is taken up at last."""
-    matcher = Matcher(runtime.engine)
-    shared, owner = Shared(runtime.engine, matcher, Sizes(), Masks(matcher)), UserKey("default", "default")
+    shared, owner = Shared.of(runtime.engine), UserKey("default", "default")
     messages = [user("Hello"), assistant("Hi."), user("Go on")]
     abandoned = threading.Event()
     for sent in (messages, messages[:1]):
