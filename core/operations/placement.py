@@ -133,9 +133,9 @@ def placement_now(store: SessionStore, read: ReadContext, look: Look[Any]) -> Pl
 
 def placement_answered(store: SessionStore, reply: Message, look: Look[Any]) -> Placement | Needs | str:
     """That of the context which `reply` answered, or else why it cannot be had."""
-    if reply.answered == REDACTED:
-        return _MASKED
     receipt = Receipt.parse(reply.answered) if reply.answered else None
+    if receipt and receipt.prefix == REDACTED:
+        return _MASKED
     if receipt and receipt.prefix == ELSEWHERE:
         is_edited = any(branch.seq < reply.seq - 1 and branch.at > reply.at for branch in store.branches())
         return _PASSED_ON.format(tokens=receipt.ours, whereabouts=_EDITED_SINCE if is_edited else _ON_THE_TIMELINE)
@@ -166,7 +166,7 @@ def was_passed_on(state: SessionState) -> bool:
     """Whether the newest reply answered a client's own request, which the gateway had no need to fit."""
     for message in reversed(state.live.messages):
         if message.answered:
-            return message.answered != REDACTED and Receipt.parse(message.answered).prefix == ELSEWHERE
+            return Receipt.parse(message.answered).prefix == ELSEWHERE
     return False
 
 

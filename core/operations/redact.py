@@ -19,6 +19,8 @@ from msgspec.structs import replace
 from turnkeep.core import requests
 from turnkeep.core.archive.states import Summary
 from turnkeep.core.commit.tool_outputs import recounted, set_aside
+from turnkeep.core.context.recipe import Recipe
+from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.keys import UserKey
@@ -146,7 +148,7 @@ class _Redactor:
             if masked is not whole:
                 message = self._with_previews(masked, message)
         if message.answered and self._first_changed_seq and message.seq >= self._first_changed_seq:
-            message = replace(message, answered=REDACTED)  # its checksum would confirm a guess at the text
+            message = replace(message, answered=_without_checksums(message.answered))
         # Such reasoning is good only after the messages that it was made after, and may hold the text encrypted.
         if self._first_changed_seq and message.seq >= self._first_changed_seq and signed_texts(message.parts):
             return recounted(message.without_reasoning())
@@ -221,3 +223,11 @@ class _Redactor:
     def _config(self, meta: SessionMeta) -> Json:
         labels = {name: self._masker.data(meta.config[name]) for name in ("title", "metadata") if name in meta.config}
         return meta.config | labels | self._remade_labels
+
+
+def _without_checksums(answered: str) -> str:
+    """A reply's receipt with only where the session stood. The rest would confirm a guess at the text."""
+    receipt = Receipt.parse(answered)
+    recipe = Recipe.parse(receipt.recipe)
+    bare = str(recipe._replace(origin="", checksum=0)) if recipe else ""
+    return str(receipt._replace(ours=0, model="", prefix=REDACTED, recipe=bare))

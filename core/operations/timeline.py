@@ -6,7 +6,9 @@ from itertools import groupby
 from typing import Literal
 
 from turnkeep.core.archive.coverage import Base, survey
+from turnkeep.core.context.recipe import Recipe
 from turnkeep.core.context.records import CHECKPOINT_LABEL, OVERVIEW_LABEL, record
+from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.keys import archive_id
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Result, Text
@@ -151,7 +153,8 @@ def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]
     """The seq of each message, with the tokens that a context at an ample budget had just after it was appended.
 
     Those are the tokens of the messages that were still raw, and of what stood in for the archives that had left. An
-    archive left the context when it was covered, or if it is hidden, when it was made.
+    archive left the context when it was covered, or if it is hidden, when it was made. A summary that was made again,
+    as after a redaction, has lost its first time. Then the receipts of the replies tell when its archive had left.
     """
     if not messages:
         return []
@@ -187,13 +190,25 @@ def _sizes(store: SessionStore, messages: list[Message]) -> list[tuple[int, int]
     raw = sum(archives.meta(number).tokens for number in range(gone + 1, holder))
     raw += sum(message.tokens for message in own if start < message.seq < messages[0].seq)
     fixed, sizes = standing(gone), []
+    settled = _settled_at(messages)
     for message in messages:
         while holder <= count and archives.meta(holder).last_seq < message.seq:
             holder += 1
-        newest = newest_gone(range(gone + 1, holder), message.at)
-        if newest:
+        newest = newest_gone(range(gone + 1, holder), message.at) or 0
+        newest = max(newest, min(settled.get(message.seq, 0), holder - 1))
+        if newest > gone:
             raw -= sum(archives.meta(number).tokens for number in range(gone + 1, newest + 1))
             gone, fixed = newest, standing(newest)
         raw += message.tokens
         sizes.append((message.seq, fixed + max(0, raw)))
     return sizes
+
+
+def _settled_at(messages: list[Message]) -> dict[int, int]:
+    """For each seq at which a reply's context was read, how many archives Phase 2 had finished with by then."""
+    settled = {}
+    for receipt in (Receipt.parse(message.answered) for message in messages if message.answered):
+        recipe = Recipe.parse(receipt.recipe)
+        if recipe:
+            settled[max(receipt.head, messages[0].seq)] = recipe.settled
+    return settled

@@ -80,6 +80,21 @@ def test_the_chart_follows_the_size_that_the_context_had(runtime):
     assert found.tokens_now == had[-1]
 
 
+def test_the_sizes_stay_as_they_were_when_a_redaction_has_the_summaries_made_again(runtime):
+    session = runtime.session("s", recall=None)
+    for number in range(12):
+        session.append(user(f"Bill room 4711 for night {number}."))
+        session.context()
+        session.append(reply("Billed, with " + "breakfast and " * 200 + "towels."))
+        if number % 3 == 2:
+            session.commit().wait()
+    before = runtime.engine.ask(session.key, ReadTimeline()).sizes
+    session.redact("4711")
+    session.wait()
+    after = runtime.engine.ask(session.key, ReadTimeline()).sizes
+    assert dict(after) == pytest.approx(dict(before), rel=0.1, abs=10)
+
+
 def test_a_stretch_of_a_long_session_opens_only_its_own_archives(data):
     with Runtime(data, extraction_token_budget=1000) as runtime:
         session = runtime.session("s")
