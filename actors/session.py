@@ -33,7 +33,7 @@ T = TypeVar("T")
 _MAX_TRIES = 20  # of an operation whose writes keep losing to another process's
 _TRIES_IN_A_RACE = 2  # after which the others have to wait
 # Each of these writes more than once, or is too slow to win a race, or would be refused if it were planned again.
-_NEVER_RACING = (requests.Remove, requests.Redact, requests.Switch)
+_NEVER_RACING = (requests.Move, requests.Remove, requests.Redact, requests.Switch)
 _WEIGHT_STEP_BYTES = 2**16  # of growth, between looks at the weight of all sessions
 _NOTHING = Timeline()
 _NO_SETTINGS = SessionConfig.model_construct()

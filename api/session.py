@@ -360,7 +360,10 @@ class Session:
         return Session(self.backend, key, self.format, self._config, self._create)
 
     def move(self, user: str) -> None:
-        """Gives the session to another user, whole. Raises AlreadyExists if they have one of this id."""
+        """Gives the session to another user, whole. Raises AlreadyExists if they have another of this id.
+
+        A crash may leave it with both users. Calling this again then finishes the move.
+        """
         self._ask(requests.Move.of({"user": user}), may_create=False)
 
     def delete(self) -> None:

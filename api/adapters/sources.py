@@ -7,7 +7,7 @@ from typing import Any
 
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.aio import AsyncSession, AsyncSessions
-from turnkeep.core.errors import AlreadyExists, InvalidArgument, NotFound, PermissionDenied, SessionNotFound
+from turnkeep.core.errors import AlreadyExists, InvalidArgument, PermissionDenied, SessionNotFound
 from turnkeep.gateway import label
 from turnkeep.runtime import Sessions
 from turnkeep.session import Session
@@ -53,14 +53,9 @@ class SessionFinder:
         if key.user == runtime.user:
             return
         earlier = runtime.session(key.id, create=False)
-        with suppress(SessionNotFound, PermissionDenied):
-            if label.KEY in earlier.info().metadata:
-                return
-            try:
+        with suppress(SessionNotFound, PermissionDenied, AlreadyExists):
+            if label.KEY not in earlier.info().metadata:
                 earlier.move(key.user)
-            except AlreadyExists:
-                if _is_copy(named.session, earlier):  # a move was cut short
-                    earlier.delete()
 
     def _user_of(self, run: Any) -> str | None:
         if not callable(self._user):
@@ -78,14 +73,3 @@ def sub_agent_session_id(conversation_id: str, place: str) -> str:
 
 def short_hash(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
-
-
-def _is_copy(session: Session, original: Session) -> bool:
-    """Whether it was made at the same moment, and has the original's newest message."""
-    newest = original.page(1, format="native")
-    if not newest.message_ids or session.info().created_at != original.info().created_at:
-        return False
-    try:
-        return session.page(1, through=newest.message_ids[0], format="native").messages == newest.messages
-    except NotFound:
-        return False

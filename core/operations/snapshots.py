@@ -1,4 +1,4 @@
-"""Copying a session: into a fork, to another user, or out to another store.
+"""Copying a session: into a fork, or out to another store.
 
 Only the live messages are read at once. Archives and stored outputs do not change until the incarnation does, so they
 are read as the snapshot is loaded, which need not keep the session waiting. The incarnation is checked again after
@@ -13,7 +13,6 @@ from turnkeep.core import requests
 from turnkeep.core.archive.coverage import MAX_GAPS
 from turnkeep.core.archive.states import Summary
 from turnkeep.core.errors import Stale
-from turnkeep.core.operations.delete import delete
 from turnkeep.core.operations.history import message_named
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.rewind import archives_through, live_after
@@ -52,18 +51,6 @@ def fork(session: OpenSession, request: requests.Fork) -> None:
     live = live_after(store, kept, seq)
     store.fork(key, Snapshot(meta, live, source.archives(kept), source.outputs(seq), hints=(("work", 0),)))
     session.effects.look_at(key)
-
-
-def move(session: OpenSession, request: requests.Move) -> None:
-    """The copy comes first, so a crash leaves the session with its old user, with the new one, or with both."""
-    store = session.store
-    key = session.key._replace(user=request.user).checked()
-    store.repair()
-    snapshot = snapshot_of(store)
-    meta = replace(snapshot.meta, incarnation=session.clock.nonce(), departure=None, owner=(key.account, key.user))
-    store.fork(key, replace(snapshot, meta=meta))
-    session.effects.look_at(key)
-    delete(session, requests.Delete())
 
 
 def take_snapshot(session: OpenSession, request: TakeSnapshot) -> Snapshot:

@@ -30,6 +30,7 @@ from turnkeep.core.operations import (
     describe,
     history,
     listing,
+    move,
     outside,
     redact,
     remove,
@@ -409,7 +410,7 @@ OPERATIONS: tuple[Operation, ...] = (
     Operation(
         name="move_session",
         request=requests.Move,
-        run=snapshots.move,
+        run=move.move,
         result=None,
         description="Give a session to another user of the account, whole and under the same id.",
         method="POST",

@@ -197,6 +197,9 @@ class SessionStore(Protocol):
     def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
         """As `Store.load`. It never brings back this session's own user, who may have been erased meanwhile."""
 
+    def durable_meta_of(self, key: SessionKey) -> SessionMeta | None:
+        """Another session's, or None. If a crash cut its `fork` short, that session is made durable first."""
+
     def delete(self, version: int) -> None:
         """Removes the session, and ends."""
 

@@ -91,6 +91,7 @@ class SessionMeta(Persistent, frozen=True):
     last_serial: int = 0  # the last that a message has been given
     departure: Departure | None = None  # of the last sync or switch that made a branch
     forked_from: tuple[str, int] | None = None  # the parent's id, and the last seq that was copied
+    moved_from: str | None = None  # a hash of the original as the last move copied it; see `core.operations.move`
     served: dict[str, str] = {}  # by format, the prefix of the last context that was read  # noqa: RUF012
     scales: tuple[Scale, ...] = ()  # how each model counts, the most recently learned last
     redactions: tuple[Redaction, ...] = ()  # oldest first

@@ -1,5 +1,6 @@
 """Each write to a session's folder, in the order of steps that lets a crash between any two lose nothing."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import get_args
@@ -16,7 +17,7 @@ from turnkeep.core.store.files.branches import BranchFiles
 from turnkeep.core.store.files.disk import names_in
 from turnkeep.core.store.files.errors import reports_session_errors, session_errors
 from turnkeep.core.store.files.index import IndexFile
-from turnkeep.core.store.files.layout import INCOMING
+from turnkeep.core.store.files.layout import INCOMING, session_dir
 from turnkeep.core.store.files.lines import documents
 from turnkeep.core.store.files.loading import load_snapshot, write_session
 from turnkeep.core.store.files.outputs import Outputs
@@ -125,6 +126,14 @@ class FileSessionStore(SessionFolder):
     @reports_session_errors
     def fork(self, key: SessionKey, snapshot: Snapshot) -> None:
         load_snapshot(self.root, key, snapshot, may_make_user=key.owner != self.key.owner)
+
+    @reports_session_errors
+    def durable_meta_of(self, key: SessionKey) -> SessionMeta | None:
+        folder = session_dir(self.root.path, key)
+        meta = FolderReader(self.root.machine, key, folder).meta()
+        if meta is not None:
+            self.root.disk.sync_dir(os.path.dirname(folder))
+        return meta
 
     @reports_session_errors
     def delete(self, version: int) -> None:

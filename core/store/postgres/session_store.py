@@ -172,6 +172,9 @@ class PostgresSessionStore(SessionInMemory):
         self.archives.check_unchanged()
         load_snapshot(rows, snapshot, may_make_user=key.owner != self.rows.key.owner)
 
+    def durable_meta_of(self, key: SessionKey) -> SessionMeta | None:
+        return PostgresReader(SessionRows(self.rows.database, self.clock, key)).meta()
+
     def delete(self, version: int) -> None:
         with self._writing(version, deletes=True):
             for table in ("messages", "sessions"):

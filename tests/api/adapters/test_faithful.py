@@ -539,7 +539,7 @@ def test_a_session_from_before_there_were_users_goes_to_one_of_them(host, is_cut
         say(host, runtime, provider, None, "First.")
         if is_cut_short:
             with monkeypatch.context() as patch:
-                patch.setattr("turnkeep.core.operations.snapshots.delete", lambda *_: None)
+                patch.setattr("turnkeep.core.operations.move.delete", lambda *_: None)
                 runtime.session("chat").move("ada")
         for words in ("Second.", "Third."):
             assert say(host, runtime, provider, "ada", words)[0] == "First."
