@@ -77,17 +77,24 @@ class Run:
 
     def add(self, items: list[Any]) -> None:
         """Stores what the SDK gives its session. This blocks."""
+        is_input = self._is_unsaved_input(items)
         is_asking = self.request is not None or self.usage is not None
-        is_answer = is_asking and any(item.get("role") in (None, "assistant") for item in items)
+        is_answer = is_asking and not is_input and any(item.get("role") in (None, "assistant") for item in items)
         is_that_step = any(item.get("call_id") in self.call_ids or item in self.writer.early for item in items)
         if not is_answer or (self.writer.early and not is_that_step):  # what a cancelled run stored early stays
             self.writer.follow(None)
         self.writer.add(items, self.usage)
         self.added += items
+        if is_input:
+            self.unsaved = []
         if is_answer and not self.writer.early:
             self.request = self.usage = None
             self.reply = []
             self.call_ids = set()
+
+    def _is_unsaved_input(self, items: list[Any]) -> bool:
+        """A streamed run stores its input once its first request has been fitted."""
+        return len(items) == len(self.unsaved) and [*map(marks_of, items)] == [*map(marks_of, self.unsaved)]
 
     def take_reply(self, response: ModelResponse, agent: Agent[Any]) -> None:
         self.request = self.sent = None

@@ -324,6 +324,36 @@ def test_a_run_that_is_cancelled_after_one_of_its_tools_ended_keeps_that_result(
     assert said_in(kept.session) == [QUERY, {"who": "ada"}, {"who": "bob"}, "paid", DONE]
 
 
+def run_streamed(kept, agent, said):
+    async def main():
+        async for _ in Runner.run_streamed(input=said, **kept.arguments(agent)).stream_events():
+            pass
+
+    asyncio.run(main())
+
+
+def test_a_streamed_run_stores_its_first_reply_before_the_tool_runs(kept):
+    seen = []
+
+    def pay(who: str) -> str:
+        seen.extend(said_in(kept.session))
+        return "paid"
+
+    with FakeProvider(script=in_turn(Reply(calls=[("pay", {"who": "ada"})]), Reply(DONE))) as provider:
+        run_streamed(kept, agents_agent(provider, tools=[function_tool(pay)]), QUERY)
+    assert seen == [QUERY, {"who": "ada"}]
+    assert said_in(kept.session) == [*seen, "paid", DONE]
+
+
+def test_a_streamed_run_whose_first_request_was_too_long_sends_its_query_once(kept):
+    for number in range(9):
+        turn = [{"role": "user", "content": f"Next {number}."}, {"role": "assistant", "content": "word " * 100}]
+        kept.session.append(turn, format="responses")
+    with FakeProvider(script=in_turn(Reply(status=400, problem="prompt is too long"), Reply(DONE))) as provider:
+        run_streamed(kept, agents_agent(provider), QUERY)
+    assert [request.text.count(QUERY) for request in provider.requests] == [1, 1]
+
+
 @pytest.mark.parametrize("is_written", [False, True])
 def test_a_step_whose_write_was_cut_short_in_a_resumed_run_is_stored_once(runtime, is_written):
     class Failing(TurnkeepSession):
