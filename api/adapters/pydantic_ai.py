@@ -27,6 +27,7 @@ with needs_extra("pydantic-ai"):
 R = TypeVar("R")
 
 _DIALECT = Messages()
+_OUTPUT_RESULT = "Final result processed."  # what pydantic-ai answers to the call of an output tool
 
 
 @dataclass
@@ -111,9 +112,13 @@ class Turnkeep(AbstractCapability[Any]):
         # Each run has a copy of the capability, with its own of these.
         self._run: _Run | None = None
         self._history: list[p.ModelMessage] = []  # the run's own list, which `wrap_run` is not given
+        self._output_tools: list[str] = []
+        self._unlisted: dict[str, p.ToolReturnPart] = {}  # results of calls that are not in that list, by call id
 
     async def for_run(self, ctx: RunContext[Any]) -> "Turnkeep":
-        return copy.copy(self)
+        twin = copy.copy(self)
+        twin._unlisted = {}
+        return twin
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -130,6 +135,8 @@ class Turnkeep(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         self._history = ctx.messages
+        self._output_tools = [tool.name for tool in request_context.model_request_parameters.output_tools]
+        self._unlisted.clear()
         return replace(request_context, messages=await self._in_thread(ctx, lambda run: run.fit(request_context)))
 
     async def prepare_model_request(
@@ -160,13 +167,15 @@ class Turnkeep(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         def store(result: Any) -> Awaitable[None]:
-            part = p.ToolReturnPart(call.tool_name, _returned(result), call.tool_call_id, tool_kind=call.tool_kind)
+            part = _result_part(call, result)
             return self._in_thread(ctx, lambda run: run.transcript.add_result(p.ModelRequest([part]), reply))
 
         reply = next((message for message in reversed(ctx.messages) if isinstance(message, p.ModelResponse)), None)
         ids = [made.tool_call_id for made in reply.tool_calls] if reply else []
-        if reply is None or call.tool_call_id not in ids:  # one tool calls another
-            return await handler(args)
+        if reply is None or call.tool_call_id not in ids:  # one tool calls another, or `run_stream` is ending
+            result = await handler(args)
+            self._unlisted[call.tool_call_id] = _result_part(call, result)
+            return result
         access = self._run.access if self._run else self._named(ctx)
         place = f"{reply.timestamp.isoformat()}|{call.tool_call_id}"
         running = _ToolCall(str(ctx.conversation_id), access.session.id, ctx.run_id, place)
@@ -180,8 +189,20 @@ class Turnkeep(AbstractCapability[Any]):
             _tool_call.reset(token)
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
-        await self._record(ctx, result.all_messages())
+        await self._record(ctx, self._with_last_results(result.all_messages()))
         return result
+
+    def _with_last_results(self, messages: list[p.ModelMessage]) -> list[p.ModelMessage]:
+        """`run_stream` gives the results of its last reply's calls to its caller, but to no capability."""
+        reply = messages[-1] if messages else None
+        if not isinstance(reply, p.ModelResponse) or reply.state == "suspended":
+            return messages
+        outputs = [call for call in reply.tool_calls if call.tool_name in self._output_tools]
+        results = [_result_part(call, _OUTPUT_RESULT) for call in outputs[:1]]
+        results += [
+            self._unlisted[call.tool_call_id] for call in reply.tool_calls if call.tool_call_id in self._unlisted
+        ]
+        return [*messages, p.ModelRequest(results)] if results else messages
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         try:
@@ -232,8 +253,9 @@ def _is_from_a_front_end(ctx: RunContext[Any]) -> bool:
     return any(type(capability).__module__.startswith("pydantic_ai.ui.") for capability in ctx.capabilities.values())
 
 
-def _returned(result: Any) -> Any:
-    return result.return_value if isinstance(result, p.ToolReturn) else result
+def _result_part(call: p.ToolCallPart, result: Any) -> p.ToolReturnPart:
+    value = result.return_value if isinstance(result, p.ToolReturn) else result
+    return p.ToolReturnPart(call.tool_name, value, call.tool_call_id, tool_kind=call.tool_kind)
 
 
 def _finished(messages: list[p.ModelMessage]) -> list[p.ModelMessage]:

@@ -66,6 +66,23 @@ def test_run_stream_stores_the_final_reply(session):
     assert said_in(session) == ["Hello.", "Understood."]
 
 
+@pytest.mark.parametrize("resends", [False, True])
+def test_run_stream_stores_the_results_of_its_final_reply(session, resends):
+    async def main(agent):
+        history = None
+        for query in ("Count.", "Again."):
+            async with agent.run_stream(query, output_type=int, message_history=history) as result:
+                await result.get_output()
+            history = result.all_messages() if resends else None
+        return [part.content for part in result.all_messages()[-1].parts]
+
+    reply = Reply(calls=[("final_result", {"response": 30}), *SHELF.calls])
+    with FakeProvider(script=in_turn(reply, reply)) as provider:
+        results = asyncio.run(main(pydantic_agent(session, provider)))
+    assert provider.requests[-1].results == results and inspect_shelf(1) in results
+    assert not session.branches()
+
+
 def test_a_run_that_hits_its_limit_keeps_its_last_results(session):
     with FakeProvider(script=Audit(9)) as provider:
         agent = pydantic_agent(session, provider)
