@@ -30,16 +30,20 @@ with needs_extra("langchain"):
     from langgraph.runtime import get_runtime
     from langgraph.types import Command
 
+    from turnkeep.adapters.langchain_messages import text_of
     from turnkeep.adapters.langchain_runs import (
         NOTE,
         OWN_NOTE,
         Run,
         Runs,
+        agent_place,
         calling_thread,
         graph_step,
         is_kept_by_another_graph,
+        node_place,
         thread_id,
     )
+    from turnkeep.adapters.langchain_siblings import Place
 
 R = TypeVar("R")
 
@@ -48,7 +52,7 @@ _MAX_SCHEMAS = 1024
 
 def _newest(old: Json, new: Json) -> Json:
     """The note's reducer. Without one, nodes that run side by side could not both write it."""
-    return new
+    return new or old
 
 
 class TurnkeepState(MessagesState):
@@ -74,7 +78,8 @@ class _FittedRequest(ModelRequest[Any]):
         shown = self._shown
         if overrides.keys() - {"tool_choice", "model_settings", "state"}:
             self._run.access.follow(_model_name(changed))
-            shown, messages = self._run.fitter.refit(shown, changed.messages, self._beside(changed))
+            with self._run.leading():
+                shown, messages = self._run.fitter.refit(shown, changed.messages, self._beside(changed))
             changed = ModelRequest.override(changed, messages=messages)
         vars(changed).update(_run=self._run, _shown=shown, _beside=self._beside)
         return changed
@@ -113,7 +118,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
             return ModelResponse([_bound(request).invoke(_prompt(request))])
 
         request = _node_request(model, state, tools, system_prompt)
-        run, response = self._call(self._runs.named(request.runtime), request, call)
+        run, response = self._call(node_place(), request, call)
         return _node_update(run, state, response)
 
     async def acall_model(
@@ -123,18 +128,18 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
             return ModelResponse([await _bound(request).ainvoke(_prompt(request))])
 
         request = _node_request(model, state, tools, system_prompt)
-        run, response = await self._acall(self._runs.named(request.runtime), request, call)
+        run, response = await self._acall(node_place(), request, call)
         return await _in_thread(run.access, _node_update, run, state, response)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        return _noted(request, *self._call(self._runs.named(request.runtime), request, handler))
+        return _noted(request, *self._call(agent_place(), request, handler))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        return _noted(request, *await self._acall(self._runs.named(request.runtime), request, handler))
+        return _noted(request, *await self._acall(agent_place(), request, handler))
 
     # A reply is stored when it is acted on. Until then another middleware may retry it, and a person may edit it.
 
@@ -143,7 +148,9 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         run.tool_step = graph_step()
         token = calling_thread.set(thread_id())
         try:
-            return self._calls.run(*_place(request), lambda: handler(request), partial(_store_result, run, request))
+            return self._calls.run(
+                *_among_calls(request), lambda: handler(request), partial(_store_result, run, request)
+            )
         finally:
             calling_thread.reset(token)
 
@@ -158,60 +165,61 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         run.tool_step = graph_step()
         token = calling_thread.set(thread_id())
         try:
-            return await self._calls.arun(*_place(request), lambda: handler(request), store)
+            return await self._calls.arun(*_among_calls(request), lambda: handler(request), store)
         finally:
             calling_thread.reset(token)
 
     def after_agent(self, state: Any, runtime: Any) -> None:
-        self._record(self._runs.named(runtime), state)
+        self._record(self._runs.named(runtime), state, is_last=True)
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
         named = self._runs.named(runtime)
-        await _in_thread(named, self._record, named, state)
+        await _in_thread(named, partial(self._record, is_last=True), named, state)
 
-    def _record(self, named: SessionAccess, state: Mapping[str, Any]) -> Run:
-        run = self._runs.of(named, state)
-        run.record(state)
+    def _record(self, named: SessionAccess, state: Mapping[str, Any], *, is_last: bool = False) -> Run:
+        run = self._runs.of(named, state, agent_place())
+        run.record(state, is_last=is_last)
         return run
 
     def _call(
         self,
-        named: SessionAccess,
+        place: Place,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
     ) -> tuple[Run, ModelResponse[Any]]:
-        run, fitted = self._fitted(named, request)
+        named = self._runs.named(request.runtime)
+        run, fitted = self._fitted(named, place, request)
         try:
             return run, handler(fitted)
         except Exception as error:
             if not run.fitter.tighten(error):
                 raise
-        return run, handler(self._fitted(named, request)[1])
+        return run, handler(self._fitted(named, place, request)[1])
 
     async def _acall(
         self,
-        named: SessionAccess,
+        place: Place,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> tuple[Run, ModelResponse[Any]]:
-        run, fitted = await _in_thread(named, self._fitted, named, request)
+        named = self._runs.named(request.runtime)
+        run, fitted = await _in_thread(named, self._fitted, named, place, request)
         try:
             return run, await handler(fitted)
         except Exception as error:
             if not await _in_thread(named, run.fitter.tighten, error):
                 raise
-        _, fitted = await _in_thread(named, self._fitted, named, request)
+        _, fitted = await _in_thread(named, self._fitted, named, place, request)
         return run, await handler(fitted)
 
-    def _fitted(self, named: SessionAccess, request: ModelRequest[Any]) -> tuple[Run, ModelRequest[Any]]:
-        run = self._runs.of(named, request.state)
+    def _fitted(self, named: SessionAccess, place: Place, request: ModelRequest[Any]) -> tuple[Run, ModelRequest[Any]]:
+        run = self._runs.of(named, request.state, place)
         run.access.follow(_model_name(request))
-        opening, closing = run.record_request(request.state, request.messages)
+        shown, messages = run.fit(request.state, request.messages, self._beside(request))
         # A step of the graph between the tools and the model may redact a result, which must not be stored before.
         run.stores_early = graph_step() in (None, (run.tool_step or 0) + 1)
-        shown = run.fitter.context([*self._beside(request), *map(_text_of, (*opening, *closing))])
         given: Json = {field.name: getattr(request, field.name) for field in fields(ModelRequest)}
-        given["messages"] = [*opening, *shown, *closing]
+        given["messages"] = messages
         fitted = _FittedRequest(**given)
         vars(fitted).update(_run=run, _shown=shown, _beside=self._beside)
         return run, fitted
@@ -220,7 +228,7 @@ class TurnkeepMiddleware(AgentMiddleware[Any, Any, Any]):
         """All that the request holds but for its messages."""
         answer = request.response_format
         tools = [*request.tools, *filter(None, [getattr(answer, "schema", answer)])]
-        return [*map(self._schema, tools), request.system_message and _text_of(request.system_message)]
+        return [*map(self._schema, tools), request.system_message and text_of(request.system_message)]
 
     def _schema(self, tool: Any) -> Json:
         if isinstance(tool, dict):
@@ -248,11 +256,6 @@ def _in_thread(access: SessionAccess, function: Callable[..., R], *arguments: An
     return access.in_thread(partial(copy_context().run, function, *arguments))
 
 
-def _text_of(message: AnyMessage) -> str:
-    """As a plain string, which is far quicker to encode than LangChain's own kind."""
-    return str.__str__(message.text)
-
-
 def _model_name(request: ModelRequest[Any]) -> object:
     model = request.model
     return getattr(model, "model_name", None) or getattr(model, "model", None) or getattr(model, "model_id", None)
@@ -269,7 +272,7 @@ def _noted(
 
 
 def _note_replies(run: Run, response: ModelResponse[Any]) -> None:
-    if is_kept_by_another_graph():
+    if is_kept_by_another_graph() or run.group.has_siblings(run.place):
         for message in response.result:
             message.response_metadata[NOTE] = run.note()
 
@@ -297,11 +300,11 @@ def _prompt(request: ModelRequest[Any]) -> list[AnyMessage]:
 def _node_update(run: Run, state: Mapping[str, Any], response: ModelResponse[Any]) -> Json:
     """No hook follows a node, so its reply is stored at once."""
     _note_replies(run, response)
-    run.record({**state, "messages": [*state["messages"], *response.result]})
+    run.record({**state, "messages": [*state["messages"], *response.result]}, is_last=True)
     return {"messages": response.result, NOTE: run.note()}
 
 
-def _place(request: ToolCallRequest) -> tuple[str | None, list[str | None], str | None]:
+def _among_calls(request: ToolCallRequest) -> tuple[str | None, list[str | None], str | None]:
     """The reply, its calls and this call."""
     replies = (message for message in reversed(request.state["messages"]) if isinstance(message, AIMessage))
     reply = next(replies, None) or AIMessage("")
@@ -311,7 +314,8 @@ def _place(request: ToolCallRequest) -> tuple[str | None, list[str | None], str 
 def _store_result(run: Run, request: ToolCallRequest, outcome: Any) -> None:
     for result in _results(outcome):
         if run.stores_early and result.tool_call_id == request.tool_call["id"]:
-            run.transcript.add_result(result, None)
+            with run.leading():
+                run.transcript.add_result(result, None)
 
 
 def _results(outcome: Any) -> list[ToolMessage]:

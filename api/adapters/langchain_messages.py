@@ -52,6 +52,11 @@ def messages_of(bodies: list[Json], earlier: list[AnyMessage]) -> list[AnyMessag
     return [_message(body) for body in bodies]
 
 
+def text_of(message: AnyMessage) -> str:
+    """As a plain string, which is far quicker to encode than LangChain's own kind."""
+    return str.__str__(message.text)
+
+
 def _stored(block: str | Json) -> Json:
     if isinstance(block, str):
         return {"type": "text", "text": block}

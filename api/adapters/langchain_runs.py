@@ -5,7 +5,8 @@ A graph's state is the conversation from the place where that state began. That 
 `RemoveMessage`, an edit. An empty state after a restart has no note, and so removes nothing.
 
 An agent that is a node of another graph starts each run with no state but what that graph hands it. So it gives the
-note to that graph, which keeps it if it has the key, and also puts it on each reply, which any graph keeps.
+note to that graph, which keeps it if it has the key, and also puts it on each reply, which any graph keeps. Without a
+checkpointer only agents that run side by side note their replies, for the node that gets them all in another order.
 
 LangGraph gives its hooks no name for a run. But within one, the messages of the state stay the same objects, while a
 run that resumes has new ones. So a run is known by the last message that it saw.
@@ -13,7 +14,7 @@ run that resumes has new ones. So a run is known by the last message that it saw
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from itertools import compress, pairwise, takewhile
 from typing import Any
@@ -23,7 +24,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.config import get_config
 
 from turnkeep.adapters.fitter import Fitter
-from turnkeep.adapters.langchain_messages import Messages, messages_of
+from turnkeep.adapters.langchain_messages import Messages, messages_of, text_of
+from turnkeep.adapters.langchain_siblings import Group, Place, Task, are_siblings, group_of
 from turnkeep.adapters.session_access import SessionAccess
 from turnkeep.adapters.sources import SessionFinder, short_hash, sub_agent_session_id
 from turnkeep.adapters.transcript import Transcript
@@ -53,38 +55,50 @@ class Run:
         self.stores_early = False
         self.tool_step: int | None = None  # the graph's step in which a tool last ran
         self.is_over = False
+        self.place: Place = ()
+        self.group = Group()
         self._whole_history = whole_history
         self._seen = 0  # how many messages the state had
         self._last: AnyMessage | None = None
         self._rewritten: list[AnyMessage] | None = None  # what an outer middleware made of those
-        self._lock = threading.Lock()
 
-    def is_continued_by(self, messages: Sequence[AnyMessage]) -> bool:
+    def is_continued_by(self, messages: Sequence[AnyMessage], place: Place) -> bool:
+        if are_siblings(place, self.place) or (place != self.place and self.group.has_siblings(self.place)):
+            return False
         return 0 < self._seen <= len(messages) and messages[self._seen - 1] is self._last
+
+    def leading(self, messages: list[AnyMessage] | None = None) -> AbstractContextManager[None]:
+        """Meanwhile no sibling writes, and the session holds this run's list. A new run gives its `messages`."""
+        messages = messages or []
+        return self.group.led_by(self.place, self.transcript, messages[len(_leading_system(messages)) :])
 
     def note(self) -> Json:
         return {"session": self.access.session.id, "start": self.transcript.start}
 
-    def record(self, state: Mapping[str, Any]) -> None:
-        """Stores what the state has gained since the last model call."""
-        with self._lock:
-            held = state["messages"]
+    def record(self, state: Mapping[str, Any], *, is_last: bool = False) -> None:
+        """Stores what the state has gained since the last model call. `is_last` says that its node ends with this."""
+        held = state["messages"]
+        with self.leading(held):
             if self._rewritten is None:
                 self._store(state, held)
             else:
                 self._rewritten += held[self._seen :]
                 self._store(state, self._rewritten)
+            if is_last:
+                self.group.end(self.place)
 
-    def record_request(
-        self, state: Mapping[str, Any], messages: list[AnyMessage]
+    def fit(
+        self, state: Mapping[str, Any], messages: list[AnyMessage], beside: Sequence[Any]
     ) -> tuple[list[AnyMessage], list[AnyMessage]]:
-        """Stores the conversation that a request has. Returns the messages before it, and those after it."""
-        with self._lock:
-            held = state.get("messages") or []
-            opening, conversation, closing = _apart(messages, held)
+        """Stores the conversation that a request has. Returns its context, and the request's messages with that."""
+        held = state.get("messages") or []
+        opening, conversation, closing = _apart(messages, held)
+        opening = [*opening, *_leading_system(conversation)]
+        with self.leading(conversation):
             self._rewritten = None if conversation == held else list(conversation)
             self._store(state, conversation, is_request=True)
-            return [*opening, *_leading_system(conversation)], closing
+            shown = self.fitter.context([*beside, *map(text_of, (*opening, *closing))])
+        return shown, [*opening, *shown, *closing]
 
     def _store(self, state: Mapping[str, Any], messages: list[AnyMessage], is_request: bool = False) -> None:
         held = state.get("messages") or []
@@ -114,7 +128,7 @@ class Run:
 
     def _note_in(self, state: Mapping[str, Any]) -> Json | None:
         notes = [state.get(OWN_NOTE), state.get(NOTE)]
-        if is_kept_by_another_graph():
+        if _callers():
             notes += [message.response_metadata.get(NOTE) for message in reversed(state.get("messages") or [])]
         return next((note for note in notes if note and note.get("session") == self.access.session.id), None)
 
@@ -143,15 +157,19 @@ class Runs:
     def named(self, runtime: Any) -> SessionAccess:
         return self._finder.named(runtime, _session_id)
 
-    def of(self, named: SessionAccess, state: Mapping[str, Any]) -> Run:
+    def of(self, named: SessionAccess, state: Mapping[str, Any], place: Place) -> Run:
         key = (id(named.session.backend), named.session.key)
         messages = state.get("messages") or []
+        group = group_of(key, place)
         with self._lock:
             for run in reversed(self._runs.get(key, ())):
-                if run.is_continued_by(messages):
+                if run.is_continued_by(messages, place):
+                    if run.place != place:
+                        run.place, run.group = place, group
                     return run
         self._finder.bring_over(named)
         run = Run(named, self._whole_history)
+        run.place, run.group = place, group
         with self._lock:
             going = [other for other in self._runs.pop(key, ()) if not other.is_over]
             self._runs[key] = [*going, run][-_MAX_RUNS:]
@@ -162,6 +180,20 @@ class Runs:
 
 def graph_step() -> int | None:
     return _metadata().get("langgraph_step")
+
+
+def node_place() -> Place:
+    """The place of the node that is running."""
+    configurable = _config().get("configurable", {})
+    names = configurable.get("checkpoint_ns", "").split("|")
+    checkpoint_ids = configurable.get("checkpoint_map", {})  # by the namespace of each graph
+    tasks = [Task(checkpoint_ids.get("|".join(names[:depth]), ""), name) for depth, name in enumerate(names)]
+    return tuple(task for task in tasks if task.checkpoint_id)
+
+
+def agent_place() -> Place:
+    """The place of the agent whose node is running."""
+    return node_place()[:-1]
 
 
 def thread_id() -> str | None:

@@ -82,6 +82,14 @@ class Converted(Generic[M]):
         self._copies[same:] = map(_copied, self._fields[same:])
         return kept + shared_length(old, self.bodies[kept:])
 
+    def usages(self) -> list[Any]:
+        """For each body, the usage of the reply that ends with it, or None."""
+        usages: list[Any] = [None] * len(self.bodies)
+        for message, end in zip(self.messages, self._ends, strict=True):
+            if self._dialect.is_reply(message):
+                usages[end - 1] = self._dialect.usage(message)
+        return usages
+
     def unchanged(self, messages: list[M], watched: int | None = None) -> int:
         """How many messages at the start of the list are as they were. Whole lists compare far quicker than a loop."""
         count = len(self.messages)
@@ -172,6 +180,21 @@ class Transcript(Generic[M]):
                 if usage is None and replies:
                     usage = self._dialect.usage(replies[-1])
                 self._ids += self.writer.add(new, usage)
+
+    def take_over(self, other: "Transcript[M]", messages: list[M]) -> None:
+        """Puts this list in the place of another's, which the session holds now. What both begin with stays."""
+        if other.start is None:  # it has stored nothing
+            return
+        with self._lock:
+            self._update(messages, None)
+            bodies = self.converted.bodies
+            kept = other._ids[: shared_length(bodies, other.converted.bodies)]
+            after = kept[-1] if kept else other.start
+            self.writer.follow(other.writer.last)
+            usages = self.converted.usages()[len(kept) :]
+            self._ids = kept + self.writer.replace(after, bodies[len(kept) :], keep_steps=False, usages=usages)
+            self.start = other.start
+            self._is_edited = False
 
     def add_result(self, result: M, reply: M | None) -> None:
         """Stores a tool's result before the host has put it in the list."""

@@ -55,9 +55,11 @@ class Writer:
             del self.early[:count], self._early_ids[:count]
         return ids
 
-    def replace(self, after: str, bodies: list[Json], *, keep_steps: bool) -> list[str]:
-        """Makes `bodies` all that follows the message `after`, and returns their ids."""
-        options: Json = {"keep_steps": keep_steps, "format": self._format}
+    def replace(
+        self, after: str, bodies: list[Json], *, keep_steps: bool, usages: list[Any] | None = None
+    ) -> list[str]:
+        """Makes `bodies` all that follows the message `after`, and returns their ids. `usages` has one for each."""
+        options: Json = {"keep_steps": keep_steps, "usage": usages, "format": self._format}
         while True:
             try:
                 synced = self._session.sync(bodies, after or None, expect_last=self.last, **options)
