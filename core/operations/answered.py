@@ -20,6 +20,7 @@ from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.turns import Timeline
 from turnkeep.core.operations.history import messages_after, restore
 from turnkeep.core.operations.rewind import live_after
+from turnkeep.core.redaction.fingerprints import REDACTED
 from turnkeep.core.store.interface import SessionStore
 from turnkeep.core.store.records import Excerpt, Recall
 from turnkeep.core.store.state import SessionState
@@ -44,6 +45,14 @@ def fields_of_reply(state: SessionState, unwritten: Sequence[Message], receipt: 
     if recall and recall.incarnation == state.meta.incarnation and last_reply < recall.query <= head:
         return {"answered": receipt, "recalled": tuple(map(astuple, recall.excerpts))}
     return {"answered": receipt}
+
+
+def without_checksums(answered: str) -> str:
+    """A reply's receipt with only where the session stood. The rest would confirm a guess at the text."""
+    receipt = Receipt.parse(answered)
+    recipe = Recipe.parse(receipt.recipe)
+    bare = str(recipe._replace(origin="", checksum=0)) if recipe else ""
+    return str(receipt._replace(ours=0, model="", prefix=REDACTED, recipe=bare))
 
 
 def _last_reply(state: SessionState, unwritten: Sequence[Message]) -> int:

@@ -16,7 +16,7 @@ from turnkeep.core.formats.earlier import ELSEWHERE
 from turnkeep.core.messages.drafts import Draft, digest_of
 from turnkeep.core.messages.message import Message, infer_kind
 from turnkeep.core.messages.parts import Reasoning, Result, message_tokens
-from turnkeep.core.operations.answered import fields_of_reply
+from turnkeep.core.operations.answered import fields_of_reply, without_checksums
 from turnkeep.core.operations.commit import auto_commit_due, commit
 from turnkeep.core.operations.counting import save_scale, take_usage
 from turnkeep.core.operations.describe import pending_tokens
@@ -211,7 +211,7 @@ class Batch:
         if self.receipt and draft.role == "assistant":
             fields = fields | fields_of_reply(state, self.messages, self.receipt)
             if draft.digest == REDACTED and "answered" in fields:
-                fields = fields | {"answered": REDACTED}  # its checksum would confirm a guess at the text
+                fields = fields | {"answered": without_checksums(fields["answered"])}
 
         large = []  # which of its results
         results = 0

@@ -19,13 +19,12 @@ from msgspec.structs import replace
 from turnkeep.core import requests
 from turnkeep.core.archive.states import Summary
 from turnkeep.core.commit.tool_outputs import recounted, set_aside
-from turnkeep.core.context.recipe import Recipe
-from turnkeep.core.counting.receipt import Receipt
 from turnkeep.core.errors import InvalidArgument, SessionNotFound
 from turnkeep.core.formats import FORMATS
 from turnkeep.core.keys import UserKey
 from turnkeep.core.labels import opens_with, title_from
 from turnkeep.core.messages.message import Message
+from turnkeep.core.operations.answered import without_checksums
 from turnkeep.core.operations.history import restore
 from turnkeep.core.operations.open_session import OpenSession
 from turnkeep.core.operations.snapshots import TakeSnapshot, take_snapshot
@@ -148,7 +147,7 @@ class _Redactor:
             if masked is not whole:
                 message = self._with_previews(masked, message)
         if message.answered and self._first_changed_seq and message.seq >= self._first_changed_seq:
-            message = replace(message, answered=_without_checksums(message.answered))
+            message = replace(message, answered=without_checksums(message.answered))
         # Such reasoning is good only after the messages that it was made after, and may hold the text encrypted.
         if self._first_changed_seq and message.seq >= self._first_changed_seq and signed_texts(message.parts):
             return recounted(message.without_reasoning())
@@ -223,11 +222,3 @@ class _Redactor:
     def _config(self, meta: SessionMeta) -> Json:
         labels = {name: self._masker.data(meta.config[name]) for name in ("title", "metadata") if name in meta.config}
         return meta.config | labels | self._remade_labels
-
-
-def _without_checksums(answered: str) -> str:
-    """A reply's receipt with only where the session stood. The rest would confirm a guess at the text."""
-    receipt = Receipt.parse(answered)
-    recipe = Recipe.parse(receipt.recipe)
-    bare = str(recipe._replace(origin="", checksum=0)) if recipe else ""
-    return str(receipt._replace(ours=0, model="", prefix=REDACTED, recipe=bare))

@@ -95,6 +95,16 @@ def test_the_sizes_stay_as_they_were_when_a_redaction_has_the_summaries_made_aga
     assert dict(after) == pytest.approx(dict(before), rel=0.1, abs=10)
 
 
+def test_a_reply_that_repeats_a_redacted_text_can_be_inspected_and_redacted_again(runtime):
+    session = runtime.session("s")
+    session.append(user("My code is hush-4411, and my room is 4711."))
+    session.redact("hush-4411")
+    session.append(reply("Room 4711 has the code hush-4411."), receipt=session.context().receipt)
+    assert "has been redacted" in answered(runtime, session, 2)
+    session.redact("4711")
+    assert list(session.history())[-1]["content"] == "Room [redacted] has the code [redacted]."
+
+
 def test_a_stretch_of_a_long_session_opens_only_its_own_archives(data):
     with Runtime(data, extraction_token_budget=1000) as runtime:
         session = runtime.session("s")
