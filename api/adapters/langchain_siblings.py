@@ -73,8 +73,9 @@ class Group:
         missing: list[Json] = []
         usages: list[Any] = []
         for other in others:
-            theirs = self._members[other].converted
-            shared = max(shared_length(theirs.bodies, known) for known in stored)
+            member = self._members[other]
+            theirs = member.converted
+            shared = max(member.found, *(shared_length(theirs.bodies, known) for known in stored))
             missing += theirs.bodies[shared:]
             usages += theirs.usages()[shared:]
             stored.append(theirs.bodies)

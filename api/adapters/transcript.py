@@ -134,6 +134,7 @@ class Transcript(Generic[M]):
         self.converted = Converted(dialect)
         self.writer = Writer(access.session, "openai", shared=dialect.is_shared)
         self.start: str | None = None  # the id of the message that the list follows, or "" if it follows none
+        self.found = 0  # how many of its bodies the session had before the list was first opened
         self._dialect = dialect
         self._ids: list[str] = []  # of the bodies that are stored as the list has them
         self._is_edited = False  # some that were stored after those have left the list
@@ -157,6 +158,8 @@ class Transcript(Generic[M]):
                     synced = self._sync(first_id, after=start or None, keep_steps=keep_steps)
             if synced is None:
                 synced, start = self._sync_unplaced(first_id, keep_steps)
+            if self.start is None:
+                self.found = len(synced.message_ids) - synced.added
             self.start = start
             self._ids = synced.message_ids
             self._is_edited = False
@@ -182,19 +185,27 @@ class Transcript(Generic[M]):
                 self._ids += self.writer.add(new, usage)
 
     def take_over(self, other: "Transcript[M]", messages: list[M]) -> None:
-        """Puts this list in the place of another's, which the session holds now. What both begin with stays."""
+        """Takes what another list has added out of the session, and puts back what this one has.
+
+        A list that is not open yet is stored only if it begins as the other does. Otherwise `open` finds its place.
+        """
         if other.start is None:  # it has stored nothing
             return
         with self._lock:
             self._update(messages, None)
-            bodies = self.converted.bodies
-            kept = other._ids[: shared_length(bodies, other.converted.bodies)]
-            after = kept[-1] if kept else other.start
             self.writer.follow(other.writer.last)
-            usages = self.converted.usages()[len(kept) :]
-            self._ids = kept + self.writer.replace(after, bodies[len(kept) :], keep_steps=False, usages=usages)
-            self.start = other.start
-            self._is_edited = False
+            shared = other._ids[: shared_length(self.converted.bodies, other.converted.bodies)]
+            if len(shared) > other.found and self.start in (None, other.start):
+                self.start, self.found = other.start, other.found
+                self._store_after(shared)
+            elif self.start is None:
+                before = [other.start, *other._ids[: other.found]]
+                self.writer.replace(before[-1], [], keep_steps=False)
+            else:
+                try:
+                    self._store_after(self._ids[: self.found])
+                except NotFound:  # the other list lacks some of the earlier conversation
+                    self._store_after([])
 
     def add_result(self, result: M, reply: M | None) -> None:
         """Stores a tool's result before the host has put it in the list."""
@@ -204,6 +215,13 @@ class Transcript(Generic[M]):
     def id_before(self, message_id: str) -> str:
         """The id of the message before this one, or "" if it is the first. Raises NotFound if it is not there."""
         return "".join(self.access.session.page(2, through=message_id).message_ids[:-1])
+
+    def _store_after(self, kept: list[str]) -> None:
+        """`kept` has the ids of the list's first bodies. The rest of the list replaces all that follows them."""
+        after = kept[-1] if kept else self.start or ""
+        bodies, usages = self.converted.bodies[len(kept) :], self.converted.usages()[len(kept) :]
+        self._ids = kept + self.writer.replace(after, bodies, keep_steps=False, usages=usages)
+        self._is_edited = False
 
     def _update(self, messages: list[M], watched: int | None) -> bool:
         """Returns whether the part that has changed had tool Steps, which the host then lacks on purpose."""

@@ -139,6 +139,38 @@ def test_parallel_nodes_of_ones_own_see_each_others_replies_only_later_and_all_a
     assert sorted(said_in(runtime.session("chat"))[4:]) == ["a is done", "b is done"]
 
 
+@pytest.mark.parametrize("first", ["chat", "title"])
+def test_a_parallel_node_with_a_prompt_of_its_own_leaves_the_earlier_conversation_in_place(runtime, first):
+    before = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
+    session = runtime.session("chat")
+    ids = session.append(before).message_ids
+    model, has_asked = InStep(), threading.Event()
+
+    def script(request):
+        has_asked.set()
+        return model(request)
+
+    def node(name, agent, given):
+        def run(state):
+            assert name == first or has_asked.wait(30)
+            agent.invoke(given or state)
+
+        return run
+
+    with FakeProvider(script=script) as provider:
+        chat, title = (agent_of(provider, TurnkeepMiddleware(runtime), name) for name in "ab")
+        nodes = {"chat": node("chat", chat, None), "title": node("title", title, asking("Name it."))}
+        side_by_side(MessagesState, nodes).compile().invoke({"messages": [*before, ("user", "Go.")]}, THREAD)
+    assert sorted(map(contents, provider.requests)) == [
+        [name, "Hello.", "Hi.", query, *own]
+        for name, query in (("a", "Go."), ("b", "Name it."))
+        for own in ([], [f"found {name}"])
+    ]
+    a, b = ["Go.", *said_by("a")], ["Name it.", *said_by("b")]
+    assert said_in(session)[2:] in (a + b, b + a)
+    assert session.page().message_ids[:2] == ids
+
+
 def test_parallel_agents_do_not_bring_back_a_chat_that_is_deleted_meanwhile(runtime):
     with FakeProvider(script=InStep(lambda: runtime.session("chat").delete())) as provider:
         nodes = {name: agent_of(provider, TurnkeepMiddleware(runtime), name) for name in "ab"}
