@@ -23,6 +23,7 @@ from turnkeep.core.formats.earlier import Earlier
 from turnkeep.core.formats.pairing import Waiting, paired
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Call, Extra, Opaque, Part, Reasoning, Result, Role, Text
+from turnkeep.core.messages.speakers import labelled_parts
 from turnkeep.core.messages.turns import Unit
 from turnkeep.core.values import Json, cleaned, encode
 
@@ -33,9 +34,15 @@ _UNUSABLE_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]+")
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
-def localised(message: Message, format: Format) -> Piece:
-    """The message as one piece, with nothing in it that only another format could use."""
-    said = tuple(_with_thought(part) for part in message.parts if type(part) is not Extra)
+def localised(message: Message, format: Format, labelled: bool = False) -> Piece:
+    """The message as one piece, with nothing in it that only another format could use.
+
+    With `labelled`, a message from another format opens with its author's name, if it has one.
+    """
+    whole = message.parts
+    if labelled and message.format != format.name:
+        whole = labelled_parts(message)
+    said = tuple(_with_thought(part) for part in whole if type(part) is not Extra)
     if message.format != format.name:
         parts = (part for part in said if type(part) is not Reasoning and is_shown(part))
         return Piece(message.role, tuple(map(_without_source, parts)))
@@ -141,7 +148,7 @@ class _Repair:
         self.words: list[Piece] = []
 
     def pieces(self, unit: Unit, is_last: bool) -> list[Piece]:
-        wholes = [localised(message, self.format) for message in unit.messages]
+        wholes = [localised(message, self.format, labelled=True) for message in unit.messages]
         # A hosted call whose result was shortened into text only seems to be running still.
         has_whole_replies = not any(message.shortened and message.role == "assistant" for message in unit.messages)
         if not hosted.are_whole(wholes, self.format, may_run_on=is_last and has_whole_replies and not unit.is_anchor):

@@ -27,6 +27,7 @@ from turnkeep.core.formats import FORMATS, hosted
 from turnkeep.core.formats.pairing import Waiting, answers, paired
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import MESSAGE_TOKENS, Call, Extra, Opaque, Reasoning, Result
+from turnkeep.core.messages.speakers import label_tokens
 
 # The most that rendering adds for a call with no result, and for a result with no call.
 MISSING_RESULT_TOKENS = 24
@@ -64,11 +65,12 @@ class Unit:
         self.has_attachments = False  # and one that is more than text
         self.tokens = 0  # of its messages as they are stored
         self.lapsing_tokens = 0  # of those
-        self.repair_tokens = 0  # the most that rendering adds to make a provider accept it
+        self.repair_tokens = 0  # the most that rendering adds to make a provider accept it, and to name its authors
 
     def add(self, message: Message, is_query: bool) -> None:
         self.messages.append(message)
         self.tokens += message.tokens
+        self.repair_tokens += label_tokens(message)
         if message.lapsing_tokens:
             self.lapsing_tokens += min(message.lapsing_tokens, message.tokens)
         self.pinned |= message.pinned

@@ -10,7 +10,6 @@ would have read the message. That text is also the stored form, so `read_quotes`
 """
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from turnkeep.core.context.shorten.text import shorten_end, shorten_line
 from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message
 from turnkeep.core.messages.parts import Media
+from turnkeep.core.messages.speakers import given_name, plain_name
 from turnkeep.core.summary.handovers import handover_in
 from turnkeep.core.summary.mentions import one_line, sample
 from turnkeep.core.summary.outcomes import undecorated
@@ -122,17 +122,8 @@ def quotes_in(messages: Sequence[Message], asked: str = "") -> Iterator[Quote]:
 
 def name_of(message: Message) -> str:
     """What tells its author from others in the same role, if anything does."""
-    name = message.peer_id or message.body.get("name")
-    if not isinstance(name, str):
-        return ""
-    return one_line("".join(map(_as_in_a_name, sample(name, 200))))[:60].strip()
-
-
-def _as_in_a_name(character: str) -> str:
-    """A space for punctuation, which could end the name. Vowel signs and emoji stay: two names may differ by one."""
-    if character in "_.@-" or unicodedata.category(character).startswith(("L", "M", "N", "So")):
-        return character
-    return " "
+    name = given_name(message)
+    return plain_name(sample(name, 200)) if name else ""
 
 
 def speaker_of(message: Message) -> str:
