@@ -35,6 +35,7 @@ from turnkeep.core.formats.parsing import (
     required_text,
     role_of,
 )
+from turnkeep.core.formats.replayed import replayed_blocks
 from turnkeep.core.messages.parts import Call, Extra, Media, Opaque, Part, Reasoning, Result, Role, Text
 from turnkeep.core.values import Json, Path, spell, to_text
 
@@ -115,7 +116,7 @@ class Anthropic(Format):
         return list(filter(None, (_build(role, side) for role, side in sides)))
 
     def sendable(self, body: Json) -> Json:
-        return with_usable_images(super().sendable(body))
+        return with_usable_images(replayed_blocks(super().sendable(body)))
 
     def _resumes(self, earlier: list[Piece], later: Piece) -> bool:
         """Whether `later` is a reply of its own, which takes up a hosted call that paused."""

@@ -37,6 +37,7 @@ from turnkeep.core.formats.parsing import (
     required_text,
     role_of,
 )
+from turnkeep.core.formats.replayed import replayed_item
 from turnkeep.core.formats.response_kinds import (
     ID_OPTIONAL,
     TEXT_CALLS,
@@ -153,8 +154,7 @@ class Responses(Format):
         return items
 
     def sendable(self, body: Json) -> Json:
-        if body.get("type") == "reasoning" and body.get("status", "") is None:  # as `model_dump()` leaves it
-            body = {key: value for key, value in body.items() if key != "status"}
+        body = replayed_item(body)
         if body.get("type") in TEXT_OUTPUTS:
             return with_usable_images(super().sendable(body), "output")
         return with_usable_images(super().sendable(body))
