@@ -14,6 +14,7 @@ from turnkeep.core.messages import tokens
 from turnkeep.core.messages.message import Message, iso_time
 from turnkeep.core.summary import overview
 from turnkeep.core.summary.contract import Job, Memory, Outcome, SummaryFailed
+from turnkeep.core.summary.hollow import says_nothing_of
 from turnkeep.core.summary.masking import mask
 from turnkeep.core.summary.mentions import one_line
 from turnkeep.core.summary.notes import Notes
@@ -139,7 +140,8 @@ def merged(job: Job, proposal: Proposal, summariser: str) -> Outcome:
     was_open = kept.get("open", [])
     additions["done"] += [f"Resolved: {item}" for item in was_open if _plain(item) in resolved]
     kept["open"] = [item for item in was_open if _plain(item) not in resolved]
-    sections = Notes(overview.unpinned(job.messages)).after(joined(kept, additions), reports=False)
+    is_hollow = says_nothing_of([item for items in additions.values() for item in items], job.messages)
+    sections = Notes(overview.unpinned(job.messages)).after(joined(kept, additions), reports=is_hollow)
     checkpoint = overview.extended_checkpoint(job.checkpoint, progress) if job.anchor else ""
     return Outcome(overview.written(job, sections), checkpoint, memories, summariser)
 

@@ -108,8 +108,8 @@ def test_a_careless_answer_cannot_erase_the_past():
 
 
 def test_what_a_looping_model_says_everywhere_is_kept_once():
-    overview = answering({key: ["Same.", "Same."] for key in ("goals", "instructions", "facts", "open")}).overview
-    assert "order_19.\n\n## Facts and decisions\n- Same.\n\n## Ledger" in overview
+    overview = answering({key: ["Renamed.", "Renamed."] for key in ("goals", "instructions", "facts", "open")}).overview
+    assert "order_19.\n\n## Facts and decisions\n- Renamed.\n\n## Ledger" in overview
 
 
 def test_code_alone_writes_the_ledger_and_the_tools_outcomes():
@@ -293,3 +293,17 @@ def test_one_answer_withdraws_few_notes_and_no_quote():
     notes = ["User: Rename this: order_19.", *(f"Cause {number}." for number in range(9))]
     overview = withdrawing(*({"note": note, "source": 1} for note in notes))
     assert overview.count("Cause") == 4 and "- User: Rename this: order_19." in overview
+
+
+@pytest.mark.parametrize(
+    ("said", "hollow", "apt"),
+    [
+        ("No hay vuelos para el viernes.", "No hay nada para resumir.", "Sin vuelos el viernes."),
+        ("周五没有航班。", "没有可以总结的内容。", "周五没有航班"),
+        ("В пятницу рейсов нет.", "Нечего резюмировать.", "Рейсов в пятницу нет."),
+    ],
+)
+def test_a_hollow_answer_in_any_language_does_not_displace_what_the_assistant_said(said, hollow, apt):
+    work = job(user("?"), reply(said))
+    assert section(answering(hollow, work).overview, "The assistant said").strip().endswith(said)
+    assert "The assistant said" not in answering(apt, work).overview
