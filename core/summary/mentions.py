@@ -63,8 +63,9 @@ _SHAPES = {
     "date": (r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}", 0.9),
     "time": (r"(?:\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d.*", 0.1),
     "": (r"\d+(?:st|nd|rd|th)|\d+-[a-z]+|[A-Za-z]+(?:[/:+-][A-Za-z][a-z]*){1,2}|(?:[A-Za-z]\.)+[A-Za-z]"
-         r"|(?:\d+h)?\d+m[\d.]+s|\d+\.\d+m?s|\d+ms|\d+\.\d+[kKMG]?/\d+\.\d+[kKMG]?"
-         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times, progress, counts, base64
+         r"|(?:\d+h)?\d+m[\d.]+s|\d+\.\d+m?s|\d+ms|(?:\d+\.\d+[kKMG]?|\d+[kKMG])/(?:\d+\.\d+[kKMG]?|\d+[kKMG])"
+         r"|.*:\.\d+[ef]|##+\d*"
+         r"|\d{1,3}|\d+:.*|(?=.*[A-Z])(?!(?:.*/){5})[A-Za-z0-9+/=]{60,}", 0),  # words, times, progress, formats, base64
     "version": (r"v?\d{1,2}\.\d{1,3}\.\d{1,3}(?:[a-z+-].*)?", 0.5),
     "amount": (r"\$[\d.]+|\d+\.\d+|[\d.]+[a-z]{1,3}|\d+[KMGT]i?B", 0.25),
     "number": (r"\d{4,5}|\d{1,4}[-/]\d{1,4}|" + _DIGIT_GROUPS, 0.4),
@@ -93,6 +94,12 @@ _SECRET_FIELD = re.compile(r"(?i)pass|pwd|secret|token|key|密|口令")
 _EDGE = re.compile(r"^[\w./:@~+=%\\-]{0,300}", re.ASCII)
 _ESCAPED_SPACE = re.compile(r"(?<!\\)\\[nrt]")
 _ESCAPED_LETTERS = re.compile(r"(?<!\\)(?:\\u(?!00[0-9])[0-9a-fA-F]{4})+")
+# A regular expression gives itself away by a class of characters with a count, or by a range of letters in brackets.
+_PATTERN_SIGN = re.compile(
+    r"\\[dswDSW](?:[*+]|\{\d)|\(\?(?:[:=!]|P?<)|\.[*+]\??[)$\\]"
+    r"|\[[\^_.-]{0,3}(?:a-[fz]|A-[FZ]|[01]-9)(?:a-[fz]|A-[FZ]|0-9|\\\w|[^\w\s\]]|_){0,40}+\]"
+)
+_UNQUOTED_RUN = re.compile(r"[^\s\"'`]+")
 _NOT_LABEL = re.compile(r"[^\w-]+")
 
 
@@ -175,6 +182,8 @@ def in_output(text: str, tier: Tier = "Seen") -> Iterator[Mention]:
 
 def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
     text = sample(text)
+    if tier != "Used":
+        text = _without_patterns(text)
     scale *= TIER_WEIGHTS[tier]
     met = set()
     for match in _CANDIDATE.finditer(text):
@@ -197,6 +206,17 @@ def in_text(text: str, tier: Tier, scale: float = 1.0) -> Iterator[Mention]:
     if tier != "Seen":
         for noun, name in _PLAIN_NAME.findall(text):
             yield Mention(name, noun or "name", tier, 0.6 * scale)
+
+
+def _without_patterns(text: str) -> str:
+    """`text` less its regular expressions, whose pieces are shaped like ids and paths but name nothing."""
+    if not _PATTERN_SIGN.search(text):
+        return text
+    return _UNQUOTED_RUN.sub(_unless_pattern, text)
+
+
+def _unless_pattern(run: re.Match[str]) -> str:
+    return "…" if _PATTERN_SIGN.search(run[0]) else run[0]
 
 
 def _is_word_in_capitals(text: str, position: int, value: str, tier: Tier) -> bool:
@@ -302,7 +322,7 @@ def _in_fields(data: Any, tier: Tier) -> Iterator[Mention]:
     for key, text in fields(data):
         if is_private_name(key[-64:]):
             continue
-        if MASK not in text and _is_one_value(text):
+        if MASK not in text and _is_one_value(text) and (tier == "Used" or not _PATTERN_SIGN.search(text)):
             weight = field_weight(text, key)
             if len(text) > 2 * text.isascii() and (weight > 0.1 or tier == "Used"):
                 label = _NOT_LABEL.sub("_", mask(clean(key)))[:32] or shape_of(text)[0] or "value"

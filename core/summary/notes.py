@@ -30,7 +30,8 @@ _PLAN_ITEMS = 40
 # These two only drop noise. In another language the sentence stays, which costs room but says nothing false.
 _COURTESY = re.compile(
     r"(?:thanks?|you['’]re welcome|if you (?:have|need)|feel free|please let me|have a|i apologi[sz]e|i understand)\b"
-    r"|(?:[a-z'’]+ ){0,2}[a-z]+!$|请稍|好的[。！]|谢谢|感谢|不客气",
+    r"|(?:perfect|great|good|excellent|nice|ok(?:ay)?|alright|sure|got it|i see)\W*$"
+    r"|(?:[a-z'’]+ ){0,2}[a-z]+!$|[a-z\u00c0-\u052f]+ ?!$|请稍|好的[。！]|谢谢|感谢|不客气",
     re.IGNORECASE,
 )
 _ANNOUNCEMENT = re.compile(
@@ -38,6 +39,7 @@ _ANNOUNCEMENT = re.compile(
     r"|让我|我来|现在我|我先",
     re.IGNORECASE,
 )
+_HAS_WORDS = re.compile(r"\w")
 _CHECKBOX = re.compile(r"^[ \t]*(?:[-*]|\d+\.) \[([ xX])\] +(.+)", re.MULTILINE)
 _OUTCOME = re.compile(" → | failed: ")
 _STATE_KEYS = ("status", "state", "done", "completed")
@@ -172,7 +174,7 @@ def _digest(message: Message) -> _Digest:
 def _report(text: str, before_calls: bool) -> str:
     """What a reply says, without its blocks of code."""
     prose = "\n".join(text.split("```")[::2])
-    sentences = list(filter(None, map(one_line, sentences_of(prose))))
+    sentences = [one_line(sentence) for sentence in sentences_of(prose) if _HAS_WORDS.search(sentence)]
     if before_calls:
         if sentences and sentences[-1].endswith((":", "：")):
             sentences.pop()

@@ -218,3 +218,9 @@ def test_quotes_come_back_from_the_stored_form_unchanged(seed):
 @pytest.mark.parametrize("piece", ["<a>\n", '. "', "a@b:\n", "“", "-- a", "x", "> ", "1. ", "'a. "])
 def test_a_huge_untidy_message_is_quoted_within_the_cap(piece):
     assert tokens.count(summarise(job(reply(piece * 50_000), user(piece * 50_000))).overview) <= OVERVIEW_TOKENS
+
+
+@pytest.mark.parametrize("filler", ["Perfect", "Perfect.", "Perfect! ✅", "Parfait !", "Отлично!"])
+def test_a_reply_that_only_cheers_leaves_no_note(filler):
+    work = job(user("Where?"), reply("Paris."), user("Book it."), reply(filler))
+    assert section(BuiltinSummariser().summarise(work).overview, "The assistant said").splitlines()[1:] == ["- Paris."]

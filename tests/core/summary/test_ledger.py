@@ -119,3 +119,22 @@ def test_a_used_value_gives_way_to_newer_ones_in_the_end():
         overview = BuiltinSummariser().summarise(job(*steps, overview=overview)).overview
     assert all(f"ord_19_{number}" in ledger(overview) for number in range(50))
     assert "ord_0_" not in ledger(overview)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        r'r"^[A-Za-z0-9._%+-]+@[a-z0-9.-]+$"',
+        r"/^[0-9a-f]{8}-[0-9a-fA-F]{4}\b/gi",
+        r"/\d+\.\d+/.test(x) (?P<user_id>\w+)",
+        "105M/1.42G {score:.4f} ###1",
+    ],
+)
+def test_patterns_and_progress_give_no_values(noise):
+    found = values_in(f"src/a.py:3: {noise} [data-file-12] [2020-9-30]")
+    assert set(found) == {"src/a.py", "data-file-12", "2020-9-30"}
+
+
+def test_a_pattern_is_a_value_only_if_a_call_took_it():
+    assert values_in(json.dumps({"rule": r"^\d{3}-x$", "id": "A1042"})) == ("A1042",)
+    assert r"^\d{3}-x$" in rendered(chat(step("grep", {"pattern": r"^\d{3}-x$"}, "")), 200)
