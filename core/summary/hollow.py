@@ -12,18 +12,24 @@ from turnkeep.core.messages.parts import Call, Opaque, Result, Text
 from turnkeep.core.search.terms import pairs, words_in
 
 _FEW_TOKENS = 60
+_FAR_LONGER = 50
 _SHORTEST_WORD = 4  # shorter ones are in any text of their language
 
 
 def says_nothing_of(notes: Sequence[str], messages: Sequence[Message]) -> bool:
-    """Whether the notes are few, and the messages have no more than half of their words."""
+    """Whether the notes are few, and the messages either have under half of their words or are far longer.
+
+    A long conversation has most of the common words of its language, so there the words alone prove nothing.
+    """
     text = "\n".join(notes).casefold()
     if tokens.exceeds(text, _FEW_TOKENS):
         return False
+    if sum(message.tokens for message in messages) > _FAR_LONGER * tokens.count(text):
+        return True
     words = set(_telling_words(text))
     conversation = "\n".join(_texts(messages)).casefold()
     shared = [word for word in words if word in conversation]
-    return 2 * len(shared) <= len(words)
+    return not shared or 2 * len(shared) < len(words)
 
 
 def _telling_words(text: str) -> Iterator[str]:

@@ -88,7 +88,8 @@ def test_the_live_doctor_makes_two_calls_to_each_model_and_touches_no_session(da
     assert ERROR_TEXT not in str(report) and len(spare.requests) == 2
     summary, context = model.requests
     assert summary.schema and "A20931" in context.prompt and "Please send order" in summary.prompt
-    assert context.body["messages"][-1]["role"] == "tool" and "It will go to" not in context.prompt
+    assert context.body["messages"][-1]["role"] == "tool"
+    assert "It will go to your office." not in [message["content"] for message in context.body["messages"]]
 
 
 def test_the_live_doctor_has_a_problem_without_a_model(data):

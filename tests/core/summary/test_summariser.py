@@ -307,3 +307,8 @@ def test_a_hollow_answer_in_any_language_does_not_displace_what_the_assistant_sa
     work = job(user("?"), reply(said))
     assert section(answering(hollow, work).overview, "The assistant said").strip().endswith(said)
     assert "The assistant said" not in answering(apt, work).overview
+
+
+def test_a_few_words_are_hollow_beside_a_long_conversation_that_has_them_all():
+    work = job(user("Nada que resumir para hoy. " * 100), reply("El vuelo sale a las nueve."))
+    assert "El vuelo sale a las nueve." in answering("Nada para resumir.", work).overview
