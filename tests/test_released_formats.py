@@ -50,7 +50,10 @@ def test_a_session_reads_as_its_release_read_it(store, expected):
         session = opened(runtime, expected)
         assert session.page().message_ids == expected["ids"]
         assert list(session.history()) == expected["history"]
-        assert includes(session.info().wire(), expected["info"])
+        info = dict(expected["info"])
+        if expected["format"] == "native":
+            info["pending_tokens"] += 4  # the label of its one peer_id, which that release neither sent nor counted
+        assert includes(session.info().wire(), info)
         for found, archive in zip(session.archives(), expected["archives"], strict=True):
             assert includes(session.archive(found.archive_id).wire(), archive)
         for found, output in zip(session.tool_results(), expected["outputs"], strict=True):
