@@ -89,7 +89,7 @@ def test_the_live_doctor_makes_two_calls_to_each_model_and_touches_no_session(da
     summary, context = model.requests
     assert summary.schema and "A20931" in context.prompt and "Please send order" in summary.prompt
     assert context.body["messages"][-1]["role"] == "tool"
-    assert "It will go to your office." not in [message["content"] for message in context.body["messages"]]
+    assert "It will go to your office." not in [message.get("content") for message in context.body["messages"]]
 
 
 def test_the_live_doctor_has_a_problem_without_a_model(data):
