@@ -37,7 +37,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 def localised(message: Message, format: Format, labelled: bool = False) -> Piece:
     """The message as one piece, with nothing in it that only another format could use.
 
-    With `labelled`, a message from another format opens with its author's name, if it has one.
+    With `labelled`, a user's message from another format opens with its author's name, if it has one.
     """
     whole = message.parts
     if labelled and message.format != format.name:

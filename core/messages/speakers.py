@@ -1,8 +1,10 @@
 """Tells apart the authors who share a role, as the people in a group chat do.
 
 A host names an author in a message's `name` or `peer_id`. Neither survives a conversion, and not every provider takes
-such a field. So a context in another format opens the message with a *label*, such as "Ada: ". A Unit is charged for
-its labels in every format, which lets one count of tokens serve all of them.
+such a field. So a context in another format opens a user's message with a *label*, such as "Ada: ". A Unit is charged
+for its labels in every format, which lets one count of tokens serve all of them.
+
+Replies get none, since a model would learn from them to open its own with a name.
 """
 
 import unicodedata
@@ -56,9 +58,9 @@ def labelled_parts(message: Message) -> tuple[Part, ...]:
 
 
 def _name_in_label(message: Message) -> str:
-    """The given name, if the message is a user's or an assistant's and holds more than tool traffic."""
+    """The given name, if the message is a user's and holds more than tool traffic."""
     name = given_name(message)
-    if not name or message.role not in ("user", "assistant"):
+    if not name or message.role != "user":
         return ""
     if any(isinstance(part, Text | Media | Opaque) for part in message.parts):
         return name[:_READ_CHARS]

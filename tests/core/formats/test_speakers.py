@@ -25,12 +25,12 @@ def test_a_converted_message_opens_with_its_author(runtime, source, target):
     assert next(iter(session.history(format=target)))["content"] == "Tea."
 
 
-def test_a_chat_that_is_read_as_it_was_stored_has_no_labels(runtime):
+def test_a_chat_that_is_read_as_it_was_stored_has_no_labels_and_a_reply_never_has_one(runtime):
     chat = [said("openai", "Ada", "Tea."), {"role": "assistant", "name": "waiter", "content": "Noted."}]
     session = runtime.session()
     session.append(chat)
     assert session.context().messages == chat
-    assert session.context(format="anthropic").messages[1]["content"] == "waiter: Noted."
+    assert session.context(format="anthropic").messages[1]["content"] == "Noted."
 
 
 def test_an_attachment_is_labelled_and_tool_traffic_is_not(runtime):
