@@ -5,10 +5,15 @@ prepared statement, no setting, no lock. Statements name their tables as `turnke
 
 A thread never holds two connections, or a full pool could wait for itself. While it has a transaction open, all that
 it runs goes into that.
+
+Ctrl-C, or any signal handler that raises, can end the main thread's work at any point. Inside the pool that would lose
+a connection for good, or leave a lock held. So the main thread keeps one connection of its own, and never uses the
+pool. If an interrupt loses that one, Python closes it, and the next call makes another.
 """
 
 import logging
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -31,6 +36,7 @@ ANSWER_SECONDS = 30.0  # after which a server counts as hung
 
 _LONG_ANSWER_SECONDS = 600.0  # inside a transaction, where one statement may erase a large user
 _POLL_SECONDS = 0.1
+_RETRY_SECONDS = 0.25  # between the main thread's tries to connect
 _POOL_NAME = "turnkeep-database"
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
@@ -48,7 +54,7 @@ SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synch
 """
 
 _logger = logging.getLogger("turnkeep")
-_inherited: list[object] = []  # a parent's pools, whose connections a child must neither use nor close
+_inherited: list[object] = []  # a parent's pools and connections, which a child must neither use nor close
 
 
 class ConnectionLost(StorageError):
@@ -84,6 +90,10 @@ def _is_about_another_pool(record: logging.LogRecord) -> bool:
 logging.getLogger("psycopg.pool").addFilter(_is_about_another_pool)
 
 
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class _OfThread(threading.local):
     transaction: Connection | None = None
 
@@ -96,13 +106,16 @@ class Database:
         self._statements: dict[str, str] = {}
         self._is_closed = False
         self._pool: ConnectionPool[Connection] | None = None
+        self._of_main_thread: list[Connection] = []  # its one connection, while that is not in use
         self._reset()
         forks.in_child(self, Database._reset)
 
     def _reset(self) -> None:
         if self._pool:
             _inherited.append(self._pool)
+        _inherited.extend(self._of_main_thread)
         self._pool = None
+        self._of_main_thread = []
         self._lock = threading.Lock()
         self._thread = _OfThread()
 
@@ -165,6 +178,8 @@ class Database:
             pool, self._pool = self._pool, None
         if pool:
             pool.close(timeout=0.5)
+        with suppress(IndexError):
+            self._of_main_thread.pop().close()
 
     def _arguments(self) -> dict[str, Any]:
         return self.address.parameters | {"autocommit": True, "prepare_threshold": None}
@@ -176,7 +191,7 @@ class Database:
                     connection_class=Connection,
                     kwargs=self._arguments(),
                     min_size=0,
-                    max_size=self.address.pool_size,
+                    max_size=max(1, self.address.pool_size - 1),
                     name=_POOL_NAME,
                     num_workers=1,
                     reconnect_timeout=_RECONNECT_SECONDS,
@@ -185,14 +200,33 @@ class Database:
             return self._pool
 
     def _take(self) -> tuple[Connection, ConnectionPool[Connection] | None]:
+        if _is_main_thread():
+            return self._take_for_main_thread(), None
         pool = self._pool or self._open_pool()
         if pool:
             with suppress(PoolTimeout, PoolClosed):
                 return pool.getconn(WAIT_SECONDS), pool
         return self.connect(), None
 
+    def _take_for_main_thread(self) -> Connection:
+        """It waits for the server as long as the pool would."""
+        with suppress(IndexError):
+            return self._of_main_thread.pop()
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not self._is_closed and time.monotonic() < deadline:
+            with suppress(psycopg.Error):
+                return Connection.connect(**self._arguments())
+            time.sleep(_RETRY_SECONDS)
+        return self.connect()
+
     def _give_back(self, connection: Connection, pool: ConnectionPool[Connection] | None) -> None:
-        if pool is None or connection.pgconn.transaction_status != TransactionStatus.IDLE:
+        is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+        if is_idle and _is_main_thread():
+            with self._lock:
+                if not self._is_closed and not self._of_main_thread:
+                    self._of_main_thread.append(connection)
+                    return
+        if pool is None or not is_idle:
             is_lost = connection.closed
             connection.close()
             if pool and is_lost and not pool.closed:
