@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support.postgres import sql
 from turnkeep import Runtime
 from turnkeep.maintenance import doctor
 
@@ -172,3 +173,19 @@ def test_finding_a_loss_does_not_count_as_use(runtime, data):
     cut_at_a_line(data / FOLDER)
     doctor(runtime, fix=True)
     assert session.info().updated_at == before
+
+
+@pytest.mark.parametrize("numbers", [[1], [3], [2, 3], [1, 2, 3]])
+def test_the_lost_row_of_an_archive_is_reported_by_a_page_and_by_a_fork(postgres_url, numbers):
+    with Runtime(postgres_url) as runtime:
+        session = runtime.session("s")
+        for archive in range(3):
+            session.append([say(2 * archive + 1), say(2 * archive + 2)])
+            session.commit().wait()
+    sql(postgres_url, "DELETE FROM archives WHERE number = ANY(%s)", [numbers])
+    seqs = {seq for number in numbers for seq in (2 * number - 1, 2 * number)}
+    with Runtime(postgres_url, summarise=False) as runtime:
+        session = runtime.session("s")
+        page = session.page()
+        assert page.messages == [say(seq) for seq in range(1, 7) if seq not in seqs]
+        assert lost(page.gaps) == lost(session.fork("f").page().gaps) == seqs

@@ -30,6 +30,14 @@ SELECT a.number, a.has_reasoning, a.meta, m.data FROM turnkeep.archives a LEFT J
 WHERE a.owner = %(owner)s AND a.session = %(session)s AND a.number BETWEEN %(first)s AND %(last)s {unchanged}
 ORDER BY a.number, m.seq
 """
+# The nearest archive before a number, and the last seq before the nearest after it.
+_AROUND = f"""
+SELECT
+    coalesce((SELECT max(number) FROM turnkeep.archives WHERE {HERE} AND number < %(number)s), 0),
+    coalesce((SELECT max(last_seq) FROM turnkeep.archives WHERE {HERE} AND number < %(number)s), 0),
+    coalesce((SELECT min(first_seq) - 1 FROM turnkeep.archives WHERE {HERE} AND number > %(number)s), archived)
+FROM turnkeep.sessions WHERE {HERE} AND archives >= %(number)s
+"""
 _UNCHANGED = f"AND EXISTS (SELECT FROM turnkeep.sessions WHERE {HERE} AND incarnation = %(incarnation)s)"
 
 
@@ -73,7 +81,7 @@ class Archives:
             for found, data, first_seq, last_seq in page:
                 rebuilt = ArchiveMeta(first_seq, last_seq, had_query=True, rebuilt=True)
                 self._metas[found] = record(data, ArchiveMeta) or rebuilt
-        return self._metas.get(number) or ArchiveMeta(first_seq=1, last_seq=0, rebuilt=True)
+        return self._metas.get(number) or self._meta_of_missing(number)
 
     def remember(self, number: int, meta: ArchiveMeta | None) -> None:
         if meta:
@@ -105,7 +113,11 @@ class Archives:
         found = dict(self._fetch(number, last, reasoning))
         wanted = found.pop(number, None)
         self._read_ahead = found
-        return wanted or Contents([], [], [(archive_id(number), "the archive is missing", None, None)], [])
+        if wanted is not None:
+            return wanted
+        meta, name = self.meta(number), archive_id(number)
+        gaps = missing_messages([], name, meta.first_seq, meta.last_seq)
+        return Contents([], [], [*gaps, (name, "the archive is missing", None, None)], [])
 
     def forget_read_ahead(self) -> None:
         self._read_ahead = {}
@@ -123,6 +135,15 @@ class Archives:
                 raise self._rows.not_found()
             if incarnation != self._incarnation:
                 raise Stale("the session was rewound while it was being read; try again")
+
+    def _meta_of_missing(self, number: int) -> ArchiveMeta:
+        """For an archive whose row is lost. Of several in a row, the first is given all the messages between."""
+        found = self._rows.run(_AROUND, number=number)
+        if not found:
+            return ArchiveMeta(first_seq=1, last_seq=0, rebuilt=True)
+        earlier, earlier_last_seq, last_seq = found[0]
+        first_seq = earlier_last_seq + 1 if earlier == number - 1 else last_seq + 1
+        return ArchiveMeta(first_seq, last_seq, had_query=True, rebuilt=True)
 
     def _run(self, statement: str, first: int, last: int) -> list[Row]:
         statement = statement.format(unchanged="" if self._incarnation is None else _UNCHANGED)
