@@ -13,16 +13,19 @@ neither a slot nor another guard.
 
 import logging  # noqa: F401  (its handler has to be older than ours, so that a fork takes its lock after our guards)
 import os
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.001
+_IMPORT_MACHINERY = "<frozen importlib"  # how the name of its code's file starts
 
 _slots: list[AbstractContextManager[Any]] = []
 _guards: list[AbstractContextManager[Any]] = []
@@ -35,6 +38,36 @@ def guard() -> AbstractContextManager[Any]:
     lock = threading.RLock()
     _guards.append(lock)
     return lock
+
+
+@contextmanager
+def imports_under(lock: AbstractContextManager[Any]) -> Iterator[None]:
+    """Has this thread hold a guard during each import in the block, for a library that imports in mid-call.
+
+    The whole call may take minutes, which no fork should wait for. Only a profile function hears of both the start and
+    the end of an import. It slows the code down, so use this sparingly. A profiler that is running is left alone.
+    """
+    if sys.getprofile() is not None:
+        yield
+        return
+    held = ExitStack()
+    outermost: FrameType | None = None
+
+    def follow(frame: FrameType, event: str, _: object) -> None:
+        nonlocal outermost
+        if event == "call" and outermost is None and frame.f_code.co_filename.startswith(_IMPORT_MACHINERY):
+            held.enter_context(lock)
+            outermost = frame
+        elif event == "return" and frame is outermost:
+            outermost = None
+            held.close()
+
+    with held:
+        try:
+            sys.setprofile(follow)
+            yield
+        finally:
+            sys.setprofile(None)
 
 
 class Slots:

@@ -109,7 +109,7 @@ class RemoteModel:
     def embed(self, texts: Sequence[str], *, is_query: bool) -> list[list[float]]:
         from turnkeep.core.summary.guest_litellm import as_guest
 
-        with as_guest() as litellm:
+        with as_guest(self.name) as litellm:
             response = litellm.embedding(
                 model=self.name,
                 input=list(texts),

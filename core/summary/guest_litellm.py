@@ -26,12 +26,17 @@ _TOKENIZER_CACHE = "TIKTOKEN_CACHE_DIR"  # litellm points it into its own folder
 
 _loading = forks.guard()
 _running_calls: set[int] = set()  # by thread
+_have_answered: set[str] = set()  # models
+_inherited: list[object] = []  # a parent's clients, which a child must neither use nor close
 _calling = ContextVar("turnkeep_is_calling_litellm", default=False)
 
 
 @contextmanager
-def as_guest() -> Iterator[Any]:
-    """litellm for one call, which logs and prints nothing and leaves the host's settings as they were."""
+def as_guest(model: str | None = None) -> Iterator[Any]:
+    """litellm for one call, which logs and prints nothing and leaves the host's settings as they were.
+
+    `model` is the one that will be called, if any.
+    """
     mark = _calling.set(True)
     try:
         tokenizer_cache = os.environ.get(_TOKENIZER_CACHE)
@@ -39,7 +44,7 @@ def as_guest() -> Iterator[Any]:
             litellm = _load()
         retries = litellm.num_retries
         try:
-            with _without_banners(litellm):
+            with _without_banners(litellm), _guarding_imports(model):
                 yield litellm
         except Exception:
             if litellm.num_retries is None:  # any failed call clears the host's setting
@@ -66,7 +71,27 @@ def _load() -> Any:
             import_module("litellm.anthropic_beta_headers_manager").get_unsupported_headers("anthropic")
     finally:
         _restore(before)
+    forks.in_child(litellm, _abandon_connections)
     return litellm
+
+
+def _abandon_connections(litellm: Any) -> None:
+    """litellm keeps its HTTP clients. A child that used its parent's could be given the answer to another's call."""
+    clients = vars(litellm).get("in_memory_llm_clients_cache")  # it is made on first use
+    if clients is not None:
+        _inherited.append(clients)
+        litellm.in_memory_llm_clients_cache = type(clients)()
+
+
+@contextmanager
+def _guarding_imports(model: str | None) -> Iterator[None]:
+    """litellm imports more of itself until a model has answered once, and a fork must not leave that half done."""
+    if model is None or model in _have_answered:
+        yield
+        return
+    with forks.imports_under(_loading):
+        yield
+    _have_answered.add(model)
 
 
 def _restore(environment: dict[str, str | None]) -> None:

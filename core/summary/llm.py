@@ -106,7 +106,7 @@ class ModelSummariser(PromptedSummariser):
             **self._arguments,
         }
         sent = sum(tokens.count(message["content"]) for message in messages if isinstance(message.get("content"), str))
-        with as_guest() as litellm:
+        with as_guest(self.name) as litellm:
             response = litellm.completion(messages=messages, **arguments)
         choice = response.choices[0]
         read = response.usage.prompt_tokens or 0

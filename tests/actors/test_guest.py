@@ -20,6 +20,7 @@ def run(*arguments):
     return done.stdout.split()
 
 
+@pytest.mark.parametrize("data", ["folder", "postgres"], indirect=True)
 def test_random_interrupts_wedge_nothing_and_lose_nothing(data):
     interrupts, threads, descriptors = map(int, run("-m", "support.interrupts", data, 300, 1))
     assert interrupts == 300
@@ -55,6 +56,61 @@ for _ in range(3):  # a thread that is closing a runtime may start another
 print(threading.active_count())
 """
     assert run("-c", script, data) == ["5", "1"]
+
+
+def test_a_fork_waits_for_an_import_in_the_middle_of_the_first_call_but_not_for_the_call(tmp_path):
+    (tmp_path / "late.py").write_text("import __main__\n__main__.importing.set()\n__main__.forking.wait()\nwhole = 1")
+    script = """
+import os, sys, threading
+from turnkeep.core.summary.guest_litellm import as_guest
+sys.path.append(sys.argv[1])
+importing, forking, answered = threading.Event(), threading.Event(), threading.Event()
+def call():
+    with as_guest("openai/any"):
+        import late
+        answered.wait()
+threading.Thread(target=call).start()
+importing.wait()
+os.register_at_fork(before=forking.set)
+if os.fork() == 0:
+    os._exit(getattr(sys.modules["late"], "whole", 0))
+answered.set()
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run("-c", script, tmp_path) == ["1"]
+
+
+def test_a_child_does_not_read_its_answers_from_its_parents_connection_to_the_model():
+    script = """
+import json, os, threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from turnkeep.core.summary.guest_litellm import as_guest
+class SaysThePort(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        message = {"role": "assistant", "content": str(self.client_address[1])}
+        body = json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+server = ThreadingHTTPServer(("127.0.0.1", 0), SaysThePort)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+def call():
+    url = f"http://127.0.0.1:{server.server_port}"
+    with as_guest("openai/any") as litellm:
+        reply = litellm.completion("openai/any", [{"role": "user", "content": "Hi"}], api_base=url, api_key="key")
+    print(reply.choices[0].message.content, flush=True)
+call()
+if os.fork() == 0:
+    call()
+    os._exit(0)
+os.wait()
+"""
+    parents_port, childs_port = run("-c", script)
+    assert childs_port != parents_port
 
 
 def test_only_one_module_arranges_fork_safety():
