@@ -1,34 +1,37 @@
 """Fork safety, for the whole package. No other module registers a handler or compares process ids.
 
 A forked child has all of its parent's memory and descriptors, and only the thread that forked. Whatever another thread
-was doing stays half done there, and whatever lock it held stays held. There are two remedies:
+was doing stays half done there, and whatever lock it held stays held. There are three remedies:
 
 - Work that must not be left half done, such as an import or a call into SQLite, runs under a `guard` or in one of some
   `Slots`. A fork waits until it can hold them all.
+- Such work that may also wait minutes for a server runs as `awaited`. A fork waits for it too, but only so long.
 - An object that owns threads, locks or descriptors registers with `in_child`, and starts afresh there.
 
 A fork takes the slots first, and then the guards. So work in a slot may take a guard, but work under a guard must take
 neither a slot nor another guard.
 """
 
-import logging  # noqa: F401  (its handler has to be older than ours, so that a fork takes its lock after our guards)
+# The first two have handlers that must be older than ours, so that a fork takes their locks after it has waited here.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+AWAIT_SECONDS = 5.0
+
 _PAUSE_SECONDS = 0.001
-_IMPORT_MACHINERY = "<frozen importlib"  # how the name of its code's file starts
 
 _slots: list[AbstractContextManager[Any]] = []
 _guards: list[AbstractContextManager[Any]] = []
+_awaited: set[threading.Event] = set()  # each is set when its work ends
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 _held_by_forks: dict[int, ExitStack] = {}  # by the thread that forks
 
@@ -41,33 +44,19 @@ def guard() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def imports_under(lock: AbstractContextManager[Any]) -> Iterator[None]:
-    """Has this thread hold a guard during each import in the block, for a library that imports in mid-call.
+def awaited(start_guard: AbstractContextManager[Any]) -> Iterator[None]:
+    """The next fork waits up to AWAIT_SECONDS for the block, which by then should only be waiting itself.
 
-    The whole call may take minutes, which no fork should wait for. Only a profile function hears of both the start and
-    the end of an import. It slows the code down, so use this sparingly. A profiler that is running is left alone.
+    It starts under `start_guard`, so never during a fork. It must take no guard and no slot.
     """
-    if sys.getprofile() is not None:
+    ended = threading.Event()
+    try:
+        with start_guard:
+            _awaited.add(ended)
         yield
-        return
-    held = ExitStack()
-    outermost: FrameType | None = None
-
-    def follow(frame: FrameType, event: str, _: object) -> None:
-        nonlocal outermost
-        if event == "call" and outermost is None and frame.f_code.co_filename.startswith(_IMPORT_MACHINERY):
-            held.enter_context(lock)
-            outermost = frame
-        elif event == "return" and frame is outermost:
-            outermost = None
-            held.close()
-
-    with held:
-        try:
-            sys.setprofile(follow)
-            yield
-        finally:
-            sys.setprofile(None)
+    finally:
+        _awaited.discard(ended)
+        ended.set()
 
 
 class Slots:
@@ -98,8 +87,17 @@ def in_child(owner: T, reset: Callable[[T], object]) -> None:
 
 def _hold_all() -> None:
     held = _held_by_forks[threading.get_ident()] = ExitStack()
+    _wait_for_awaited()  # while other threads can still go on
     for lock in (*_slots, *_guards):
         held.enter_context(lock)
+    _wait_for_awaited()  # for what has started meanwhile
+
+
+def _wait_for_awaited() -> None:
+    deadline = time.monotonic() + AWAIT_SECONDS
+    for ended in list(_awaited):
+        ended.wait(deadline - time.monotonic())
+        _awaited.discard(ended)
 
 
 def _release_all() -> None:

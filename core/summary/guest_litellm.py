@@ -44,7 +44,7 @@ def as_guest(model: str | None = None) -> Iterator[Any]:
             litellm = _load()
         retries = litellm.num_retries
         try:
-            with _without_banners(litellm), _guarding_imports(model):
+            with _without_banners(litellm), _awaited_at_first(model):
                 yield litellm
         except Exception:
             if litellm.num_retries is None:  # any failed call clears the host's setting
@@ -84,12 +84,12 @@ def _abandon_connections(litellm: Any) -> None:
 
 
 @contextmanager
-def _guarding_imports(model: str | None) -> Iterator[None]:
-    """litellm imports more of itself until a model has answered once, and a fork must not leave that half done."""
+def _awaited_at_first(model: str | None) -> Iterator[None]:
+    """Until a model has answered once, litellm builds more of itself, under locks that a fork would copy."""
     if model is None or model in _have_answered:
         yield
         return
-    with forks.imports_under(_loading):
+    with forks.awaited(_loading):
         yield
     _have_answered.add(model)
 

@@ -58,23 +58,25 @@ print(threading.active_count())
     assert run("-c", script, data) == ["5", "1"]
 
 
-def test_a_fork_waits_for_an_import_in_the_middle_of_the_first_call_but_not_for_the_call(tmp_path):
+def test_a_fork_waits_for_an_import_in_the_middle_of_the_first_call(tmp_path):
     (tmp_path / "late.py").write_text("import __main__\n__main__.importing.set()\n__main__.forking.wait()\nwhole = 1")
     script = """
 import os, sys, threading
+from turnkeep.core import forks
 from turnkeep.core.summary.guest_litellm import as_guest
 sys.path.append(sys.argv[1])
-importing, forking, answered = threading.Event(), threading.Event(), threading.Event()
+forks.AWAIT_SECONDS = 300
+importing, forking = threading.Event(), threading.Event()
 def call():
     with as_guest("openai/any"):
         import late
-        answered.wait()
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(int)  # as litellm does; it needs a lock that a fork also takes
 threading.Thread(target=call).start()
 importing.wait()
 os.register_at_fork(before=forking.set)
 if os.fork() == 0:
     os._exit(getattr(sys.modules["late"], "whole", 0))
-answered.set()
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert run("-c", script, tmp_path) == ["1"]
