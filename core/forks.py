@@ -12,9 +12,9 @@ A fork takes the slots first, and then the guards. So work in a slot may take a 
 neither a slot nor another guard.
 """
 
-# The first two have handlers that must be older than ours, so that a fork takes their locks after it has waited here.
-import concurrent.futures.thread  # noqa: F401
-import logging  # noqa: F401
+import codecs
+import concurrent.futures.thread  # noqa: F401  (for its handler, as with logging)
+import logging  # noqa: F401  (its handler has to be older than ours, so that a fork takes its lock after our guards)
 import os
 import threading
 import time
@@ -110,5 +110,9 @@ def _start_child() -> None:
     for owner, reset in list(_resets.items()):
         reset(owner)
 
+
+# Python imports a codec at its first use, on whichever thread that is, and under no guard.
+codecs.lookup("utf-8-sig")
+codecs.lookup("utf-16-be")
 
 os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_start_child)

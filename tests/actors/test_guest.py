@@ -115,6 +115,22 @@ os.wait()
     assert childs_port != parents_port
 
 
+def test_no_codec_is_left_for_a_background_thread_to_import(data):
+    script = """
+import sys
+from turnkeep import Runtime
+with Runtime(sys.argv[1]) as runtime:
+    before = set(sys.modules)
+    session = runtime.session("s")
+    session.append({"role": "user", "content": "Hello"})
+    session.commit().wait()
+    session.context()
+    session.redact("Hellö")
+print(*(name for name in set(sys.modules) - before if name.startswith("encodings.")))
+"""
+    assert run("-c", script, data) == []
+
+
 def test_only_one_module_arranges_fork_safety():
     sources = [path for name in ("core", "actors", "api") for path in (TESTS.parent / name).rglob("*.py")]
     arranging = [path.name for path in sources if re.search(r"register_at_fork|getpid", path.read_text())]
