@@ -4,9 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+from psycopg_pool import ConnectionPool
+
+from turnkeep import Runtime
 
 TESTS = Path(__file__).parents[1]
 
@@ -20,12 +24,28 @@ def run(*arguments):
     return done.stdout.split()
 
 
-@pytest.mark.parametrize("data", ["folder", "postgres"], indirect=True)
 def test_random_interrupts_wedge_nothing_and_lose_nothing(data):
     interrupts, threads, descriptors = map(int, run("-m", "support.interrupts", data, 300, 1))
     assert interrupts == 300
     assert threads <= 1  # the standard library can strand a thread whose start is interrupted
     assert descriptors == 0
+
+
+def test_the_thread_that_gets_interrupts_never_enters_the_pool_of_connections(postgres_url, monkeypatch):
+    takers = set()
+    take = ConnectionPool.getconn
+
+    def noting_the_thread(*arguments):
+        takers.add(threading.current_thread())
+        return take(*arguments)
+
+    monkeypatch.setattr(ConnectionPool, "getconn", noting_the_thread)
+    with Runtime(postgres_url) as runtime:
+        session = runtime.session("s")
+        session.append({"role": "user", "content": "Hello"})
+        session.commit().wait()
+        assert session.search("Hello")
+    assert takers and threading.main_thread() not in takers
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="inotify")
