@@ -87,7 +87,7 @@ class PostgresArchiveStore:
             is_untidy = f"SELECT has_reasoning OR failure IS NOT NULL FROM turnkeep.archives WHERE {_THIS_ONE}"
             if not rows.value(is_untidy, number=event.number):
                 return
-        with rows.database.transaction():
+        with rows.database.transaction(rows.owner):
             locking = f"UPDATE turnkeep.sessions SET progress = %(nonce)s WHERE {HERE} RETURNING incarnation"
             if rows.value(locking, nonce=new_nonce(rows.clock)) != incarnation:
                 raise Stale("the session was rewound or deleted meanwhile; try again")

@@ -29,7 +29,7 @@ class RowsCheck(CommonCheck):
         """It takes no lock, but reads all that may change as of one moment."""
         with closing(self._session) as session:
             try:
-                with session.rows.database.transaction(as_of_one_moment=True):
+                with session.rows.database.transaction(session.rows.owner, as_of_one_moment=True):
                     session.begin()
                     found = [*self._live(), *self._unsettled(), *self._hints(), *self._branches(self.where)]
                     outputs = session.outputs.ids()

@@ -6,6 +6,9 @@ prepared statement, no setting, no lock. Statements name their tables as `turnke
 A thread never holds two connections, or a full pool could wait for itself. While it has a transaction open, all that
 it runs goes into that.
 
+A statement that waits for a locked row keeps its connection. So one user's statements may hold only a share of the
+pool, and the rest stays free for the others.
+
 Ctrl-C, or any signal handler that raises, can end the main thread's work at any point. Inside the pool that would lose
 a connection for good, or leave a lock held. So the main thread keeps one connection of its own, and never uses the
 pool. If an interrupt loses that one, Python closes it, and the next call makes another.
@@ -17,6 +20,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+from uuid import UUID
+from weakref import WeakValueDictionary
 
 import psycopg
 from psycopg import errors
@@ -38,6 +43,7 @@ _LONG_ANSWER_SECONDS = 600.0  # inside a transaction, where one statement may er
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 0.25  # between the main thread's tries to connect
 _POOL_NAME = "turnkeep-database"
+_LEFT_FOR_OTHERS = 2  # connections of the pool that no one user can take
 _TRIES = 4  # of a statement whose connection is lost
 _RECONNECT_SECONDS = 1  # the pool then gives up until it is next asked, so its pauses never grow long
 # A process that is stopped in mid-transaction keeps its row locks only this long. The planner has no
@@ -96,6 +102,7 @@ def _is_main_thread() -> bool:
 
 class _OfThread(threading.local):
     transaction: Connection | None = None
+    share: threading.Semaphore | None = None  # that the pool's connection which it holds is counted in
 
 
 class Database:
@@ -105,6 +112,7 @@ class Database:
         self.address = address
         self._statements: dict[str, str] = {}
         self._is_closed = False
+        self._pool_size = max(1, address.pool_size - 1)  # the main thread has the other
         self._pool: ConnectionPool[Connection] | None = None
         self._of_main_thread: list[Connection] = []  # its one connection, while that is not in use
         self._reset()
@@ -118,6 +126,7 @@ class Database:
         self._of_main_thread = []
         self._lock = threading.Lock()
         self._thread = _OfThread()
+        self._shares: WeakValueDictionary[UUID | None, threading.Semaphore] = WeakValueDictionary()
 
     def run(self, statement: str, values: Mapping[str, Any] | None = None) -> list[Row]:
         """Outside a transaction it is sent again if the connection is lost, so it must be safe to repeat."""
@@ -133,18 +142,21 @@ class Database:
         transaction = self._thread.transaction
         if transaction:
             return self._execute(transaction, statement, values, ConnectionLost)
-        connection, pool = self._take()
+        connection, pool = self._take(values.get("owner") if values else None)
         try:
             return self._execute(connection, statement, values, CommitUnanswered)
         finally:
             self._give_back(connection, pool)
 
     @contextmanager
-    def transaction(self, *, as_of_one_moment: bool = False) -> Iterator[None]:
-        """All that this thread runs inside happens whole, or not at all. One that is of one moment only reads."""
+    def transaction(self, owner: UUID | None, *, as_of_one_moment: bool = False) -> Iterator[None]:
+        """All that this thread runs inside happens whole, or not at all. One that is of one moment only reads.
+
+        `owner` is the user whose rows it is about, as in a statement's values.
+        """
         assert self._thread.transaction is None, "transactions do not nest"
         level = "REPEATABLE READ READ ONLY" if as_of_one_moment else "READ COMMITTED"
-        connection, pool = self._begin(_BEGIN.format(level))
+        connection, pool = self._begin(_BEGIN.format(level), owner)
         try:
             self._thread.transaction = connection
             yield
@@ -191,7 +203,7 @@ class Database:
                     connection_class=Connection,
                     kwargs=self._arguments(),
                     min_size=0,
-                    max_size=max(1, self.address.pool_size - 1),
+                    max_size=self._pool_size,
                     name=_POOL_NAME,
                     num_workers=1,
                     reconnect_timeout=_RECONNECT_SECONDS,
@@ -199,14 +211,26 @@ class Database:
                 )
             return self._pool
 
-    def _take(self) -> tuple[Connection, ConnectionPool[Connection] | None]:
+    def _take(self, owner: UUID | None) -> tuple[Connection, ConnectionPool[Connection] | None]:
         if _is_main_thread():
             return self._take_for_main_thread(), None
         pool = self._pool or self._open_pool()
-        if pool:
+        deadline = time.monotonic() + WAIT_SECONDS
+        share = self._share_of(owner)
+        if pool and share.acquire(timeout=WAIT_SECONDS):
             with suppress(PoolTimeout, PoolClosed):
-                return pool.getconn(WAIT_SECONDS), pool
+                connection = pool.getconn(deadline - time.monotonic())
+                self._thread.share = share
+                return connection, pool
+            share.release()
         return self.connect(), None
+
+    def _share_of(self, owner: UUID | None) -> threading.Semaphore:
+        with self._lock:
+            share = self._shares.get(owner)
+            if share is None:
+                share = self._shares[owner] = threading.Semaphore(max(1, self._pool_size - _LEFT_FOR_OTHERS))
+            return share
 
     def _take_for_main_thread(self) -> Connection:
         """It waits for the server as long as the pool would."""
@@ -231,14 +255,17 @@ class Database:
             connection.close()
             if pool and is_lost and not pool.closed:
                 pool.drain()  # the others have most likely gone the same way
+        share, self._thread.share = self._thread.share, None
+        if share:
+            share.release()
         if pool:
             pool.putconn(connection)
 
-    def _begin(self, statement: str) -> tuple[Connection, ConnectionPool[Connection] | None]:
+    def _begin(self, statement: str, owner: UUID | None) -> tuple[Connection, ConnectionPool[Connection] | None]:
         tries = 0
         while True:
             tries += 1
-            connection, pool = self._take()
+            connection, pool = self._take(owner)
             try:
                 self._execute(connection, statement, None, ConnectionLost)
                 return connection, pool

@@ -45,7 +45,7 @@ class PostgresSearchIndex:
         and the text could arrive in it afterwards.
         """
         while True:
-            with self._database.transaction():
+            with self._database.transaction(self._values["owner"]):
                 found = self._database.run(_LOCK, self._values)
                 if found and found[0][1] == FORMAT:
                     yield PostgresIndex(self._database, self._owner, found[0][0])

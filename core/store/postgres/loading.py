@@ -48,7 +48,7 @@ def load_snapshot(rows: SessionRows, snapshot: Snapshot, *, may_make_user: bool)
     nonce = new_nonce(rows.clock)
     cut_short = Stale("the connection to the database was lost, and nothing was changed; try again")
     try:
-        with rows.database.transaction():
+        with rows.database.transaction(rows.owner):
             if not may_make_user and not rows.run(_KEEP_USER):
                 raise rows.not_found()
             if not insert_session(rows, snapshot.meta, nonce):

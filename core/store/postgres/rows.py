@@ -59,7 +59,8 @@ class SessionRows:
         self.database = database
         self.clock = clock
         self.key = key
-        self.here: dict[str, Any] = {"owner": owner_hash(key.owner), "session": session_hash(key.id)}
+        self.owner = owner_hash(key.owner)
+        self.here: dict[str, Any] = {"owner": self.owner, "session": session_hash(key.id)}
 
     def run(self, statement: str, **values: Any) -> list[Row]:
         return self.database.run(statement, self.here | values)

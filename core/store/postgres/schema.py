@@ -299,7 +299,7 @@ def ensure_schema(database: Database) -> None:
     if server < _OLDEST_SERVER:
         raise InvalidArgument(f"data: {database.address} is PostgreSQL {server}; use {_OLDEST_SERVER} or later")
     if not is_made:
-        with database.transaction():
+        with database.transaction(None):
             database.run("SELECT pg_advisory_xact_lock(hashtext('turnkeep'), hashtext(%(schema)s))", values)
             [(_, has_schema, is_made)] = database.run(_SURVEY, values)
             if not has_schema:  # IF NOT EXISTS would need the right to make one, even where it has been made for us

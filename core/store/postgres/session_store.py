@@ -285,7 +285,7 @@ class PostgresSessionStore(SessionInMemory):
         nonce = new_nonce(self.clock)
         shape = nonce if reshapes else before.shape
         try:
-            with rows.database.transaction():
+            with rows.database.transaction(rows.owner):
                 is_current = "SELECT turnkeep.is_current(%(owner)s, %(session)s, %(version)s, %(holder)s)"
                 if not rows.value(is_current, version=version, holder=self._turn.holder):
                     raise _stale()

@@ -196,7 +196,7 @@ class PostgresStore:
 
     def erase_user(self, owner: UserKey) -> None:
         """The first statement waits for every write that is under way, and keeps out those that come later."""
-        with self.database.transaction():
+        with self.database.transaction(owner_hash(owner)):
             for table in ("users", "messages"):
                 self.database.run(f"DELETE FROM turnkeep.{table} WHERE owner = %(owner)s", {"owner": owner_hash(owner)})
 

@@ -1,7 +1,9 @@
 """What an operator is told when the database or the model fails."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from support.chat import reply, user
@@ -38,6 +40,22 @@ def test_an_outage_is_logged_with_its_cause_and_by_turnkeep_alone(monkeypatch, c
 
     logging.getLogger("psycopg.pool").warning("error connecting in %r", "the host's own pool")
     assert "the host's own pool" in caplog.text
+
+
+def test_a_user_whose_rows_are_locked_leaves_connections_for_the_others(monkeypatch):
+    monkeypatch.setattr(database, "WAIT_SECONDS", 3600)  # so that nobody gets round the pool
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with Cluster() as cluster, Runtime(f"{cluster.url()}?pool_size=6") as runtime, ThreadPoolExecutor(9) as threads:
+        sessions = [runtime.session(f"s{number}", user="ada") for number in range(8)]
+        for session in sessions:
+            session.append(user("One."))
+        with psycopg.connect(cluster.url()) as holder:
+            holder.execute("SELECT FROM turnkeep.sessions FOR UPDATE")
+            stuck = [threads.submit(session.append, user("Two.")) for session in sessions]
+            eventually(lambda: holder.execute(waiting).fetchone()[0] >= 3)
+            threads.submit(runtime.session("s", user="bob").append, user("Hello.")).result(20)
+            assert holder.execute(waiting).fetchone()[0] == 3
+        assert [len(append.result().message_ids) for append in stuck] == [1] * 8
 
 
 def test_a_user_who_may_make_no_schema_is_told_what_to_ask_for():
