@@ -64,6 +64,7 @@ class FakeModel:
     def __init__(self, window=None):
         self.window = window
         self.requests = []
+        self.headers = {}  # of every answer, such as Retry-After
         self._rules = []
         self._stalls = []
         self._changed = threading.Condition()
@@ -212,6 +213,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(request.status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(data)))
+            for name, value in self.server.model.headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(data)
 

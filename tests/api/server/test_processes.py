@@ -4,7 +4,6 @@ import json
 import signal
 import socket
 from contextlib import ExitStack, contextmanager, suppress
-from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import httpx
@@ -109,12 +108,7 @@ def test_a_workers_commits_and_idle_sessions_are_taken_up_at_once(request, store
     assert [event["event"] for event in events(daemon)] == ["listening", "stopped"]
 
 
-def with_retry_after(handler, end_headers=BaseHTTPRequestHandler.end_headers):
-    handler.send_header("Retry-After", "3000")
-    end_headers(handler)
-
-
-def test_only_the_background_process_loads_models_and_a_retry_reaches_it(data, tmp_path, path, monkeypatch):
+def test_only_the_background_process_loads_models_and_a_retry_reaches_it(data, tmp_path, path):
     (tmp_path / "sitecustomize.py").write_text(_NOTE_IMPORTERS)
     env = {"PYTHONPATH": tmp_path, "TURNKEEP_MODEL_KEY": "key"}
     with FakeModel() as model:
@@ -126,7 +120,7 @@ def test_only_the_background_process_loads_models_and_a_retry_reaches_it(data, t
                 hits = result(client.get(f"{path}/search", params={"q": "Which snack?"}))["hits"]
                 assert len(hits) == 1 and "Peanuts" in str(hits)
 
-            monkeypatch.setattr(BaseHTTPRequestHandler, "end_headers", with_retry_after)
+            model.headers["Retry-After"] = "3000"
             model.fail(429)
             task = commit(http, path)
             eventually(lambda: result(http.get(task))["error"])

@@ -18,8 +18,9 @@ from turnkeep.core.store.postgres import database
 
 def test_a_replica_stops_reporting_a_failure_once_another_has_made_the_summary(opened, postgres_url):
     with FakeModel() as model:
+        model.headers["Retry-After"] = "3000"  # or the first could win every race for the next try
         model.fail(503)
-        first = opened(postgres_url, model=model.name, model_url=model.url, model_key="key")
+        first = opened(postgres_url, model=model.name, model_url=model.url, model_key="key", sweep_seconds=0.1)
         first.session("s").append([user("Hello."), reply("Hello.")])
         first.session("s").commit()
         assert "503" in eventually(first.engine.last_error)
