@@ -30,12 +30,12 @@ from turnkeep.gateway import protocols
 from turnkeep.gateway.settings import GatewaySettings, no_upstream
 from turnkeep.inspector import routes as inspector
 from turnkeep.server import openapi
+from turnkeep.server.channel import Peer
 from turnkeep.server.connections import Connections
 from turnkeep.server.endpoints import Call, Endpoint, Endpoints
 from turnkeep.server.envelope import Answer, WrongMethod, failure
 from turnkeep.server.identity import CALLER, Caller, Headers, Keys, follows_a_link
 from turnkeep.server.limits import Intake
-from turnkeep.server.link import Peer
 from turnkeep.server.logs import log, logger
 from turnkeep.server.metrics import ProcessMetrics
 from turnkeep.server.probes import Probes

@@ -18,8 +18,8 @@ from turnkeep.core.keys import SessionKey, UserKey
 from turnkeep.core.search.embeddings import Meaning
 from turnkeep.engine import Engine
 from turnkeep.runtime import engine_for
+from turnkeep.server.channel import Channel, Peer
 from turnkeep.server.children import serve_parent
-from turnkeep.server.link import Link, Peer
 from turnkeep.server.metrics import ProcessMetrics, ReadMetrics
 from turnkeep.settings import Settings
 
@@ -98,12 +98,12 @@ class Background:
         return status
 
 
-def main(link: Link, settings: Settings, options: Options) -> None:
+def main(channel: Channel, settings: Settings, options: Options) -> None:
     """Returns after SIGTERM."""
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     with closing(engine_for(settings, options)) as engine:
-        serve_parent(link, partial(_handle, engine, ProcessMetrics(engine.supervisor)))
+        serve_parent(channel, partial(_handle, engine, ProcessMetrics(engine.supervisor)))
         while not stopping.wait(1):  # a signal that another thread receives does not end the wait
             pass
 

@@ -24,7 +24,7 @@ from typing import Any, Literal
 
 from turnkeep.core import tracing
 from turnkeep.core.errors import TurnkeepError
-from turnkeep.server.link import Handler, Link
+from turnkeep.server.channel import Channel, Handler
 from turnkeep.server.logs import log, log_to_stderr, logger
 
 _Method = Literal["fork", "spawn"]
@@ -36,9 +36,9 @@ _STEADY_SECONDS = 30  # a child that has lived this long starts the backoff afre
 
 
 class Child:
-    """Runs `main(link, *arguments)` in a process, and again whenever that ends, until `terminate`."""
+    """Runs `main(channel, *arguments)` in a process, and again whenever that ends, until `terminate`."""
 
-    link: Link
+    channel: Channel
     _process: BaseProcess
 
     def __init__(self, name: str, log_level: str, main: Callable[..., None], *arguments: object) -> None:
@@ -56,11 +56,11 @@ class Child:
 
     def start(self, not_its_own: Sequence[Connection | socket]) -> None:
         """Call it while this process has one thread. The child closes its copies of `not_its_own`."""
-        self.link = self._start(_FIRST_METHOD, not_its_own)
+        self.channel = self._start(_FIRST_METHOD, not_its_own)
 
     def supervise(self, handle: Handler) -> None:
         """Lets it begin. `handle` takes its messages."""
-        _let_begin(self.link)
+        _let_begin(self.channel)
         threading.Thread(target=self._supervise, args=(handle,), name="turnkeep-supervise", daemon=True).start()
 
     def stop_restarting(self) -> None:
@@ -78,7 +78,7 @@ class Child:
         self._process.kill()
         self._process.join()
 
-    def _start(self, method: _Method, not_its_own: Sequence[Connection | socket]) -> Link:
+    def _start(self, method: _Method, not_its_own: Sequence[Connection | socket]) -> Channel:
         ours, theirs = multiprocessing.Pipe()
         context: Any = multiprocessing.get_context(method)
         arguments = (theirs, [ours, *not_its_own], self._log_level, self._main, self._arguments)
@@ -86,14 +86,14 @@ class Child:
             process = context.Process(target=_run, args=arguments, name=self.name)
             process.start()
         self._process = process
-        return Link(ours)
+        return Channel(ours)
 
     def _supervise(self, handle: Handler) -> None:
         backoff = _FIRST_BACKOFF_SECONDS
         while True:
             started = time.monotonic()
-            if not self.link.is_closed:
-                self.link.read(handle)
+            if not self.channel.is_closed:
+                self.channel.read(handle)
             if self._is_ending.is_set():
                 return
             self._process.join()
@@ -110,24 +110,24 @@ class Child:
             if self._is_ending.is_set():
                 return
             try:
-                link = self._start("spawn", ())
+                channel = self._start("spawn", ())
             except OSError as error:
                 log(logging.ERROR, "a process has ended, and cannot be started", **fields, cause=error.strerror)
                 return
-        _let_begin(link)  # before any other thread can write to it
-        self.link = link
+        _let_begin(channel)  # before any other thread can write to it
+        self.channel = channel
         self.restarts += 1
         log(logging.ERROR, "a process has ended, and is started again", **fields, pid=self.pid)
 
 
-def serve_parent(link: Link, handle: Handler) -> None:
+def serve_parent(channel: Channel, handle: Handler) -> None:
     """For a child's `main`, once it can take messages."""
-    link.read_in_background(handle, then=lambda: os._exit(1))
+    channel.read_in_background(handle, then=lambda: os._exit(1))
 
 
-def _let_begin(link: Link) -> None:
+def _let_begin(channel: Channel) -> None:
     with suppress(OSError):  # it has been killed already, which reading will show
-        link.pipe.send("begin")
+        channel.pipe.send("begin")
 
 
 def _run(
@@ -146,7 +146,7 @@ def _run(
     except (EOFError, OSError):
         return
     try:
-        main(Link(pipe), *arguments)
+        main(Channel(pipe), *arguments)
     except TurnkeepError as error:
         log(logging.ERROR, "a process cannot go on", cause=error.message)
         sys.exit(1)

@@ -7,9 +7,9 @@ from turnkeep.core.values import encode
 from turnkeep.engine import Engine
 from turnkeep.openviking.session_models import API_LEVEL
 from turnkeep.server.background import STATUS_SECONDS, Background
+from turnkeep.server.channel import Peer
 from turnkeep.server.envelope import Answer
 from turnkeep.server.identity import Caller, Headers, Keys, key_in
-from turnkeep.server.link import Peer
 from turnkeep.server.metrics import CONTENT_TYPE, Scrape
 from turnkeep.server.models import Readiness, SummariserState
 from turnkeep.server.processes import CountMissing

@@ -4,7 +4,7 @@
                ├── main ── background
     worker N ──┘
 
-The main process and the workers accept connections on one socket, and serve requests alike. Each line is a `Link`.
+The main process and the workers accept connections on one socket, and serve requests alike. Each line is a `Channel`.
 They share all else through the store, as any runtimes do. So the main process has little more to do than a worker: it
 starts children again, passes the workers' messages to the background process, and adds up everybody's metrics.
 """
@@ -19,8 +19,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from turnkeep.core.errors import Unavailable
 from turnkeep.server.background import EMBED_SECONDS, STATUS_SECONDS, Embed, ReadStatus
+from turnkeep.server.channel import Channel
 from turnkeep.server.children import Child
-from turnkeep.server.link import Link
 from turnkeep.server.metrics import Metrics, ReadMetrics, Scrape, cumulative, labelled, summed
 
 _METRICS_SECONDS = 1
@@ -32,7 +32,7 @@ class CountMissing:
 
 
 class Processes:
-    """It is the Peer of the main process's own requests, as a Link to it is of a worker's."""
+    """It is the Peer of the main process's own requests, as a Channel to it is of a worker's."""
 
     _metrics: Metrics
 
@@ -41,13 +41,13 @@ class Processes:
         self._workers = workers
         self._children = [background, *workers]
         self._started: list[Child] = []
-        self._last_read: dict[Link, list[Metric]] = {}
+        self._last_read: dict[Channel, list[Metric]] = {}
         self._of_the_ended: list[Metric] = []
 
     def start(self, listener: socket) -> None:
         """Call it while this process has one thread, and call `stop` whatever happens."""
         for child in self._children:
-            pipes = [other.link.pipe for other in self._started]
+            pipes = [other.channel.pipe for other in self._started]
             child.start([*pipes, listener] if child is self._background else pipes)
             self._started.append(child)
 
@@ -75,15 +75,15 @@ class Processes:
                 child.wait(deadline)
 
     def tell(self, message: object) -> None:
-        self._background.link.tell(message)
+        self._background.channel.tell(message)
 
     def ask(self, message: object, seconds: float) -> Any:
         match message:
             case Scrape():
                 return self._metrics.scrape(self._metrics_of_children)
             case CountMissing():
-                return sum(worker.link.is_closed for worker in self._workers)
-        return self._background.link.ask(message, seconds)
+                return sum(worker.channel.is_closed for worker in self._workers)
+        return self._background.channel.ask(message, seconds)
 
     def _handle(self, message: object) -> Any:
         """A worker's message."""
@@ -97,17 +97,17 @@ class Processes:
     def _metrics_of_children(self) -> Iterator[Metric]:
         """A sum that fell would be read as a reset. So what a child last reported stands, even once it has ended."""
         for child in self._children:
-            link = child.link
+            channel = child.channel
             with suppress(Unavailable):
-                self._last_read[link] = link.ask(ReadMetrics(), _METRICS_SECONDS)
-        for link in [link for link in self._last_read if link.is_closed]:
-            self._of_the_ended = summed([*self._of_the_ended, *cumulative(self._last_read.pop(link))])
+                self._last_read[channel] = channel.ask(ReadMetrics(), _METRICS_SECONDS)
+        for channel in [channel for channel in self._last_read if channel.is_closed]:
+            self._of_the_ended = summed([*self._of_the_ended, *cumulative(self._last_read.pop(channel))])
         yield from self._of_the_ended
         for families in self._last_read.values():
             yield from families
         running = {
-            "request": 1 + sum(not worker.link.is_closed for worker in self._workers),
-            "background": int(not self._background.link.is_closed),
+            "request": 1 + sum(not worker.channel.is_closed for worker in self._workers),
+            "background": int(not self._background.channel.is_closed),
         }
         restarts = {
             "request": sum(worker.restarts for worker in self._workers),

@@ -24,10 +24,10 @@ from turnkeep.gateway.settings import GatewaySettings
 from turnkeep.runtime import engine_for
 from turnkeep.server.app import App
 from turnkeep.server.background import Background
+from turnkeep.server.channel import Channel, Peer
 from turnkeep.server.children import serve_parent
 from turnkeep.server.connections import Connections
 from turnkeep.server.identity import Keys
-from turnkeep.server.link import Link, Peer
 from turnkeep.server.logs import log
 from turnkeep.server.protocol import RequestFilter
 from turnkeep.settings import Settings
@@ -64,11 +64,11 @@ class _Server(uvicorn.Server):
             self._loop.call_soon_threadsafe(self._on_stopping)
 
 
-def worker_main(link: Link, service: Service) -> None:
+def worker_main(channel: Channel, service: Service) -> None:
     def on_ready(engine: Engine, app: App) -> None:
-        serve_parent(link, lambda _: app.metrics.read())  # it is asked for nothing else
+        serve_parent(channel, lambda _: app.metrics.read())  # it is asked for nothing else
 
-    serve_requests(service, link, on_ready)
+    serve_requests(service, channel, on_ready)
 
 
 def serve_requests(

@@ -36,14 +36,14 @@ class Peer(Protocol):
         """Raises Unavailable if no answer comes in time."""
 
 
-class Link:
+class Channel:
     """A Peer. Threads may share it."""
 
     def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
         self.is_closed = False
-        self._writer = Pool("turnkeep-link-writer", 1, backlog=_MAX_UNSENT, idle_seconds=_IDLE_SECONDS)
-        self._answerers = Pool("turnkeep-link-answerer", _MAX_ANSWERING, backlog=0, idle_seconds=_IDLE_SECONDS)
+        self._writer = Pool("turnkeep-channel-writer", 1, backlog=_MAX_UNSENT, idle_seconds=_IDLE_SECONDS)
+        self._answerers = Pool("turnkeep-channel-answerer", _MAX_ANSWERING, backlog=0, idle_seconds=_IDLE_SECONDS)
         self._numbers = itertools.count()
         self._awaited: dict[int, Future[tuple[_Kind, Any]]] = {}
 
@@ -85,7 +85,7 @@ class Link:
             self.read(handle)
             then()
 
-        threading.Thread(target=read, name="turnkeep-link-reader", daemon=True).start()
+        threading.Thread(target=read, name="turnkeep-channel-reader", daemon=True).start()
 
     def _answer(self, handle: Handler, number: int, message: object) -> None:
         kind, answer = _handled(handle, message)
