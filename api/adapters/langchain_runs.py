@@ -69,8 +69,7 @@ class Run:
 
     def leading(self, messages: list[AnyMessage] | None = None) -> AbstractContextManager[None]:
         """Meanwhile no sibling writes, and the session holds this run's list. A new run gives its `messages`."""
-        messages = messages or []
-        return self.group.led_by(self.place, self.transcript, messages[len(_leading_system(messages)) :])
+        return self.group.led_by(self.place, self.transcript, _after_system(messages or []))
 
     def note(self) -> Json:
         return {"session": self.access.session.id, "start": self.transcript.start}
@@ -102,8 +101,7 @@ class Run:
 
     def _store(self, state: Mapping[str, Any], messages: list[AnyMessage], is_request: bool = False) -> None:
         held = state.get("messages") or []
-        system = len(_leading_system(messages))
-        said = messages[system:] if system else messages
+        said = _after_system(messages)
         gained = held[self._seen :]
         is_resent = is_request and not gained and len(said) > 1 and isinstance(said[-1], HumanMessage)
         if self.transcript.start is None or is_resent or any(isinstance(message, HumanMessage) for message in gained):
@@ -241,6 +239,12 @@ def _session_id() -> str:
 def _leading_system(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """They are sent with each run, so they are not stored."""
     return list(takewhile(lambda message: isinstance(message, SystemMessage), messages))
+
+
+def _after_system(messages: list[AnyMessage]) -> list[AnyMessage]:
+    """Most often the list itself, since a copy at each Step takes time in a long run."""
+    system = len(_leading_system(messages))
+    return messages[system:] if system else messages
 
 
 def _apart(
